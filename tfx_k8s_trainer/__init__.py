@@ -1,0 +1,25 @@
+"""Distributed training for TFX's Trainer on Kubernetes."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfx_k8s_trainer._errors import ConfigError, TrainingError
+
+if TYPE_CHECKING:
+    from tfx_k8s_trainer._component import Trainer
+    from tfx_k8s_trainer._config.args import TrainingArgs
+
+__all__ = ["ConfigError", "Trainer", "TrainingArgs", "TrainingError"]
+__version__ = "0.1.0"
+
+# This file also runs in workers, whose image may have neither TFX nor pydantic.
+_LAZY = {"Trainer": "_component", "TrainingArgs": "_config.args"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
