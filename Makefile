@@ -1,0 +1,45 @@
+# Every target first brings .venv up to date with the lock, which is instant when nothing has changed.
+PYTHON ?= python3
+INSTALL := $(PYTHON) -m dev.environment install
+VENV := .venv/bin
+DEMO_EXTRAS := examples
+ALL_EXTRAS := dev examples gcs jax kubeflow pytorch
+
+# Google's libraries otherwise probe the cloud metadata address.
+export NO_GCE_CHECK ?= true
+
+.PHONY: help install demo demo-cluster test lint format bench lock
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "%-14s%s\n", $$1, $$2 }'
+
+install: ## Install the development environment into .venv
+	@$(INSTALL) $(ALL_EXTRAS)
+
+demo: ## Run the taxi pipeline on two local workers
+	@$(INSTALL) $(DEMO_EXTRAS)
+	@$(VENV)/python -m pipelines.taxi --backend local --workers 2
+
+demo-cluster: ## Run it on two pods of a throw-away Kubernetes cluster (Linux, root)
+	@$(INSTALL) $(DEMO_EXTRAS)
+	@$(VENV)/python -m dev.cluster run sh -c \
+		'$(VENV)/python -m pipelines.taxi --backend kubernetes --workers 2 --root "$$TEST_CLUSTER_SHARED/taxi"'
+
+test: install ## Run the tests; ARGS go to pytest
+	$(VENV)/python -m dev.test $(ARGS)
+
+lint: install ## Check style and types
+	$(VENV)/ruff check .
+	$(VENV)/ruff format --check .
+	$(VENV)/mypy
+
+format: install ## Fix what ruff can
+	$(VENV)/ruff check --fix-only .
+	$(VENV)/ruff format .
+
+bench: ## Run the benchmarks; ARGS go to them
+	@$(INSTALL) $(ALL_EXTRAS) bench
+	$(VENV)/python -m benchmarks $(ARGS)
+
+lock: ## Rewrite the lock from pyproject.toml; ARGS=--upgrade moves to the newest versions
+	$(PYTHON) -m dev.environment lock $(ARGS)

@@ -1,0 +1,1 @@
+"""Builds `.venv` from the lock. Standard library only, since it runs before anything is installed."""
