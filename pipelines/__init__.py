@@ -1,0 +1,1 @@
+"""Runnable pipelines. Their training modules are in examples/."""

@@ -1,0 +1,235 @@
+"""Predicts big tips on Chicago taxi trips, from a CSV file to a pushed model.
+
+The trips are public data of the City of Chicago, as shipped in the tfx package.
+TFX is imported late, so that `--help` is quick and its warnings can be sent to a file first.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.resources
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import tfx_k8s_trainer
+
+EXAMPLES_FOLDER = Path(__file__).resolve().parent.parent / "examples"
+# Each example's framework. Its module is examples/taxi_<name>.py.
+EXAMPLES = {
+    "keras_fit": "tensorflow",
+    "keras3_loop": "tensorflow",
+    "parameter_servers": "tensorflow",
+    "jax": "jax",
+    "pytorch": "pytorch",
+}
+DEFAULT_STEPS = 300
+MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
+BEAM_ARGS = ("--runner=FnApiRunner",)  # Beam's default runner downloads a program first
+
+
+def create_pipeline(
+    root: str | os.PathLike[str],
+    training_args: Any,
+    *,
+    example: str = "keras_fit",
+    data: str | None = None,
+    steps: int = DEFAULT_STEPS,
+    name: str = "taxi",
+    metadata_connection_config: Any = None,
+    beam_pipeline_args: Sequence[str] = BEAM_ARGS,
+) -> Any:
+    """The pipeline, with its artifacts under `root`/pipeline and its pushed models under `root`/serving.
+
+    `training_args` must name the example's framework. `data` is a folder of CSV files.
+    """
+    from tfx import v1 as tfx
+
+    if example not in EXAMPLES:
+        raise ValueError(f"There is no example {example!r}. Choose one of {', '.join(EXAMPLES)}.")
+    root = os.fspath(root)
+    data = data or str(importlib.resources.files("tfx") / "examples/chicago_taxi_pipeline/data/simple")
+
+    trips = tfx.components.CsvExampleGen(input_base=data)
+    statistics = tfx.components.StatisticsGen(examples=trips.outputs["examples"])
+    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"], infer_feature_shape=False)
+    transform = tfx.components.Transform(
+        examples=trips.outputs["examples"],
+        schema=schema.outputs["schema"],
+        module_file=str(EXAMPLES_FOLDER / "taxi_preprocessing.py"),
+        disable_statistics=True,
+    )
+    trainer = tfx_k8s_trainer.Trainer(
+        module_file=str(EXAMPLES_FOLDER / f"taxi_{example}.py"),
+        examples=transform.outputs["transformed_examples"],
+        transform_graph=transform.outputs["transform_graph"],
+        train_args=tfx.proto.TrainArgs(num_steps=steps),
+        eval_args=tfx.proto.EvalArgs(num_steps=20),
+        training_args=training_args,
+    ).with_id("Trainer")
+    components = [trips, statistics, schema, transform, trainer]
+
+    blessing = None
+    if EXAMPLES[example] == "tensorflow":  # the Evaluator loads only SavedModels
+        evaluator = tfx.components.Evaluator(
+            examples=trips.outputs["examples"], model=trainer.outputs["model"], eval_config=_eval_config()
+        )
+        components.append(evaluator)
+        blessing = evaluator.outputs["blessing"]
+    serving = tfx.proto.PushDestination.Filesystem(base_directory=os.path.join(root, "serving"))
+    pusher = tfx.components.Pusher(
+        model=trainer.outputs["model"],
+        model_blessing=blessing,
+        push_destination=tfx.proto.PushDestination(filesystem=serving),
+    )
+    return tfx.dsl.Pipeline(
+        pipeline_name=name,
+        pipeline_root=os.path.join(root, "pipeline"),
+        components=[*components, pusher],
+        enable_cache=True,
+        metadata_connection_config=metadata_connection_config,
+        beam_pipeline_args=list(beam_pipeline_args),
+    )
+
+
+def _eval_config() -> Any:
+    import tensorflow_model_analysis as tfma
+
+    good_enough = tfma.MetricThreshold(value_threshold=tfma.GenericValueThreshold(lower_bound={"value": MIN_ACCURACY}))
+    return tfma.EvalConfig(
+        model_specs=[
+            tfma.ModelSpec(
+                signature_name="serving_default", label_key="big_tip", preprocessing_function_names=["transform"]
+            )
+        ],
+        slicing_specs=[tfma.SlicingSpec()],
+        metrics_specs=[
+            tfma.MetricsSpec(metrics=[tfma.MetricConfig(class_name="BinaryAccuracy", threshold=good_enough)])
+        ],
+    )
+
+
+def _run(options: argparse.Namespace, root: Path) -> list[tuple[str, str]]:
+    from tfx import v1 as tfx
+    from tfx.orchestration.beam.beam_dag_runner import BeamDagRunner
+
+    training_args = {"framework": EXAMPLES[options.example], "backend": options.backend, "num_workers": options.workers}
+    if options.example == "parameter_servers":
+        training_args["num_ps"] = 1
+    database = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.db"))
+    pipeline = create_pipeline(
+        root, training_args, example=options.example, steps=options.steps, metadata_connection_config=database
+    )
+    if options.runner == "beam":
+        BeamDagRunner(beam_orchestrator_args=list(BEAM_ARGS)).run(pipeline)
+    else:
+        tfx.orchestration.LocalDagRunner().run(pipeline)
+    return _summary(database, evaluated=EXAMPLES[options.example] == "tensorflow")
+
+
+def _summary(database: Any, evaluated: bool) -> list[tuple[str, str]]:
+    from ml_metadata import MetadataStore
+
+    store = MetadataStore(database)
+    run = max(store.get_contexts_by_type("pipeline_run"), key=lambda context: context.id)
+    types = {kind.id: kind.name for kind in store.get_artifact_types()}
+    artifacts = {types[artifact.type_id]: artifact for artifact in store.get_artifacts_by_context(run.id)}
+
+    lines = [
+        (name.removeprefix("metric."), f"{value.double_value:.4f}")
+        for name, value in sorted(artifacts["Model"].custom_properties.items())
+        if name.startswith("metric.")
+    ]
+    if not evaluated:
+        lines.append(("Blessed", "not asked: the Evaluator needs a TensorFlow model"))
+    elif artifacts["ModelBlessing"].custom_properties["blessed"].int_value:
+        lines.append(("Blessed", "yes"))
+    else:
+        lines.append(("Blessed", f"no: accuracy is below {MIN_ACCURACY}. Raise --steps."))
+    lines.append(("Pushed", artifacts["PushedModel"].custom_properties["pushed_destination"].string_value or "no"))
+    lines.append(("Report", os.path.join(artifacts["ModelRun"].uri, "report.html")))
+    return lines
+
+
+class _ComponentAnnouncer(logging.Handler):
+    """Picks the start of each component out of the runner's log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if started := re.fullmatch(r"(?:Component|node) (\w+) is running\.", record.getMessage()):
+            print(f"Running {started[1]}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _libraries_writing_to(log: TextIO) -> Iterator[None]:
+    """Sends logging, C++ output and child processes to the log. Only `sys.stderr`, the trainer's, stays on screen."""
+    sys.stdout.flush()
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    for descriptor in originals:
+        os.dup2(log.fileno(), descriptor)
+    logging.basicConfig(level=logging.INFO, handlers=[logging.StreamHandler(log), _ComponentAnnouncer()])
+    logging.captureWarnings(True)
+    screen = open(originals[2], "w", buffering=1, errors="backslashreplace")  # noqa: SIM115 - log handlers keep it
+    try:
+        with contextlib.redirect_stderr(screen):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(originals[1], 1)  # stderr stays in the log: libraries also talk at exit
+        sys.stderr = screen
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("needs a local folder, as it also holds the metadata database")
+    return Path(text).expanduser().resolve()
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m pipelines.taxi",
+        description="Trains a model on Chicago taxi trips, evaluates it and pushes it.",
+        epilog="For Kubernetes, put image, namespace and volumes in the YAML file named by TFX_K8S_TRAINER_CONFIG.",
+    )
+    parser.add_argument("--runner", choices=["local", "beam"], default="local", help="default: local")
+    parser.add_argument("--backend", choices=["local", "kubernetes"], default="local", help="default: local")
+    parser.add_argument("--workers", type=_positive, default=2, help="default: 2")
+    parser.add_argument("--example", choices=EXAMPLES, default="keras_fit", help="default: keras_fit")
+    parser.add_argument("--steps", type=_positive, default=DEFAULT_STEPS, help=f"default: {DEFAULT_STEPS}")
+    parser.add_argument("--root", type=_folder, help="where everything goes; default: a new temporary folder")
+    options = parser.parse_args(argv)
+    if options.backend == "kubernetes" and options.root is None:
+        parser.error("--backend kubernetes needs --root: a folder that the pods see at the same path")
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parse(argv)
+    root = options.root or Path(tempfile.mkdtemp(prefix="taxi-"))
+    root.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    log = (root / "pipeline.log").open("a", buffering=1)
+    print(f"Loading TFX. The libraries' output goes to {log.name}", file=sys.stderr, flush=True)
+    try:
+        with _libraries_writing_to(log):
+            summary = _run(options, root)
+    except (tfx_k8s_trainer.ConfigError, tfx_k8s_trainer.TrainingError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    print()
+    for label, value in summary:
+        print(f"{label:<15}{value}")
+
+
+if __name__ == "__main__":
+    main()
