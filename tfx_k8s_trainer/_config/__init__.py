@@ -1,0 +1,1 @@
+"""Validates and merges training arguments."""

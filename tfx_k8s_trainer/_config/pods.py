@@ -1,0 +1,99 @@
+"""Checks the arguments that hold pieces of a pod. Errors never repeat an `env` value, which may be secret."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfx_k8s_trainer._config import values
+
+CONTAINER = "worker"
+_MAX_VARIABLE_BYTES = 128_000  # Linux refuses to start a process with a longer one
+_SOURCES = ("secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef", "fileKeyRef")
+_MERGE_KEYS = {"volumeMounts": "mountPath", "volumeDevices": "devicePath"}
+
+
+def env(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError('write it as a mapping, like {"NCCL_DEBUG": "INFO"}')
+    for name in value:
+        if not isinstance(name, str) or not re.fullmatch(r"[-._a-zA-Z][-._a-zA-Z0-9]*", name):
+            raise ValueError(f"{str(name).partition('=')[0]!r} is not a variable name. Use letters, digits and '_'")
+    return {name: _variable(name, item) for name, item in value.items()}
+
+
+def _variable(name: str, value: Any) -> str | dict[str, Any]:
+    if isinstance(value, Mapping):
+        source = value.get("valueFrom", value)
+        if not isinstance(source, Mapping) or len(source) != 1 or next(iter(source)) not in _SOURCES:
+            raise ValueError(f"{name} must be text, or hold one of {', '.join(_SOURCES)}")
+        return {"valueFrom": _plain(source)}
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError(f'{name} must be text or a number. For an empty value write ""')
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if "\0" in text or len(text.encode(errors="replace")) > _MAX_VARIABLE_BYTES:
+        raise ValueError(f"{name} has a NUL or more than {_MAX_VARIABLE_BYTES:,} bytes. Pass it in a file")
+    return text
+
+
+def volumes(value: Any) -> dict[str, dict[str, Any]]:
+    example = '{"/data": {"persistentVolumeClaim": {"claimName": "ml"}}}'
+    if not isinstance(value, Mapping):
+        raise ValueError(f"write it as mount path to volume source, like {example}")
+    checked = {}
+    for path, source in value.items():
+        if not str(path).startswith("/") or not str(path).strip("/"):
+            raise ValueError(f"the mount path {str(path)!r} must be absolute and below /, like {example}")
+        if not isinstance(source, Mapping) or len(source) != 1 or not isinstance(next(iter(source.values())), Mapping):
+            raise ValueError(f"{str(path)!r} needs exactly one Kubernetes volume source, like {example}")
+        checked[posixpath.normpath(str(path))] = _plain(source)
+    return checked
+
+
+def template(value: Any) -> dict[str, Any]:
+    example = '{"spec": {"nodeSelector": {"pool": "training"}}}'
+    if not isinstance(value, Mapping):
+        raise ValueError(f"write it as a partial pod template, like {example}")
+    for key, part in value.items():
+        if key not in ("metadata", "spec") or not isinstance(part, Mapping):
+            hint = values.suggestion(str(key), ["metadata", "spec"]) if key not in ("metadata", "spec") else ""
+            raise ValueError(f"it holds the mappings 'metadata' and 'spec', like {example}; {key!r} is not one{hint}")
+    containers = value.get("spec", {}).get("containers", [])
+    if not isinstance(containers, list) or not all(isinstance(item, Mapping) and "name" in item for item in containers):
+        raise ValueError(f"spec.containers is a list, and each entry needs a name. Ours is {CONTAINER!r}")
+    for container in containers:
+        if container["name"] != CONTAINER and "image" not in container:
+            raise ValueError(f"the container {container['name']!r} has no image. To change ours, name it {CONTAINER!r}")
+    return _plain(value)
+
+
+def _plain(value: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(dict(value), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"it must hold plain dicts, lists, text and numbers ({error})") from None
+    return copy
+
+
+def merge(base: Any, over: Any, field: str = "", *, keep_nulls: bool = False) -> Any:
+    """Lays one piece of a pod over another: mappings by key, lists of objects by name, and null removes a field."""
+    if isinstance(base, dict) and isinstance(over, dict):
+        merged = base | {key: merge(base.get(key), item, key, keep_nulls=keep_nulls) for key, item in over.items()}
+        return {key: item for key, item in merged.items() if keep_nulls or item is not None}
+    if isinstance(base, list) and isinstance(over, list) and all(isinstance(item, dict) for item in base + over):
+        key = _MERGE_KEYS.get(field, "name")
+        items = list(base)
+        for item in over:
+            same = [i for i, old in enumerate(items) if old == item or (key in item and old.get(key) == item[key])]
+            if not same:
+                items.append(item)
+            elif field == "containers" or field == "initContainers":
+                items[same[0]] = merge(items[same[0]], item, keep_nulls=keep_nulls)
+            else:  # a variable or a volume has one source, so two cannot be blended
+                items[same[0]] = item
+        return items
+    return over

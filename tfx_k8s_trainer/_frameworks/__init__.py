@@ -1,0 +1,58 @@
+"""One adapter for each framework. A module here that defines FRAMEWORK is a valid `framework` argument."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tfx_k8s_trainer._pod.briefing import Briefing
+
+
+class Framework:
+    """Importing an adapter does not import its framework: the executor and the agent load adapters too."""
+
+    rank_per_gpu = False  # then every rank sees all of its worker's GPUs and picks its own
+    shares_model_dir = True  # otherwise ranks other than the chief save to a throw-away folder
+    dials_every_worker = False  # otherwise only worker 0 is looked up by name
+    has_parameter_servers = False
+    hears_sigterm = False  # it acts on SIGTERM in a way that Python cannot see
+
+    def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:
+        """The variables that tell the framework where its peers are."""
+        raise NotImplementedError
+
+    def warm_up(self, import_dependencies: Callable[[], None]) -> None:
+        """Work that needs no peer, done while the workers wait for each other."""
+        import_dependencies()
+
+    def start(self, briefing: Briefing, rank: int) -> None:
+        """Runs once all workers are up, before the user's module is imported."""
+
+    def serve(self) -> object:
+        """Starts the server of a rank that does not run `run_fn`. It lives as long as the result."""
+        raise NotImplementedError
+
+    def count_accelerators(self, kind: str) -> int | None:
+        """How many devices of kind "gpu" or "tpu" the framework sees; None if it is not in use or cannot say."""
+        raise NotImplementedError
+
+    def missed_group(self) -> str | None:
+        """After `run_fn`: what it should have called, if it never joined the other ranks."""
+        return None
+
+    def cure(self, traceback: str) -> str:
+        """Advice for an exception that the framework is known for."""
+        return ""
+
+
+def names() -> list[str]:
+    import pkgutil
+
+    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def load(name: str) -> Framework:
+    framework: Framework = importlib.import_module(f"{__name__}.{name}").FRAMEWORK
+    return framework
