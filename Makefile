@@ -2,6 +2,8 @@
 PYTHON ?= python3
 INSTALL := $(PYTHON) -m dev.environment install
 VENV := .venv/bin
+JOBS ?= 3
+NO_TESTS_SELECTED := 5
 DEMO_EXTRAS := examples
 ALL_EXTRAS := dev examples gcs jax kubeflow pytorch
 
@@ -22,11 +24,14 @@ demo: ## Run the taxi pipeline on two local workers
 
 demo-cluster: ## Run it on two pods of a throw-away Kubernetes cluster (Linux, root)
 	@$(INSTALL) $(DEMO_EXTRAS)
+	@$(VENV)/python -m dev.cluster install
 	@$(VENV)/python -m dev.cluster run sh -c \
 		'$(VENV)/python -m pipelines.taxi --backend kubernetes --workers 2 --root "$$TEST_CLUSTER_SHARED/taxi"'
 
+# Cluster tests mostly wait, so several run at a time on one cluster. Those that break it follow, one by one.
 test: install ## Run the tests; ARGS go to pytest
-	$(VENV)/python -m dev.test $(ARGS)
+	$(VENV)/pytest -m "not disruptive" --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(VENV)/pytest -m disruptive $(ARGS) || test $$? = $(NO_TESTS_SELECTED)
 
 lint: install ## Check style and types
 	$(VENV)/ruff check .

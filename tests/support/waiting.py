@@ -1,0 +1,5 @@
+"""Bounded polling for tests."""
+
+from dev.cluster.waiting import wait_for
+
+__all__ = ["wait_for"]
