@@ -1,0 +1,24 @@
+# An image for pipeline steps and their workers. Build it from the top of the checkout:
+#
+#   docker build --platform linux/amd64 -f deploy/Dockerfile -t REGISTRY/tfx-k8s-trainer:0.1.0 .
+#
+# This file has not been built yet. It installs no CUDA libraries; for GPUs, see docs/kubeflow.md.
+
+# Debian 13, because ML Metadata's wheels need glibc 2.39. Python 3.11, because TFX brings kfp only below 3.12.
+FROM python:3.11-slim-trixie
+
+# Add jax or pytorch here for those frameworks, and any other requirement of your run_fn to PACKAGES.
+ARG EXTRAS=kubeflow,gcs,examples
+ARG PACKAGES=""
+
+RUN pip install --no-cache-dir uv
+COPY pyproject.toml setup.py LICENSE README.md /tmp/source/
+COPY tfx_k8s_trainer /tmp/source/tfx_k8s_trainer
+# Without bytecode, every step would spend half a minute more on importing TFX.
+RUN uv pip install --system --no-cache --compile-bytecode "/tmp/source[${EXTRAS}]" ${PACKAGES} && rm -r /tmp/source
+
+# A number, so that runAsNonRoot can be checked. The pipeline root must be writable by this user or its group.
+RUN useradd --create-home --uid 1000 --gid 100 trainer
+USER 1000:100
+WORKDIR /home/trainer
+ENV PYTHONUNBUFFERED=1

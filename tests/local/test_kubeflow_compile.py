@@ -1,0 +1,147 @@
+import json
+
+import pytest
+import yaml
+from tfx import v1 as tfx
+from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
+from tfx.orchestration.data_types import RuntimeParameter
+
+from pipelines import kubeflow as taxi_on_kubeflow
+from tests.support.kubeflow.servers import OpenSource, Vertex
+from tfx_k8s_trainer import ConfigError, Trainer
+from tfx_k8s_trainer.executor import TRAINING_ARGS_KEY, GenericExecutor
+from tfx_k8s_trainer.kubeflow import compile_pipeline
+
+
+@tfx.dsl.components.component
+def count_rows() -> tfx.dsl.components.OutputDict(rows=int):
+    return {"rows": 1}
+
+
+@tfx.dsl.components.component
+def Show(rows: tfx.dsl.components.Parameter[int]):  # noqa: N802
+    print(rows)
+
+
+@pytest.fixture(autouse=True)
+def without_wheels(monkeypatch):
+    monkeypatch.setenv("UNSUPPORTED_DO_NOT_PACKAGE_USER_MODULES", "1")  # a second each; the cluster tests build them
+
+
+@pytest.fixture
+def compile_nodes(tmp_path):
+    def run(make=lambda examples: [], root=str(tmp_path), name="small", **options):
+        source = tfx.components.CsvExampleGen(input_base="/data")
+        nodes = [source, *make(source.outputs["examples"])]
+        pipeline = tfx.dsl.Pipeline(name, root, components=nodes, enable_cache=True)
+        options = {"image": "steps:1", "claims": {str(tmp_path): "ml"}, **options}
+        compile_pipeline(pipeline, tmp_path / "out", **options)
+        return tmp_path / "out"
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("server", "options", "version"),
+    [
+        (OpenSource, ["--claim=ml"], "2.1.0"),
+        (Vertex, ["--target=vertex"], "2.1.0"),
+        (Vertex, ["--target=vertex", "--spec-version=2.0"], "2.0.0"),
+    ],
+)
+def test_the_taxi_pipeline_compiles_with_a_worker_count_for_the_run_to_choose(tmp_path, server, options, version):
+    taxi_on_kubeflow.main(["--image=steps:1", f"--root={tmp_path}", f"--output={tmp_path}/out", *options])
+    run = server(tmp_path / "out")
+    assert (run.spec["schemaVersion"], run.parameters) == (version, {"num_workers": 2})
+    assert run.tasks["Trainer"]["inputs"]["parameters"]["num_workers"] == {"componentInputParameter": "num_workers"}
+    assert "RuntimeParameter" not in (tmp_path / "out").read_text()
+    assert str(tmp_path / "data") in json.dumps(run.prepare("CsvExampleGen").message)
+    assert (tmp_path / "data" / "data.csv").read_text().startswith("pickup_community_area,")
+
+
+def test_every_step_gets_the_claims_and_the_other_pod_settings(compile_nodes, tmp_path):
+    secrets = {"imagePullSecret": [{"secretName": "registry"}]}
+    path = compile_nodes(lambda examples: [tfx.components.StatisticsGen(examples)], kubernetes=secrets)
+    _, platform = yaml.safe_load_all(path.read_text())
+    settings = {"pvcMount": [{"constant": "ml", "mountPath": str(tmp_path)}], **secrets}
+    assert list(platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values()) == [settings] * 2
+    assert secrets.keys() == {"imagePullSecret"}
+
+
+def test_a_bucket_needs_no_claim_and_can_be_imported_from(compile_nodes):
+    schema = tfx.dsl.Importer("gs://bucket/schema", tfx.types.standard_artifacts.Schema)
+    (spec,) = yaml.safe_load_all(compile_nodes(lambda _: [schema], root="gs://bucket/root", claims=None).read_text())
+    executors = spec["deploymentSpec"]["executors"]
+    assert "gs://bucket/root/CsvExampleGen" in executors["CsvExampleGen_executor"]["container"]["command"]
+    assert executors["Importer_executor"].keys() == {"importer"}
+
+
+def test_example_gen_is_never_cached_since_the_server_cannot_see_its_data_change(compile_nodes):
+    tasks = OpenSource(compile_nodes(lambda examples: [tfx.components.StatisticsGen(examples)])).tasks
+    assert "cachingOptions" not in tasks["CsvExampleGen"]
+    assert tasks["StatisticsGen"]["cachingOptions"] == {"enableCache": True}
+
+
+def test_a_default_for_all_training_arguments_reaches_the_server(compile_nodes):
+    arguments = RuntimeParameter("args", str, '{"num_workers": 3}')
+    path = compile_nodes(lambda examples: [Trainer(examples=examples, run_fn="a.b", training_args=arguments)])
+    assert OpenSource(path).parameters == {"args": '{"num_workers": 3}'}
+
+
+def stock_trainer(arguments):
+    return lambda examples: [
+        tfx.components.Trainer(
+            examples=examples,
+            run_fn="a.b",
+            custom_executor_spec=ExecutorClassSpec(GenericExecutor),
+            custom_config={TRAINING_ARGS_KEY: arguments},
+        )
+    ]
+
+
+def resolver(_):
+    model = tfx.dsl.Channel(type=tfx.types.standard_artifacts.Model)
+    return [tfx.dsl.Resolver(strategy_class=tfx.dsl.experimental.LatestArtifactStrategy, model=model)]
+
+
+def dynamic_parameter(_):
+    counter = count_rows().with_id("count")
+    return [counter, Show(rows=counter.outputs["rows"].future()[0].value)]
+
+
+def container_component(examples):
+    inputs = {"examples": tfx.types.standard_artifacts.Examples}
+    make = tfx.dsl.experimental.create_container_component("List", image="busybox", command=["ls"], inputs=inputs)
+    return [make(examples=examples)]
+
+
+NESTED = stock_trainer({"num_workers": RuntimeParameter("workers", int)})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"make": NESTED}, r"Trainer.custom_config\[.*\['num_workers'\].*never substitute"),
+        ({"make": NESTED, "target": "vertex", "claims": None}, "never substitute"),
+        ({"make": stock_trainer({"num_wrokers": 2})}, "num_workers"),
+        ({"make": resolver}, "no resolvers"),
+        ({"make": lambda _: [count_rows()]}, r'with_id\("count-rows"\)'),
+        ({"make": dynamic_parameter}, "dynamic parameter"),
+        ({"make": container_component}, "Python component"),
+        ({"make": lambda _: [tfx.dsl.Importer("/schema", tfx.types.standard_artifacts.Schema)]}, "ImportSchemaGen"),
+        ({"root": "minio://mlpipeline/root"}, "gs:// URI, or an absolute path"),
+        ({"root": "/mnt/ml-other", "claims": {"/mnt/ml": "ml"}}, "on no claim"),
+        ({"claims": {"ml": "/mnt/ml"}}, "mount path to a name"),
+        ({"kubernetes": {"imagePullPolicy": object()}}, "plain JSON"),
+        ({"name": "My_Pipeline"}, "Rename the pipeline"),
+        ({"spec_version": "2.0"}, 'only spec_version="2.1"'),
+        ({"spec_version": 2.1}, "spec_version must be"),
+        ({"target": "argo"}, "target must be"),
+        ({"target": "vertex"}, "outside your cluster"),
+        ({"image": ""}, "Name the image"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_cure(compile_nodes, tmp_path, options, words):
+    with pytest.raises(ConfigError, match=words):
+        compile_nodes(**options)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,1 @@
+"""Stand-ins for a pipeline server, which run the commands of a compiled pipeline as real pods."""

@@ -1,0 +1,48 @@
+"""TFX's own compiler, with the checks and the parameter defaults that it leaves out."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from typing import Any
+
+from tfx.orchestration.data_types import RuntimeParameter
+from tfx.orchestration.pipeline import Pipeline
+
+from tfx_k8s_trainer._component import refuse_nested_parameters
+from tfx_k8s_trainer._config.args import parse
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer.executor import TRAINING_ARGS_KEY
+
+try:
+    from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import KubeflowV2DagRunner, KubeflowV2DagRunnerConfig
+except ModuleNotFoundError as error:
+    if not (error.name or "").startswith("kfp"):
+        raise
+    raise ModuleNotFoundError("Compiling for Kubeflow needs kfp: pip install 'tfx-k8s-trainer[kubeflow]'") from error
+
+
+def compile_job(pipeline: Pipeline, image: str, spec_version: str) -> dict[str, Any]:
+    """The pipeline as a PipelineJob, whose runtime configuration holds the default of each RuntimeParameter."""
+    name = pipeline.pipeline_info.pipeline_name
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,127}", name):
+        raise ConfigError(f"Rename the pipeline {name!r}: Kubeflow takes up to 128 lower-case letters, digits and '-'.")
+    defaults = {}
+    for node in pipeline.components:
+        for key, value in node.exec_properties.items():
+            if isinstance(value, RuntimeParameter) and value.default is not None:
+                defaults[value.name] = value.default
+            elif isinstance(value, str):
+                _check_property(value, f"{node.id}.{key}")
+    config = KubeflowV2DagRunnerConfig(default_image=image, use_pipeline_spec_2_1=spec_version == "2.1")
+    return dict(KubeflowV2DagRunner(config).run(pipeline, parameter_values=defaults, write_out=False))
+
+
+def _check_property(text: str, where: str) -> None:
+    value: object = text
+    with contextlib.suppress(ValueError):
+        value = json.loads(text)
+    refuse_nested_parameters(value, where)
+    if isinstance(value, dict) and value.get(TRAINING_ARGS_KEY) is not None:
+        parse(value[TRAINING_ARGS_KEY])
