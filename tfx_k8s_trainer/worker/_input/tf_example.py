@@ -58,29 +58,34 @@ def _message_classes() -> dict[str, Any]:
 _CLASSES = _message_classes()
 _ROW_KEY = b"\xff"  # not UTF-8, so no feature has this name
 _ROW_MARKER = _CLASSES["Merged"](features={"entries": {"keys": [_ROW_KEY], "cells": [b""]}}).SerializeToString()
-
-
-class _Numbering(dict[bytes, int]):
-    def __missing__(self, key: bytes) -> int:
-        self[key] = len(self)
-        return self[key]
+_ENCODED_ROW_KEY = _CLASSES["Entry"](keys=[_ROW_KEY]).SerializeToString()
 
 
 class Examples:
     """Serialized tf.Examples, sorted into cells: one feature of one row, still encoded."""
 
     def __init__(self, records: list[bytes]) -> None:
-        keys, cells = _entries(_ROW_MARKER.join(records))
-        numbering = _Numbering({_ROW_KEY: 0})
-        features = np.fromiter(map(numbering.__getitem__, keys), np.intp, len(keys))
-        rows = np.cumsum(features == 0)
-        if np.count_nonzero(features == 0) != len(records) - 1:
+        entries = _entries(_ROW_MARKER.join(records))
+        cells = entries.cells[:]
+        cells.append(b"")
+        self._cells = np.fromiter(cells, object, len(cells))
+
+        # Most rows have the same keys in the same order, so each such list is decoded only once.
+        entries.ClearField("cells")
+        entries.DiscardUnknownFields()
+        key_lists, list_of_row = _distinct(entries.SerializeToString().split(_ENCODED_ROW_KEY))
+        if len(list_of_row) != len(records):
             raise _not_examples()
+        keys, features = _distinct(_parsed("Entry", _ENCODED_ROW_KEY.join([b"", *key_lists])).keys[:])
+        self.names = {key.decode(errors="backslashreplace"): number for number, key in enumerate(keys) if number}
+
+        list_starts = np.flatnonzero(features == 0)
+        lists = np.cumsum(features == 0) - 1
+        offsets = np.full((len(keys), len(key_lists)), -len(cells), np.int32)
+        offsets[features, lists] = np.arange(len(features)) - list_starts[lists] - 1
+        row_sizes = np.bincount(lists)[list_of_row]
         # Where a row lacks a feature, -1 picks the empty cell at the end.
-        self._cells = np.fromiter([*cells, b""], object, len(cells) + 1)
-        self._places = np.full((len(numbering), len(records)), -1, np.int32)
-        self._places[features, rows] = np.arange(len(cells))
-        self.names = {key.decode(errors="backslashreplace"): number for key, number in numbering.items() if number}
+        self._places = np.maximum(offsets[:, list_of_row] + (np.cumsum(row_sizes) - row_sizes), -1)
 
     def column(self, name: str, dtype: np.dtype[Any] | None = None) -> Column | None:
         """None if no row has the feature, or if its type is neither given nor shown."""
@@ -91,15 +96,22 @@ class Examples:
         return None if kind is None else _decoded(name, kind, cells)
 
 
-def _entries(data: bytes) -> tuple[list[bytes], list[bytes]]:
+def _entries(data: bytes) -> Any:
     merged = _parsed("Merged", data)
     if any(merged.feature_lists):
         raise DataError("it holds tf.SequenceExample records. worker.batches reads only tf.Example.")
-    keys, cells = merged.features.entries.keys[:], merged.features.entries.cells[:]
-    if len(keys) == len(cells):
-        return keys, cells
-    entries = _parsed("Separate", data).features.entries  # some writers leave an empty cell out
-    return [b"".join(entry.keys) for entry in entries], [b"".join(entry.cells) for entry in entries]
+    entries = merged.features.entries
+    if len(entries.keys) == len(entries.cells):
+        return entries
+    separate = _parsed("Separate", data).features.entries  # some writers leave an empty cell out
+    keys, cells = [b"".join(entry.keys) for entry in separate], [b"".join(entry.cells) for entry in separate]
+    return _CLASSES["Entry"](keys=keys, cells=cells)
+
+
+def _distinct(items: list[bytes]) -> tuple[list[bytes], NDArray[Any]]:
+    """The distinct items in order of appearance, and each item's place among them."""
+    places = {item: place for place, item in enumerate(dict.fromkeys(items))}
+    return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
 
 
 def _kind_of(cells: list[bytes]) -> str | None:
@@ -134,12 +146,30 @@ def _marker(kind: str) -> bytes | int:
 
 
 def _as_array(kind: str, message: Any) -> NDArray[Any]:
+    """Numbers come from the message's packed encoding, which spares a Python object for each."""
     count = len(message.values)
-    if kind != "floats":
-        return np.fromiter(message.values[:], _DTYPES[kind], count)
+    if kind == "bytes":
+        return np.fromiter(message.values[:], object, count)
     message.DiscardUnknownFields()
-    packed = message.SerializeToString()  # ends with the values as they lie in memory
-    return np.frombuffer(packed, "<u4", count, len(packed) - 4 * count)
+    packed = message.SerializeToString()  # a short header, then the values
+    if kind == "floats":
+        return np.frombuffer(packed, "<u4", count, len(packed) - 4 * count)
+    return _varints(np.frombuffer(packed, np.uint8), count)
+
+
+def _varints(data: NDArray[Any], count: int) -> NDArray[Any]:
+    """The last `count` of them. Each has seven bits a byte, lowest first, and only its last byte is below 128."""
+    ends = np.flatnonzero(data < 128)[-count:]
+    values = data.take(ends).astype(np.int64)
+    longer = np.arange(count)
+    while True:
+        ends -= 1
+        earlier = data.take(ends)
+        continues = np.flatnonzero(earlier >= 128)
+        if not len(continues):
+            return values
+        longer, ends = longer.take(continues), ends.take(continues)
+        values[longer] = values.take(longer) << 7 | earlier.take(continues) & 127
 
 
 def _parsed(message: str, data: bytes) -> Any:
