@@ -36,7 +36,7 @@ test: install ## Run the tests; ARGS go to pytest
 lint: install ## Check style and types
 	$(VENV)/ruff check .
 	$(VENV)/ruff format --check .
-	$(VENV)/mypy
+	$(VENV)/mypy tfx_k8s_trainer dev
 
 format: install ## Fix what ruff can
 	$(VENV)/ruff check --fix-only .

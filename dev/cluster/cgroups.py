@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from dev.cluster.waiting import wait_for
@@ -45,7 +46,7 @@ def create_and_join(name: str) -> None:
 def remove(groups: Iterable[Path]) -> None:
     """Waits, since a group stays busy until the last of its killed processes is gone."""
     for group in groups:
-        wait_for(lambda group=group: _try_to_remove(group), f"{group} to empty")
+        wait_for(partial(_try_to_remove, group), f"{group} to empty")
 
 
 def _try_to_remove(group: Path) -> bool:

@@ -84,7 +84,7 @@ class Namespace:
         found = json.loads(
             self.kubectl("get", kind, "--output=json", *([f"--selector={selector}"] if selector else []))
         )
-        return found.get("items", [found])
+        return list(found.get("items", [found]))
 
     def apply(self, *manifests: Manifest) -> None:
         self.kubectl(

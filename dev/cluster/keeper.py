@@ -84,7 +84,7 @@ class Keeper:
 
     def _power_on(self, node: Node) -> None:
         namespaces = ["--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]
-        init = [sys.executable, "-m", "dev.cluster.node", self._state.folder, node.name, self._cgroup_name(node)]
+        init = [sys.executable, "-m", "dev.cluster.node", str(self._state.folder), node.name, self._cgroup_name(node)]
         self._start(node.name, ["unshare", *namespaces, *init])
         (child,) = wait_for(psutil.Process(self._servers[node.name].pid).children, f"{node.name} to start")
         run("ip", "link", "add", node.name, "type", "veth", "peer", "name", "eth0", "netns", str(child.pid))

@@ -9,6 +9,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ class LocalCluster(Cluster):
         self.wait_for_api()
         for node in self.nodes:
             if not self.state.off_switch(node).exists():
-                self._wait_for(lambda node=node: self._is_ready(node), f"{node} to be ready")
+                self._wait_for(partial(self._is_ready, node), f"{node} to be ready")
         self._wait_for(lambda: self._ask("get", "serviceaccount/default"), "the controllers")
 
     def wait_for_api(self) -> None:
@@ -97,7 +98,7 @@ class LocalCluster(Cluster):
         self._wait_for(lambda: self._is_ready(node), f"{node} to be ready")
 
     def stop_api(self, seconds: float) -> None:
-        """Kills the API server and returns at once. It starts again after `seconds`: see `wait_for_api`."""
+        """Kills the API server and returns at once. It is back after `seconds`: see `wait_for_api`."""
         request = self.state.api_pause.with_suffix(".new")
         request.write_text(str(float(seconds)))
         request.rename(self.state.api_pause)

@@ -43,7 +43,7 @@ def main(state: State, node: Node, cgroup: str) -> None:
     # Process 1 inherits containerd's shims, and must reap them.
     while (ended := os.wait()[0]) not in {server.pid for server in servers}:
         pass
-    sys.exit(f"{node.name} stops because this ended: {next(s.args for s in servers if s.pid == ended)}")
+    sys.exit(f"{node.name} stops because this ended: {next(s.args for s in servers if s.pid == ended)!r}")
 
 
 def _enter_cgroups(name: str) -> None:
@@ -94,7 +94,7 @@ def _start_containerd(state: State, node: Node, folder: Path) -> subprocess.Pope
     values = {"sandbox": images.SANDBOX, "prefix": programs.PREFIX, "folder": folder, "spec": state.container_spec}
     config.write_text(_CONTAINERD_CONFIG.format(**values))
     containerd = programs.start(["containerd", "--config", config], state.logs / f"{node.name}-containerd.log")
-    load = ["ctr", "--namespace", "k8s.io", "images", "import", state.images]
+    load = ["ctr", "--namespace", "k8s.io", "images", "import", str(state.images)]
     wait_for(Path("/run/containerd/containerd.sock").exists, "containerd to listen")
     wait_for(lambda: subprocess.run(load, check=False).returncode == 0, "containerd to take the images")
     return containerd
