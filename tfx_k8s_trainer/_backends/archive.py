@@ -1,0 +1,36 @@
+"""This package as a runnable zip, so that workers need not have it and never differ from the executor."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import io
+import marshal
+import zipfile
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+_MAIN = 'from tfx_k8s_trainer._pod.main import main\n\nif __name__ == "__main__":\n    main()\n'
+_LOADED_BY_EVERY_WORKER = ("__init__.py", "_errors.py", "_storage.py", "_pod", "_frameworks", "worker")
+_UNCHECKED_HASH = (1).to_bytes(4, "little")
+
+
+@functools.cache
+def build() -> bytes:
+    """All of it, as a module file that also defines the pipeline imports the executor."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+        archive.writestr("__main__.py", _MAIN)
+        for path in sorted(_PACKAGE.rglob("*.py")):
+            name, source = path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes()
+            archive.writestr(name, source)
+            if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER:
+                archive.writestr(f"{name}c", _bytecode(path, source))
+    return content.getvalue()
+
+
+def _bytecode(path: Path, source: bytes) -> bytes:
+    """zipimport caches none. It falls back on the source when the image has another Python."""
+    code = importlib.machinery.SourceFileLoader(path.stem, str(path)).get_code(path.stem)
+    return importlib.util.MAGIC_NUMBER + _UNCHECKED_HASH + importlib.util.source_hash(source) + marshal.dumps(code)

@@ -1,0 +1,21 @@
+"""How our objects are marked. Running jobs carry these, so later releases must go on reading them."""
+
+from __future__ import annotations
+
+MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "tfx-k8s-trainer"
+RUN = "tfx-k8s-trainer/run"
+LAUNCH = "tfx-k8s-trainer/launch"
+POOL = "tfx-k8s-trainer/pool"  # the name of the pod's Job
+INDEX = "batch.kubernetes.io/job-completion-index"  # within the pool; Kubernetes sets it
+QUEUE = "kueue.x-k8s.io/queue-name"
+
+# Annotations, on Jobs and pods.
+RUN_DIR = "tfx-k8s-trainer/run-dir"
+FRAMEWORK = "tfx-k8s-trainer/framework"
+FIRST_WORKER = "tfx-k8s-trainer/first-worker"
+RANKS_PER_WORKER = "tfx-k8s-trainer/ranks-per-worker"
+
+
+def selector(run: str | None = None, launch: str | None = None) -> str:
+    wanted = {MANAGED_BY: MANAGER, RUN: run, LAUNCH: launch}
+    return ",".join(f"{label}={value}" for label, value in wanted.items() if value)

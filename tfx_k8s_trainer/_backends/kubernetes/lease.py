@@ -1,0 +1,60 @@
+"""Keeps each Job's deadline a little ahead. If this process dies, Kubernetes ends the Jobs."""
+
+from __future__ import annotations
+
+import calendar
+import math
+import threading
+import time
+
+from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes.manifests import Lease
+from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker
+
+
+def deadline(job: Object, now: float, ahead: int) -> int:
+    """activeDeadlineSeconds counts from startTime, which Kubernetes resets when a suspended Job resumes."""
+    started = job.get("status", {}).get("startTime")
+    if not started or job["spec"].get("suspend"):
+        return ahead
+    return ahead + max(0, math.ceil(now - calendar.timegm(time.strptime(started, "%Y-%m-%dT%H:%M:%SZ"))))
+
+
+class Renewer(threading.Thread):
+    def __init__(self, api: Api, tracker: Tracker, lease: Lease) -> None:
+        super().__init__(daemon=True)
+        self._api, self._tracker, self._lease = api, tracker, lease
+        self._ended = False
+
+    def close(self) -> None:
+        self._ended = True
+        self._tracker.jobs_changed.set()
+
+    def run(self) -> None:
+        pause = self._lease.renew_every
+        while True:
+            self._tracker.jobs_changed.wait(pause)
+            self._tracker.jobs_changed.clear()
+            if self._ended:
+                return
+            try:
+                for job in list(self._tracker.jobs.values()):
+                    self._renew(job)
+                self._tracker.note_jobs_alive()
+                pause = self._lease.renew_every
+            except ApiError as error:
+                pause = min(1.0, self._lease.renew_every)
+                if error.status != 404:
+                    self._api.complain(error)
+
+    def _renew(self, job: Object) -> None:
+        path = self._api.path("jobs", job["metadata"]["name"])
+        patch = {"spec": {"activeDeadlineSeconds": deadline(job, self._api.now(), self._lease.ahead)}}
+        try:
+            current = self._api.request("PATCH", path, patch, patience=1)
+        except ApiError as error:
+            if error.status == 404 and not self._ended:
+                self._tracker.note_job_missing(job)
+            raise
+        if current.get("status", {}).get("startTime") != job.get("status", {}).get("startTime"):
+            self._tracker.on_job(current, gone=False)  # the watch is behind, and the deadline was reckoned wrongly

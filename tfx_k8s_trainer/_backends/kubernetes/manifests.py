@@ -1,0 +1,151 @@
+"""Every object of one launch: Jobs, a Service for each worker, and the Secret with the agent. Pure."""
+
+from __future__ import annotations
+
+import base64
+import math
+
+from tfx_k8s_trainer import _frameworks
+from tfx_k8s_trainer._backends import archive
+from tfx_k8s_trainer._backends.kubernetes import labels, pod
+from tfx_k8s_trainer._backends.kubernetes.pod import Object, Placement
+from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._plan import Plan, Pool
+from tfx_k8s_trainer._pod import briefing, environment
+
+HUB_PORT = 2221
+FIRST_RANK_PORT = 2222
+MAX_BRIEFING_BYTES = 600_000  # a Secret holds 1 MiB, and the agent takes a third
+_MAX_VIRTUAL_ADDRESSES = 32
+_DNS_SETTLE_SECONDS = 2.0
+
+
+class Lease:
+    """The terms on which the executor keeps its Jobs alive."""
+
+    def __init__(self, plan: Plan) -> None:
+        orphan_timeout = values.seconds(plan.args.orphan_timeout)
+        self.renew_every = max(0.5, min(20.0 * len(plan.pools), orphan_timeout / 5))
+        self.ahead = math.ceil(orphan_timeout + self.renew_every + 2)  # 2 s for the rounding of timestamps
+        # Longer than two renewals, so that a Job that vanishes between them was deleted, not collected.
+        self.kept_after_finish = math.ceil(2 * self.renew_every + 2)
+
+
+class Manifests:
+    def __init__(self, plan: Plan, placement: Placement, launch: str) -> None:
+        self._plan, self._placement, self._launch = plan, placement, launch
+        self.prefix = f"{plan.name}-{launch}"
+        self.templates = [pod.template(plan, placement, pool, launch) for pool in plan.pools]
+
+    @property
+    def grace_seconds(self) -> float:
+        return float(self.templates[0]["spec"].get("terminationGracePeriodSeconds", 30))
+
+    def jobs(self) -> list[Object]:
+        return [self._job(pool, template) for pool, template in zip(self._plan.pools, self.templates, strict=True)]
+
+    def _job(self, pool: Pool, template: Object) -> Object:
+        queue, lease = self._plan.args.queue, Lease(self._plan)
+        metadata = self._metadata(self.prefix + pool.suffix, pool)
+        if queue:
+            metadata["labels"][labels.QUEUE] = queue
+        if self._placement.owner:
+            metadata["ownerReferences"] = [self._placement.owner]
+        spec = {
+            "completionMode": "Indexed",
+            "completions": pool.size,
+            "parallelism": pool.size,
+            "backoffLimitPerIndex": 0,  # neither replaces a pod nor deletes its peers: we restart the group
+            "activeDeadlineSeconds": lease.ahead,
+            "ttlSecondsAfterFinished": lease.kept_after_finish,
+            "suspend": bool(queue),
+            "template": template,
+        }
+        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+    def pods(self) -> list[Object]:
+        """The first pod of each Job, as its controller would make it."""
+        return [
+            {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": {**template["metadata"], "name": f"{self.prefix}{pool.suffix}-0"},
+                "spec": template["spec"],
+            }
+            for pool, template in zip(self._plan.pools, self.templates, strict=True)
+        ]
+
+    def services(self) -> list[Object]:
+        return [self._service(pool, worker) for pool in self._plan.pools for worker in pool.workers]
+
+    def _service(self, pool: Pool, worker: int) -> Object:
+        ports = [*([HUB_PORT] if worker == 0 else []), *self._rank_ports]
+        if self._plan.tpu:
+            ports += [environment.TPU_PORT, environment.MEGASCALE_PORT]
+        spec: Object = {
+            "selector": {labels.POOL: self.prefix + pool.suffix, labels.INDEX: str(worker - pool.first)},
+            "publishNotReadyAddresses": True,
+            "ports": [{"name": f"tcp-{port}", "port": port} for port in ports],
+        }
+        if worker and not self._all_have_addresses:
+            spec["clusterIP"] = "None"
+        metadata = self._metadata(f"{self.prefix}-{worker}")
+        return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
+
+    @property
+    def _rank_ports(self) -> list[int]:
+        return list(range(FIRST_RANK_PORT, FIRST_RANK_PORT + self._plan.ranks_per_worker))
+
+    @property
+    def _peers_are_dialled(self) -> bool:
+        return bool(self._plan.tpu) or _frameworks.load(self._plan.args.framework).dials_every_worker
+
+    @property
+    def _all_have_addresses(self) -> bool:
+        """A headless name that is looked up too early is cached as missing for 30 s.
+
+        But every ClusterIP adds variables to all new pods of the namespace, so large groups do without.
+        """
+        return self._peers_are_dialled and self._plan.size <= _MAX_VIRTUAL_ADDRESSES
+
+    def secret(self, token: str) -> Object:
+        plan, tpu = self._plan, self._plan.tpu
+        container = pod.worker_container(self.templates[0]["spec"])
+        variables = container["env"]
+        brief = plan.briefing(
+            self._launch,
+            token,
+            # Without the cluster's domain, which differs from site to site.
+            hosts=[f"{self.prefix}-{worker}.{self._placement.namespace}.svc" for worker in range(plan.size)],
+            ports=self._rank_ports,
+            hub_port=HUB_PORT,
+            hosts_per_slice=tpu.hosts_per_slice if tpu else 0,
+            privileged=bool(container.get("securityContext", {}).get("privileged")),
+            template_has_gpus=any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
+            user_variables=tuple(variable["name"] for variable in variables),
+            secret_variables=tuple(each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})),
+            grace_seconds=self.grace_seconds,
+            settle_seconds=_DNS_SETTLE_SECONDS if self._peers_are_dialled and not self._all_have_addresses else 0,
+        ).encode()
+        if len(brief) > MAX_BRIEFING_BYTES:
+            raise ConfigError(
+                f"custom_config and the other arguments of run_fn take {len(brief):,} bytes compressed, and the limit "
+                f"is {MAX_BRIEFING_BYTES:,}. Put large values in a file under the pipeline root."
+            )
+        files = {briefing.ARCHIVE_FILE: archive.build(), briefing.BRIEFING_FILE: brief}
+        return {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": self._metadata(self.prefix),
+            "immutable": True,  # spares each kubelet a watch
+            "data": {name: base64.b64encode(content).decode() for name, content in files.items()},
+        }
+
+    def _metadata(self, name: str, pool: Pool | None = None) -> Object:
+        return {"name": name, "namespace": self._placement.namespace, **pod.identity(self._plan, self._launch, pool)}
+
+
+def owned_by(job: Object, manifest: Object) -> Object:
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+    return {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [owner]}}

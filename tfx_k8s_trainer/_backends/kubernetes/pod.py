@@ -1,0 +1,206 @@
+"""A worker's pod template. Pure."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._config.pods import CONTAINER, merge
+from tfx_k8s_trainer._plan import Plan, Pool
+from tfx_k8s_trainer._pod import briefing
+
+Object = dict[str, Any]
+Security = Literal["privileged", "unprivileged", "restricted"]
+
+TPU_RESOURCE = "google.com/tpu"
+_AGENT_FOLDER = "/tfx-k8s-trainer/agent"
+_SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
+_NODE_POOL = "cloud.google.com/gke-nodepool"
+_UNPRIVILEGED_USER = 65532
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """What the cluster and the calling pod add to a plan."""
+
+    namespace: str
+    image: str
+    security: Security
+    service_account: str | None = None
+    inherited: Object = dataclasses.field(default_factory=dict)  # a partial pod spec
+    owner: Object | None = None
+
+
+def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Object:
+    """The calling pod's settings, then ours and the arguments, then `pod_template`."""
+    prefix = f"{plan.name}-{launch}"
+    result: Object = {"metadata": _metadata(), "spec": _security(placement.security)}
+    for spec in (placement.inherited, _base(plan, placement, pool, prefix), _accelerators(plan, pool, prefix)):
+        result = merge(result, {"spec": spec})
+    result = merge(merge(result, {"spec": _arguments(plan)}), plan.args.pod_template)
+    mounted = {mount["name"] for item in _containers(result["spec"]) for mount in item.get("volumeMounts", [])}
+    unused = {volume["name"] for volume in placement.inherited.get("volumes", [])} - mounted
+    result["spec"]["volumes"] = [volume for volume in result["spec"]["volumes"] if volume["name"] not in unused]
+    result["spec"]["restartPolicy"] = "Never"
+    return merge(result, {"metadata": identity(plan, launch, pool)})  # type: ignore[no-any-return]
+
+
+def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
+    marks = {labels.MANAGED_BY: labels.MANAGER, labels.RUN: plan.name, labels.LAUNCH: launch}
+    if pool is None:
+        return {"labels": marks}
+    annotations = {
+        labels.RUN_DIR: plan.run_dir,
+        labels.FRAMEWORK: plan.args.framework,
+        labels.FIRST_WORKER: str(pool.first),
+        labels.RANKS_PER_WORKER: str(plan.ranks_per_worker),
+    }
+    return {"labels": {**marks, labels.POOL: f"{plan.name}-{launch}{pool.suffix}"}, "annotations": annotations}
+
+
+def worker_container(spec: Object) -> Object:
+    return next(container for container in spec["containers"] if container["name"] == CONTAINER)
+
+
+def _containers(spec: Object) -> list[Object]:
+    return [*spec["containers"], *spec.get("initContainers", [])]
+
+
+def _in_worker(**fields: Any) -> Object:
+    return {"containers": [{"name": CONTAINER, **fields}]}
+
+
+def _metadata() -> Object:
+    # A mesh proxy never exits, and breaks the frameworks' pod-to-pod traffic. Autoscalers must not drain a worker.
+    return {
+        "labels": {"sidecar.istio.io/inject": "false"},
+        "annotations": {
+            "linkerd.io/inject": "disabled",
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            "karpenter.sh/do-not-disrupt": "true",
+            "kubectl.kubernetes.io/default-container": CONTAINER,
+        },
+    }
+
+
+def _security(level: Security) -> Object:
+    if level != "restricted":
+        return _in_worker(securityContext={"privileged": level == "privileged"})
+    return {
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _UNPRIVILEGED_USER,
+            "runAsGroup": _UNPRIVILEGED_USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        **_in_worker(
+            securityContext={"privileged": False, "allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        ),
+    }
+
+
+def _base(plan: Plan, placement: Placement, pool: Pool, secret: str) -> Object:
+    shared_memory = {"medium": "Memory"} | ({"sizeLimit": plan.args.shm_size} if plan.args.shm_size else {})
+    index = {"fieldRef": {"fieldPath": f"metadata.annotations['{labels.INDEX}']"}}
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # thousands of variables in a busy namespace
+        "serviceAccountName": placement.service_account,
+        "terminationGracePeriodSeconds": 30,
+        "volumes": [
+            {"name": "tfx-k8s-trainer-agent", "secret": {"secretName": secret}},
+            {"name": "tfx-k8s-trainer-scratch", "emptyDir": {}},
+            {"name": "tfx-k8s-trainer-shm", "emptyDir": shared_memory},
+        ],
+        **_in_worker(
+            image=placement.image,
+            command=["python3", f"{_AGENT_FOLDER}/{briefing.ARCHIVE_FILE}"],
+            terminationMessagePolicy="FallbackToLogsOnError",
+            env=[
+                {"name": briefing.INDEX_VARIABLE, "valueFrom": index},
+                {"name": briefing.OFFSET_VARIABLE, "value": str(pool.first)},
+                {"name": briefing.CPUS_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+                {"name": briefing.SCRATCH_VARIABLE, "value": _SCRATCH_FOLDER},
+                {"name": briefing.TERMINATION_VARIABLE, "value": "/dev/termination-log"},
+            ],
+            volumeMounts=[
+                {"name": "tfx-k8s-trainer-agent", "mountPath": _AGENT_FOLDER, "readOnly": True},
+                {"name": "tfx-k8s-trainer-scratch", "mountPath": _SCRATCH_FOLDER},
+                {"name": "tfx-k8s-trainer-shm", "mountPath": "/dev/shm"},
+            ],
+        ),
+    }
+
+
+def _arguments(plan: Plan) -> Object:
+    args = plan.args
+    # Kubernetes would expand $(NAME) in a value, and halve $$.
+    variables = [
+        {"name": name, **({"value": value.replace("$", "$$")} if isinstance(value, str) else value)}
+        for name, value in args.env.items()
+    ]
+    sources = list(args.volumes.values())
+    # One volume for a source that is mounted twice: the kubelet hangs on a claim that is listed twice.
+    volumes = {f"tfx-k8s-trainer-{sources.index(source)}": source for source in sources}
+    mounts = [{"name": f"tfx-k8s-trainer-{sources.index(it)}", "mountPath": path} for path, it in args.volumes.items()]
+    return {
+        "volumes": [{"name": name, **source} for name, source in volumes.items()],
+        **_in_worker(
+            env=variables,
+            volumeMounts=mounts,
+            resources=_resources({"cpu": args.cpus_per_worker, "memory": args.memory_per_worker}),
+        ),
+    }
+
+
+def _resources(amounts: Object) -> Object:
+    given = {name: str(amount) for name, amount in amounts.items() if amount}
+    return {"requests": given, "limits": dict(given)} if given else {}
+
+
+def _accelerators(plan: Plan, pool: Pool, prefix: str) -> Object:
+    args, tpu = plan.args, plan.tpu
+    if tpu:
+        resource, count = TPU_RESOURCE, tpu.chips
+        selector = {
+            "cloud.google.com/gke-tpu-accelerator": tpu.accelerator_label,
+            "cloud.google.com/gke-tpu-topology": tpu.topology,
+        }
+    elif args.num_gpus_per_worker and pool.has_accelerators:
+        resource, count = args.gpu_resource, args.num_gpus_per_worker
+        selector = _gpu_selector(args.gpu_type, resource) if args.gpu_type else {}
+    else:
+        return {}  # GKE Autopilot refuses the toleration without the request
+    taint = f"{resource.partition('/')[0]}/gpu" if "/mig-" in resource else resource
+    return {
+        "nodeSelector": selector or None,
+        "tolerations": [{"key": taint, "operator": "Exists", "effect": "NoSchedule"}],
+        "affinity": _own_node_pool(prefix + pool.suffix) if tpu and tpu.hosts_per_slice > 1 else None,
+        **_in_worker(resources=_resources({resource: count})),
+    }
+
+
+def _gpu_selector(gpu_type: str, resource: str) -> dict[str, str]:
+    """GKE's names are lower case (nvidia-l4); the vendors' labellers use product names (NVIDIA-L4)."""
+    label, equals, value = gpu_type.partition("=")
+    if equals:
+        return {label: value}
+    if resource.startswith("amd.com/"):
+        return {"amd.com/gpu.product-name": gpu_type}
+    return {"cloud.google.com/gke-accelerator" if gpu_type.islower() else "nvidia.com/gpu.product": gpu_type}
+
+
+def _own_node_pool(pool: str) -> Object:
+    """A slice is a node pool: all of its hosts go to one, and no other slice's do."""
+
+    def rule(*expressions: Object) -> Object:
+        term = {"labelSelector": {"matchExpressions": list(expressions)}, "topologyKey": _NODE_POOL}
+        return {"requiredDuringSchedulingIgnoredDuringExecution": [{**term, "namespaceSelector": {}}]}
+
+    return {
+        "podAffinity": rule({"key": labels.POOL, "operator": "In", "values": [pool]}),
+        "podAntiAffinity": rule(
+            {"key": labels.POOL, "operator": "Exists"}, {"key": labels.POOL, "operator": "NotIn", "values": [pool]}
+        ),
+    }

@@ -1,0 +1,62 @@
+"""Each rank's environment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tfx_k8s_trainer import _frameworks
+from tfx_k8s_trainer._pod import devices
+from tfx_k8s_trainer._pod.briefing import CPUS_VARIABLE, Briefing
+
+TPU_PORT = 8471
+MEGASCALE_PORT = 8081
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+
+
+def for_rank(briefing: Briefing, rank: int, inherited: Mapping[str, str], gpus: list[str] | None) -> dict[str, str]:
+    framework = _frameworks.load(briefing.framework)
+    worker, local_rank = divmod(rank, briefing.ranks_per_worker)
+    ours = {"PYTHONUNBUFFERED": "1", **framework.environment(briefing, rank), **_tpu(briefing, worker)}
+    environment = {**_threads(briefing, inherited), **inherited}
+    environment.update({name: value for name, value in ours.items() if name not in briefing.user_variables})
+    if gpus is not None:
+        share = len(gpus) // briefing.ranks_per_worker
+        own = gpus if framework.rank_per_gpu or not share else gpus[local_rank * share : (local_rank + 1) * share]
+        environment[devices.VISIBLE] = ",".join(own)
+    environment.update(_past_the_proxy(briefing, environment))
+    return environment
+
+
+def _threads(briefing: Briefing, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Libraries size their pools by the node's cores, and are then throttled to the pod's share."""
+    if CPUS_VARIABLE not in inherited:
+        return {}
+    threads = str(max(1, int(inherited[CPUS_VARIABLE]) // briefing.ranks_per_worker))
+    return dict.fromkeys(_THREAD_VARIABLES[:1] if "OMP_NUM_THREADS" in inherited else _THREAD_VARIABLES, threads)
+
+
+def _tpu(briefing: Briefing, worker: int) -> dict[str, str]:
+    size = briefing.hosts_per_slice
+    if not size:
+        return {}
+    slice_id, host = divmod(worker, size)
+    variables = {
+        "TPU_WORKER_ID": str(host),
+        "TPU_WORKER_HOSTNAMES": ",".join(briefing.hosts[slice_id * size : (slice_id + 1) * size]),
+    }
+    if len(briefing.hosts) > size:
+        variables["MEGASCALE_NUM_SLICES"] = str(len(briefing.hosts) // size)
+        variables["MEGASCALE_SLICE_ID"] = str(slice_id)
+        variables["MEGASCALE_COORDINATOR_ADDRESS"] = briefing.hosts[0]
+        variables["MEGASCALE_PORT"] = str(MEGASCALE_PORT)
+    return variables
+
+
+def _past_the_proxy(briefing: Briefing, environment: Mapping[str, str]) -> dict[str, str]:
+    """gRPC would send the ranks' own traffic to a proxy."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy", "all_proxy") for name in environment):
+        return {}
+    peers = "127.0.0.1,localhost" if briefing.local else ".svc,127.0.0.1,localhost"
+    listed = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
+    names = ["no_proxy", "NO_PROXY", *(["no_grpc_proxy"] if "no_grpc_proxy" in environment else [])]
+    return {name: f"{environment.get(name, listed)},{peers}".lstrip(",") for name in names}

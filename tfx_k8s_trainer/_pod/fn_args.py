@@ -1,0 +1,72 @@
+"""The argument of `run_fn`, made without importing TFX, which costs ten seconds and a gigabyte."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+from typing import Any
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._pod import layout
+from tfx_k8s_trainer._pod.briefing import Task
+
+_TFX_MODULE = "tfx.components.trainer.fn_args_utils"
+
+
+class FnArgs:
+    """Has the fields of TFX's FnArgs; `data_accessor` imports TFX when it is first used."""
+
+    def __init__(self, examples: list[dict[str, Any]], fields: dict[str, Any]) -> None:
+        self._examples = examples
+        vars(self).update(fields)
+
+    @functools.cached_property
+    def data_accessor(self) -> Any:
+        return _data_accessor(self._examples)
+
+    def __repr__(self) -> str:
+        return f"FnArgs({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if name[0] != '_')})"
+
+
+def build(task: Task, model_dir: str, model_run_dir: str) -> Any:
+    """TFX's own class where the user's module has imported it anyway."""
+    if not _storage.is_uri(model_dir):
+        os.makedirs(model_dir, exist_ok=True)
+    fields = {
+        **task.fn_args,
+        "serving_model_dir": _storage.join(model_dir, layout.SERVING_FOLDER),
+        "eval_model_dir": _storage.join(model_dir, layout.EVAL_FOLDER),
+        "model_run_dir": model_run_dir,
+        "custom_config": _custom_config(task.custom_config),
+    }
+    if _TFX_MODULE not in sys.modules:
+        return FnArgs(task.examples, fields)
+    stock = sys.modules[_TFX_MODULE].FnArgs(data_accessor=_data_accessor(task.examples))
+    vars(stock).update(fields)  # num_examples is not among the constructor's arguments
+    return stock
+
+
+def _custom_config(text: str) -> Any:
+    if '"__tfx_object_type__"' not in text:
+        return json.loads(text)
+    from tfx.utils import json_utils
+
+    return json_utils.loads(text)
+
+
+def _data_accessor(described: list[dict[str, Any]]) -> Any:
+    try:
+        from tfx import types
+        from tfx.components.trainer import fn_args_utils
+        from tfx.components.util import tfxio_utils
+    except ImportError as error:
+        message = "fn_args.data_accessor needs TFX in the image. Install it there, or read with worker.batches."
+        raise ImportError(message) from error
+    examples = [types.Artifact.from_json_dict(artifact) for artifact in described]
+    return fn_args_utils.DataAccessor(
+        tf_dataset_factory=tfxio_utils.get_tf_dataset_factory_from_artifact(examples, ["Trainer"]),
+        record_batch_factory=tfxio_utils.get_record_batch_factory_from_artifact(examples, ["Trainer"]),
+        data_view_decode_fn=tfxio_utils.get_data_view_decode_fn_from_artifact(examples, ["Trainer"]),
+    )

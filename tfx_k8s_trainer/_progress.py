@@ -1,0 +1,158 @@
+"""Tells the user how the run is going: plain lines in a log, and a live view in a terminal or a notebook."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from tfx_k8s_trainer._record import RunRecord
+
+if TYPE_CHECKING:
+    from tfx_k8s_trainer._supervisor.state import Attempt
+
+_log = logging.getLogger("tfx_k8s_trainer")
+_STYLES = {"queued": "dim", "starting": "yellow", "training": "green", "lost": "red"}
+_WORKERS_SHOWN = 8
+_METRICS_SHOWN = 6
+_FIRST_LINE_SECONDS, _RAREST_LINE_SECONDS = 10.0, 300.0
+
+
+class Progress:
+    def __init__(self, live: Live | None = None) -> None:
+        self._live = live
+        self._reasons: set[str] = set()
+        self._training_attempt = 0
+        self._first_step: tuple[int, float] | None = None
+        self._pace: float | None = None
+        self._line_at = self._drawn_at = 0.0
+        self._line_gap = _FIRST_LINE_SECONDS
+
+    def update(self, record: RunRecord, attempt: Attempt) -> None:
+        now = time.monotonic()
+        self._explain_waiting(attempt, record)
+        if attempt.trained and self._training_attempt != attempt.number:
+            self._training_attempt, self._first_step, self._pace, self._line_at = attempt.number, None, None, now
+            _log.info("All workers are up; attempt %d is training.", attempt.number)
+        if attempt.snapshot and attempt.snapshot.step is not None:
+            self._time(attempt.snapshot.step, attempt.heard_at)
+        if self._live:
+            if now - self._drawn_at >= 0.25:
+                self._drawn_at = now
+                self._live.update(self._view(record, attempt), refresh=True)
+        elif now - self._line_at >= self._line_gap and self._line_at:
+            self._line_at, self._line_gap = now, min(self._line_gap * 1.5, _RAREST_LINE_SECONDS)
+            _log.info("%s", "; ".join(filter(None, [_phase(attempt), self._steps(record), describe_metrics(record)])))
+        self._line_at = self._line_at or now
+
+    def _explain_waiting(self, attempt: Attempt, record: RunRecord) -> None:
+        statuses = (worker.status for worker in attempt.workers.values())
+        reasons = {status.reason for status in statuses if status.phase == "pending" and status.reason}
+        if attempt.queued_since is not None:
+            reasons = {f"the Job is suspended until the queue {record.args.get('queue') or 'controller'} admits it"}
+        elif attempt.refusal and len(attempt.workers) < attempt.size:
+            reasons = {attempt.refusal.message}
+        for reason in sorted(reasons - self._reasons)[:_WORKERS_SHOWN]:
+            _log.info("Waiting: %s", reason)
+        if reasons or attempt.trained:
+            self._reasons = reasons
+
+    def _time(self, step: int, at: float) -> None:
+        if self._first_step is None or step < self._first_step[0]:
+            self._first_step = (step, at)
+        elif step > self._first_step[0]:
+            self._pace = (at - self._first_step[1]) / (step - self._first_step[0])
+
+    def _steps(self, record: RunRecord) -> str:
+        if record.step is None:
+            return ""
+        if not record.train_steps:
+            return f"step {record.step:,}"
+        left = record.train_steps - record.step
+        remaining = f", {describe_duration(left * self._pace)} left" if self._pace and left > 0 else ""
+        return f"step {record.step:,} of {record.train_steps:,}{remaining}"
+
+    def _view(self, record: RunRecord, attempt: Attempt) -> Group:
+        elapsed = describe_duration(time.time() - record.attempts[-1].started)
+        title = Text.assemble((record.name, "bold"), f"  {_phase(attempt)}", (f"  {elapsed}", "dim"))
+        states = [worker.spans[-1].state for worker in record.attempts[-1].workers]
+        if len(states) <= _WORKERS_SHOWN:
+            cells = [Text(f"worker {index} {state}", _STYLES[state]) for index, state in enumerate(states)]
+        else:
+            cells = [Text(f"{count} {state}", _STYLES[state]) for state, count in collections.Counter(states).items()]
+        bar = [ProgressBar(record.train_steps, record.step, width=40)] if record.train_steps and record.step else []
+        figures = [Text(line) for line in (f"  {self._steps(record)}"[2 * (not bar) :], describe_metrics(record))]
+        return Group(title, Text("  ").join(cells), *bar, *figures)
+
+
+def _phase(attempt: Attempt) -> str:
+    if attempt.queued_since is not None:
+        return "queued"
+    if attempt.trained:
+        return (
+            f"{'finishing' if attempt.snapshot and attempt.snapshot.outcome else 'training'}, attempt {attempt.number}"
+        )
+    running = sum(worker.status.phase == "running" for worker in attempt.workers.values())
+    return f"starting, {running} of {attempt.size} workers running"
+
+
+def describe_metrics(record: RunRecord) -> str:
+    shown = list(record.metrics.items())[:_METRICS_SHOWN]
+    return ", ".join(f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown)
+
+
+def describe_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+class _Handler(logging.Handler):
+    """Prints plainly, in place of the root logger's console handlers. Its other handlers still get every record."""
+
+    live: Live | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"Warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage()
+        with contextlib.suppress(OSError, ValueError):  # a closed stream must not end training
+            if self.live:
+                self.live.console.print(Text(line), soft_wrap=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
+        for handler in logging.getLogger().handlers:
+            stream = getattr(getattr(handler, "python_handler", handler), "stream", None)  # absl wraps its own
+            if stream not in (sys.stderr, sys.stdout, sys.__stderr__) and record.levelno >= handler.level:
+                handler.handle(record)
+
+
+@contextlib.contextmanager
+def shown() -> Iterator[Progress]:
+    """TFX hides INFO records by default, so the logger gets a handler, unless the application has given it one."""
+    if not _log.handlers:
+        _log.addHandler(_Handler())
+        _log.propagate = False
+    if _log.level == logging.NOTSET:
+        _log.setLevel(logging.INFO)
+    handler = _log.handlers[0]
+    console = Console(stderr=True)
+    interactive = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+    if not isinstance(handler, _Handler) or handler.live or not interactive:
+        yield Progress()
+        return
+    with Live(
+        console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+    ) as live:
+        handler.live = live
+        try:
+            yield Progress(live)
+        finally:
+            handler.live = None

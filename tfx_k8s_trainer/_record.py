@@ -1,0 +1,115 @@
+"""The run record, run.json. Times are seconds since the epoch. Fields may be added within a version."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Literal
+
+import pydantic
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._config.args import TrainingArgs
+from tfx_k8s_trainer._errors import ConfigError
+
+VERSION = 1
+HIDDEN = "***"
+_MAX_BYTES = 256 << 20
+_SECRET_FIELD = re.compile(r"(?i)password|passwd|token$|secret$|credentials?$|(api|access|account|private)[-_]?key")
+
+WorkerState = Literal["queued", "starting", "training", "lost"]
+
+
+class _Part(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(ser_json_inf_nan="strings")
+
+
+class Span(_Part):
+    state: WorkerState
+    start: float
+    end: float
+
+
+class WorkerRecord(_Part):
+    index: int
+    pod: str = ""
+    node: str = ""
+    spans: list[Span] = []
+
+
+class RankRecord(_Part):
+    rank: int
+    step: int | None = None
+    seconds_per_step: float | None = None
+
+
+class EventRecord(_Part):
+    time: float
+    subject: str
+    reason: str
+    message: str
+
+
+class AttemptRecord(_Part):
+    number: int
+    started: float
+    ended: float | None = None
+    outcome: Literal["succeeded", "crashed", "preempted", "failed", "stopped"] | None = None
+    cause: str = ""
+    failed_rank: int | None = None
+    workers: list[WorkerRecord] = []
+    ranks: list[RankRecord] = []
+    curves: dict[str, list[tuple[int, float]]] = {}
+    events: list[EventRecord] = []
+
+
+class RunRecord(_Part):
+    version: int = VERSION
+    name: str
+    status: Literal["running", "succeeded", "failed", "stopped"] = "running"
+    error: str = ""
+    warnings: list[str] = []
+    started: float
+    ended: float | None = None
+    run_dir: str
+    lineage: str = ""
+    args: dict[str, Any]
+    namespace: str = ""
+    image: str = ""
+    image_digest: str = ""
+    ranks_per_worker: int = 1
+    accelerators: int = 0  # in each worker; parameter servers, which come after num_workers, have none
+    train_steps: int | None = None
+    step: int | None = None
+    metrics: dict[str, float] = {}
+    attempts: list[AttemptRecord] = []
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+def read(path: str) -> RunRecord:
+    """Raises OSError if the file cannot be read, and ConfigError if it is no record that this release knows."""
+    if _storage.size(path) > _MAX_BYTES:
+        raise ConfigError(f"{path} is larger than 256 MiB, so it cannot be a run record. Name a run's run.json.")
+    try:
+        record = RunRecord.model_validate_json(_storage.read(path).removeprefix(b"\xef\xbb\xbf"))
+    except pydantic.ValidationError:
+        raise ConfigError(f"{path} is not a run record of version {VERSION}. Name a run's run.json.") from None
+    if record.version > VERSION:
+        raise ConfigError(f"{path} is a run record of version {record.version}. Upgrade tfx-k8s-trainer to read it.")
+    return record
+
+
+def without_secrets(args: TrainingArgs) -> dict[str, Any]:
+    """All arguments, with every literal variable, sidecar command and field named like a credential hidden."""
+    shown: dict[str, Any] = _hide(dict(args, env=None))
+    shown["env"] = {name: HIDDEN if isinstance(value, str) else value for name, value in args.env.items()}
+    return shown
+
+
+def _hide(value: Any, field: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: HIDDEN if field == "env" and key == "value" else _hide(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [HIDDEN] if field in ("command", "args") else [_hide(item, field) for item in value]
+    return HIDDEN if isinstance(value, str) and _SECRET_FIELD.search(field) else value

@@ -1,0 +1,1 @@
+"""Observes, decides and acts, attempt by attempt."""

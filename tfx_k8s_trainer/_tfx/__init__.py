@@ -1,0 +1,1 @@
+"""Translates between TFX and a plan."""

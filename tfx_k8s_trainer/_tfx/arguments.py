@@ -1,0 +1,55 @@
+"""Finds the training arguments among TFX's execution properties."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tfx_k8s_trainer._config import site, values
+from tfx_k8s_trainer._config.args import TrainingArgs, parse
+from tfx_k8s_trainer._config.resolve import resolve
+from tfx_k8s_trainer._errors import ConfigError
+
+_log = logging.getLogger(__name__)
+
+TRAINING_ARGS_KEY = "kubernetes_training_args"
+
+
+def read(properties: Mapping[str, Any]) -> TrainingArgs:
+    """The site file, then custom_config, then what was chosen when the run was started."""
+    layers = [_from_custom_config(_json_object(properties.get("custom_config"), "custom_config"))]
+    layers.append(_json_object(properties.get("training_args"), "training_args"))
+    if properties.get("num_workers") is not None:
+        layers.append({"num_workers": properties["num_workers"]})
+    if '"__class__": "RuntimeParameter"' in json.dumps(layers):
+        raise ConfigError(
+            "The training arguments hold a RuntimeParameter, which TFX does not substitute inside custom_config. "
+            "Use tfx_k8s_trainer.Trainer, whose training_args take one, or make all of custom_config one parameter."
+        )
+    return resolve(site.read_site_file(), *map(parse, layers))
+
+
+def _from_custom_config(config: dict[str, Any]) -> Any:
+    if TRAINING_ARGS_KEY in config:
+        given = config[TRAINING_ARGS_KEY]
+        return _json_object(given, TRAINING_ARGS_KEY) if given is None or isinstance(given, str) else given
+    cure = f"Put them under custom_config[TRAINING_ARGS_KEY], which is {TRAINING_ARGS_KEY!r}."
+    for key, value in config.items():
+        holds_ours = isinstance(value, dict) and value and value.keys() <= TrainingArgs.model_fields.keys()
+        if key == "num_gpus_per_worker" or (holds_ours and values.suggestion(key, [TRAINING_ARGS_KEY])):
+            raise ConfigError(f"custom_config[{key!r}] looks like training arguments, and would be ignored. {cure}")
+    if "num_workers" in config:  # may well be a DataLoader's
+        _log.warning("custom_config['num_workers'] only reaches run_fn. Are these training arguments? %s", cure)
+    return {}
+
+
+def _json_object(text: Any, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text.removeprefix("\ufeff")) if isinstance(text, str) and text.strip() else text or None
+    except ValueError as error:
+        raise ConfigError(f'{name} is not valid JSON ({error}). Write it like {{"key": 4}}.') from None
+    if value is not None and not isinstance(value, dict):
+        raise ConfigError(f"{name} must be a dict, not a {type(value).__name__}.")
+    return value or {}

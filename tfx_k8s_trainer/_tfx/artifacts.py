@@ -1,0 +1,57 @@
+"""Writes how a model was trained where TFX's users look: ML Metadata and TensorBoard."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import tempfile
+from typing import Any
+
+import tensorflow as tf
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._record import RunRecord
+
+_log = logging.getLogger(__name__)
+
+
+def describe(artifact: Any, record: RunRecord) -> None:
+    for name in ("num_workers", "num_gpus_per_worker"):
+        artifact.set_int_custom_property(name, record.args[name])
+    artifact.set_int_custom_property("attempts", len(record.attempts))
+    texts = {
+        "framework": record.args["framework"],
+        "backend": record.args["backend"],
+        "run_name": record.name,
+        "image": record.image,
+        "image_digest": record.image_digest,
+    }
+    for name, text in texts.items():
+        artifact.set_string_custom_property(name, text)
+    for name, value in record.metrics.items():
+        if math.isfinite(value):
+            artifact.set_float_custom_property(f"metric.{name}", value)
+        else:  # neither MLMD's SQL nor Kubeflow's JSON can hold it as a number
+            artifact.set_string_custom_property(f"metric.{name}", str(value))
+
+
+def write_tensorboard(record: RunRecord, model_run_dir: str) -> None:
+    """Without tf.summary, whose operations would start TensorFlow's runtime and take this machine's GPUs."""
+    if not any(attempt.curves for attempt in record.attempts):
+        return
+    event_type = tf.compat.v1.Event
+    name = f"events.out.tfevents.{int(record.started)}.{record.name}"
+    with tempfile.TemporaryDirectory() as scratch:
+        with tf.io.TFRecordWriter(os.path.join(scratch, name)) as writer:
+            writer.write(event_type(wall_time=record.started, file_version="brain.Event:2").SerializeToString())
+            for attempt in record.attempts:
+                for tag, points in attempt.curves.items():
+                    for step, value in points:
+                        event = event_type(wall_time=attempt.ended or attempt.started, step=step)
+                        event.summary.value.add(tag=tag, simple_value=value)
+                        writer.write(event.SerializeToString())
+        try:
+            _storage.copy(os.path.join(scratch, name), _storage.join(model_run_dir, "reported", name))
+        except OSError as error:
+            _log.warning("Cannot write the metrics for TensorBoard: %s", error)
