@@ -68,7 +68,7 @@ def train(fn_args: Any) -> Any:
             state = checkpoints.restore(done, args=ocp.args.StandardRestore(state))
 
         trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
-        for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips):
+        for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
             state, loss = learn(state, worker.jax_arrays(batch, by_rows))
             worker.report(step=step, loss=loss)
             stopping = worker.preempted()

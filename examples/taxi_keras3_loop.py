@@ -35,7 +35,7 @@ def train(fn_args: Any) -> keras.Model | None:
         with tf.GradientTape() as tape:
             losses = tf.nn.sigmoid_cross_entropy_with_logits(batch["big_tip"], model(batch["features"])[:, 0])
             loss = tf.reduce_sum(losses) / BATCH_SIZE  # the optimizer sums the replicas' gradients
-        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
     def score(batch: dict[str, tf.Tensor]) -> tf.Tensor:
@@ -45,7 +45,7 @@ def train(fn_args: Any) -> keras.Model | None:
     summed = tf.function(lambda function, batch: strategy.reduce("SUM", strategy.run(function, [batch]), axis=None))
 
     trips = worker.tf_dataset(strategy, fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
-    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips):
+    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
         worker.report(step=step, loss=summed(learn, batch))
         stopping = worker.preempted()
         if stopping or step % CHECKPOINT_STEPS == 0:

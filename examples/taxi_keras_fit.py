@@ -43,6 +43,7 @@ def train(fn_args: Any) -> tf_keras.Model | None:
     with strategy.scope():
         model = compiled_model()
         checkpoints = Checkpoints([*model.weights, *model.optimizer.variables])
+    model.distribute_reduction_method = "first"  # each rank's logs are global already; the default would add them up
     done = int(model.optimizer.iterations.numpy())
 
     def after_batch(index: int, logs: dict[str, float]) -> None:

@@ -55,7 +55,7 @@ def train(fn_args: Any, device: torch.device) -> nn.Module | None:
 
     parallel = nn.parallel.DistributedDataParallel(model)
     trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
-    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips):
+    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
         features, labels = (torch.from_numpy(batch[name]).to(device) for name in ("features", "big_tip"))
         loss = nn.functional.binary_cross_entropy_with_logits(parallel(features), labels)
         optimizer.zero_grad()

@@ -16,6 +16,7 @@ class Checkpoints:
 
     def __init__(self, variables: Sequence[Any]) -> None:
         checkpoint = tf.train.Checkpoint(variables=list(variables))
+        checkpoint.save_counter.assign(0)  # makes it on all ranks; at the first save the chief would be alone
         self._manager = tf.train.CheckpointManager(checkpoint, worker.context().checkpoint_dir, max_to_keep=2)
         if self._manager.latest_checkpoint:
             checkpoint.restore(self._manager.latest_checkpoint).assert_existing_objects_matched()

@@ -44,7 +44,7 @@ def test_numbers_as_they_come_from_a_config(files, batch_size):
 
 
 def test_a_batch_that_the_ranks_cannot_divide(files):
-    with as_rank(0, 3), pytest.raises(ValueError, match="4 rows do not divide among 3 ranks. Use 3 or 6"):
+    with as_rank(0, 3), pytest.raises(ValueError, match=r"4 rows do not divide among 3 ranks. Use 3 or 6"):
         worker.batches(files, 4)
 
 

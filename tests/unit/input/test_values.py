@@ -1,6 +1,6 @@
 """What the arrays of a batch hold."""
 
-import datetime
+import datetime as dt
 import decimal
 import gzip
 import struct
@@ -155,7 +155,7 @@ def test_parquet_types(tmp_path):
         "text": (pa.array(["é", None]), ["é".encode(), b""]),
         "category": (pa.array([None, "a"]).dictionary_encode(), [b"", b"a"]),
         "time": (pa.array([1500, None], pa.timestamp("ms")), [1500, 0]),
-        "day": (pa.array([datetime.date(1970, 1, 3), None]), [2, 0]),
+        "day": (pa.array([dt.date(1970, 1, 3), None]), [2, 0]),
         "price": (pa.array([decimal.Decimal("1.25"), None]), [1.25, np.nan]),
         "vector": (pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2)), [[1, 2], [3, 4]]),
         "holes": (pa.array([[1, None], None], pa.large_list(pa.int64())), [[1, 0], [0, 0]]),

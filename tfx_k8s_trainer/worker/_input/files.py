@@ -21,7 +21,7 @@ def find(patterns: Iterable[str]) -> list[str]:
         found = _storage.glob(pattern)
         if not found:
             raise FileNotFoundError(
-                f"No file matches {pattern}. It must be a file, or a pattern such as folder/*, that this worker can see."
+                f"No file matches {pattern}. Give a file, or a pattern such as folder/*, that this worker can see."
             )
         paths += found
     return list(dict.fromkeys(paths))

@@ -115,6 +115,9 @@ class _StandardFile(io.RawIOBase):
         self._file = file
         self._size = size
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> bytes:
         return self._file.read(size)
 
