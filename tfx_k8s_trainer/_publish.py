@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer import _report, _storage
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._plan import Plan, is_within
 from tfx_k8s_trainer._pod import logfile
@@ -33,7 +33,11 @@ def model(plan: Plan, ticket: Ticket, target: str) -> None:
 
 
 def report(plan: Plan, record: RunRecord) -> None:
-    pass
+    """It never fails a run, nor hides the error of a failed one."""
+    try:
+        _storage.write(plan.folder.report, _report.render(record, plan.folder))
+    except Exception as error:
+        _log.warning("Cannot write the report (%r). Try `tfx-k8s-trainer report %s`.", error, plan.run_dir)
 
 
 def evidence(plan: Plan, record: RunRecord, target: str) -> None:

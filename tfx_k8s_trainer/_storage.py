@@ -164,7 +164,7 @@ def _remote(uri: str) -> Iterator[Any]:
         raise kind(f"{uri}: {error}") from error
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _store(scheme: str) -> Any:
     with contextlib.suppress(ImportError, ValueError):
         import fsspec

@@ -68,13 +68,17 @@ def _check_fit(args: TrainingArgs) -> None:
         ),
         (
             gpus % processes and not framework.rank_per_gpu,
-            f"{gpus} GPU(s) cannot be divided among {processes} processes. "
-            "Make num_gpus_per_worker a multiple of processes_per_worker.",
+            (
+                f"{gpus} GPU(s) cannot be divided among {processes} processes. "
+                "Make num_gpus_per_worker a multiple of processes_per_worker."
+            ),
         ),
         (
             args.queue and several_jobs and args.backend == "kubernetes",
-            "Kueue admits each Job by itself, and parameter servers or several TPU slices need several Jobs, "
-            "so the group could be admitted in part. Leave queue out, or train with one slice and no num_ps.",
+            (
+                "Kueue admits each Job by itself, and parameter servers or several TPU slices need several Jobs, "
+                "so the group could be admitted in part. Leave queue out, or train with one slice and no num_ps."
+            ),
         ),
         (
             "/" not in args.gpu_resource,

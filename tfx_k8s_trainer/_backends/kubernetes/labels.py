@@ -14,6 +14,8 @@ RUN_DIR = "tfx-k8s-trainer/run-dir"
 FRAMEWORK = "tfx-k8s-trainer/framework"
 FIRST_WORKER = "tfx-k8s-trainer/first-worker"
 RANKS_PER_WORKER = "tfx-k8s-trainer/ranks-per-worker"
+# On Jobs: when the lease runs out, in seconds since the epoch. A suspended Job has no deadline, so `gc` needs this.
+EXPIRES = "tfx-k8s-trainer/expires"
 
 
 def selector(run: str | None = None, launch: str | None = None) -> str:

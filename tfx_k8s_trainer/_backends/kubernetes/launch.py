@@ -10,10 +10,11 @@ from concurrent.futures import Executor
 from tfx_k8s_trainer._backends import Emit
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
-from tfx_k8s_trainer._backends.kubernetes.lease import Renewer
+from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
 from tfx_k8s_trainer._backends.kubernetes.manifests import Lease, Manifests, owned_by
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
+from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._plan import Plan
 
@@ -69,7 +70,7 @@ class KubernetesLaunch:
             self._api.request("PATCH", path, {"spec": release}, patience=self._lease.ahead)
 
     def _create_job(self, manifest: Object) -> Object:
-        job = self._create("jobs", manifest)
+        job = self._create("jobs", merge(manifest, {"metadata": expiry(self._api.now(), self._lease.ahead)}))
         if job is None:
             found = self._api.list("jobs", f"{labels.POOL}={manifest['metadata']['name']}", self._lease.ahead)
             if not found:

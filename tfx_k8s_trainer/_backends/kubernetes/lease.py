@@ -7,6 +7,7 @@ import math
 import threading
 import time
 
+from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Lease
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker
@@ -18,6 +19,11 @@ def deadline(job: Object, now: float, ahead: int) -> int:
     if not started or job["spec"].get("suspend"):
         return ahead
     return ahead + max(0, math.ceil(now - calendar.timegm(time.strptime(started, "%Y-%m-%dT%H:%M:%SZ"))))
+
+
+def expiry(now: float, ahead: int) -> Object:
+    """A Job's metadata."""
+    return {"annotations": {labels.EXPIRES: str(math.ceil(now + ahead))}}
 
 
 class Renewer(threading.Thread):
@@ -49,7 +55,8 @@ class Renewer(threading.Thread):
 
     def _renew(self, job: Object) -> None:
         path = self._api.path("jobs", job["metadata"]["name"])
-        patch = {"spec": {"activeDeadlineSeconds": deadline(job, self._api.now(), self._lease.ahead)}}
+        now, ahead = self._api.now(), self._lease.ahead
+        patch = {"metadata": expiry(now, ahead), "spec": {"activeDeadlineSeconds": deadline(job, now, ahead)}}
         try:
             current = self._api.request("PATCH", path, patch, patience=1)
         except ApiError as error:

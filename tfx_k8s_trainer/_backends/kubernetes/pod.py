@@ -38,12 +38,13 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     result: Object = {"metadata": _metadata(), "spec": _security(placement.security)}
     for spec in (placement.inherited, _base(plan, placement, pool, prefix), _accelerators(plan, pool, prefix)):
         result = merge(result, {"spec": spec})
-    result = merge(merge(result, {"spec": _arguments(plan)}), plan.args.pod_template)
+    for layer in ({"spec": _arguments(plan)}, plan.args.pod_template, {"metadata": identity(plan, launch, pool)}):
+        result = merge(result, layer)
     mounted = {mount["name"] for item in _containers(result["spec"]) for mount in item.get("volumeMounts", [])}
     unused = {volume["name"] for volume in placement.inherited.get("volumes", [])} - mounted
     result["spec"]["volumes"] = [volume for volume in result["spec"]["volumes"] if volume["name"] not in unused]
     result["spec"]["restartPolicy"] = "Never"
-    return merge(result, {"metadata": identity(plan, launch, pool)})  # type: ignore[no-any-return]
+    return result
 
 
 def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:

@@ -1,0 +1,179 @@
+"""Runs a real Trainer, under LocalDagRunner and with ML Metadata, in this thread, another thread or a process."""
+
+import json
+import multiprocessing
+import os
+import sys
+import textwrap
+import threading
+import uuid
+from concurrent.futures import Future
+from pathlib import Path
+
+import ml_metadata
+from ml_metadata.proto import metadata_store_pb2
+from tfx import v1 as tfx
+from tfx.dsl.compiler import compiler, constants
+from tfx.orchestration.portable import runtime_parameter_utils
+
+import tfx_k8s_trainer
+from tests.support.waiting import wait_for
+
+PATIENCE = 240
+_SCRIPTED = str(Path(__file__).parents[1] / "modules" / "scripted")
+
+
+class Training:
+    """By default it trains tests/modules/scripted, which goes on until `finish`. `source` is another module's text."""
+
+    def __init__(self, root, args, source=None, custom_config=None):
+        self.root = Path(root) / f"pipeline-{uuid.uuid4().hex[:6]}"
+        self.control = self.root / "control"
+        self.control.mkdir(parents=True)
+        self.control.chmod(0o777)
+        for split in ("train", "eval"):
+            (self.root / "examples" / f"Split-{split}").mkdir(parents=True)
+        self.args = args
+        self._custom_config = {"control": str(self.control), **(custom_config or {})}
+        self._code = {"run_fn": "scripted_training.run_fn"}
+        if source:
+            (self.root / "code").mkdir()
+            (self.root / "code" / "module.py").write_text(textwrap.dedent(source))
+            self._code = {"module_file": str(self.root / "code" / "module.py")}
+        self._outcome = None
+
+    def __getstate__(self):
+        return {**vars(self), "_outcome": None}
+
+    def run(self):
+        """Returns the published Model. Running it again is the same step of the same pipeline run."""
+        if _SCRIPTED not in sys.path:
+            sys.path.append(_SCRIPTED)
+        examples = tfx.dsl.Importer(
+            source_uri=str(self.root / "examples"),
+            artifact_type=tfx.types.standard_artifacts.Examples,
+            properties={"split_names": '["train", "eval"]'},
+            custom_properties={"payload_format": "FORMAT_TF_EXAMPLE"},
+        )
+        trainer = tfx_k8s_trainer.Trainer(
+            examples=examples.outputs["result"],
+            train_args=tfx.proto.TrainArgs(num_steps=1000),
+            training_args=self.args,
+            custom_config=self._custom_config,
+            **self._code,
+        )
+        pipeline = tfx.dsl.Pipeline(
+            "test", str(self.root), components=[examples, trainer], metadata_connection_config=self._connection()
+        )
+        trainer._resolve_pip_dependencies(str(self.root))
+        compiled = compiler.Compiler().compile(pipeline)
+        runtime_parameter_utils.substitute_runtime_parameter(compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: "1"})
+        tfx.orchestration.LocalDagRunner().run_with_ir(compiled)
+        return self.model()
+
+    def start(self):
+        """Runs in a thread; see `result` and `error`."""
+        outcome = self._outcome = Future()
+
+        def run():
+            try:
+                outcome.set_result(self.run())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return self
+
+    def spawn(self, uid=None):
+        """Runs in a multiprocessing.Process, to send signals to. If it raises, `control / "error"` has the text."""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "tfx_k8s_trainer._component", "kubernetes"])
+        process = context.Process(target=_run_alone, args=(self, dict(os.environ), uid), daemon=True)
+        process.start()
+        return process
+
+    def result(self):
+        return self._outcome.result(PATIENCE)
+
+    def error(self, kind=tfx_k8s_trainer.TrainingError):
+        """The text of the error that the run must end in. Also checks that MLMD has a failure and no model."""
+        error = self._outcome.exception(PATIENCE)
+        assert isinstance(error, kind), repr(error)
+        self.assert_failed()
+        return str(error)
+
+    def is_running(self):
+        return not self._outcome.done()
+
+    def started(self, rank=0, attempt=1):
+        """Waits for a scripted rank to train, and returns its context, `first_step`, `pid`, `uid` and `env`."""
+        path = self.control / f"started-{attempt}-{rank}"
+        wait_for(lambda: path.exists() or self._check_running(), f"rank {rank} in attempt {attempt}", PATIENCE)
+        return json.loads(path.read_text())
+
+    def _check_running(self):
+        if self._outcome and self._outcome.done():
+            raise AssertionError(f"The run has ended: {self._outcome.exception()}")
+
+    def order(self, rank, source):
+        """Has a scripted rank run this Python once, at its next step. It sees fn_args, os, time and worker."""
+        draft = self.control / "draft"
+        draft.write_text(textwrap.dedent(source))
+        draft.rename(self.control / f"order-{rank}")
+        return self
+
+    def finish(self):
+        (self.control / "finish").touch()
+        return self
+
+    @property
+    def run_dir(self):
+        (folder,) = wait_for(lambda: list(self.root.glob("Trainer/runs/*")), "the run folder", PATIENCE)
+        return folder
+
+    def record(self):
+        return json.loads((self.run_dir / "run.json").read_text())
+
+    def outcomes(self):
+        return [attempt["outcome"] for attempt in self.record()["attempts"]]
+
+    def log(self, rank, attempt=1):
+        return (self.run_dir / f"attempt-{attempt}" / "logs" / f"rank-{rank}.log").read_text(errors="replace")
+
+    def model(self):
+        (model,) = self.artifacts("Model")
+        return model
+
+    def saved(self):
+        """What the scripted run_fn saved as its model."""
+        return json.loads(Path(self.model().uri, "Format-Serving", "model.json").read_text())
+
+    def properties(self):
+        values = self.model().custom_properties.items()
+        return {name: getattr(value, value.WhichOneof("value")) for name, value in values}
+
+    def artifacts(self, kind):
+        found = ml_metadata.MetadataStore(self._connection()).get_artifacts_by_type(kind)
+        return [artifact for artifact in found if artifact.state == metadata_store_pb2.Artifact.LIVE]
+
+    def assert_failed(self):
+        executions = ml_metadata.MetadataStore(self._connection()).get_executions()
+        assert max(executions, key=lambda each: each.id).last_known_state == metadata_store_pb2.Execution.FAILED
+        assert self.artifacts("Model") == []
+        assert list(self.root.glob("Trainer/model/*/*")) == []
+
+    def _connection(self):
+        return tfx.orchestration.metadata.sqlite_metadata_connection_config(str(self.root / "metadata.db"))
+
+
+def _run_alone(training, environment, uid):
+    os.environ.clear()
+    os.environ.update(environment)
+    if uid is not None:
+        os.setgid(uid)
+        os.setuid(uid)
+    try:
+        training.run()
+    except Exception as error:
+        (training.control / "error").write_text(f"{type(error).__name__}: {error}")
+        sys.exit(1)
