@@ -1,0 +1,8 @@
+"""Measures the trainer against its peers. `python -m benchmarks --help` lists the measures."""
+
+import os
+
+# Google's libraries otherwise probe the cloud metadata address.
+os.environ.setdefault("NO_GCE_CHECK", "true")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -1,0 +1,60 @@
+"""Runs the trainer and its peers in turn on the same work, and prints a Markdown table for each measure."""
+
+import argparse
+import contextlib
+import sys
+import time
+import traceback
+
+from benchmarks import hub, input_speed, local, many_pods, recovery, startup, throughput, worker_cost
+from benchmarks.harness.session import Session
+from benchmarks.scale import simulation
+
+# Those that need no cluster come first, so that an idle one does not share their cores.
+MEASURES = {
+    "worker-cost": worker_cost.measure,
+    "local": local.measure,
+    "reading": input_speed.measure,
+    "hub": hub.measure,
+    "startup-tensorflow": startup.tensorflow,
+    "startup-jax": startup.jax,
+    "startup-pytorch": startup.pytorch,
+    "throughput": throughput.measure,
+    "recovery": recovery.measure,
+    "many-pods": many_pods.measure,
+    "scale": simulation.measure,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"the start of any of: {', '.join(MEASURES)}")
+    parser.add_argument("--rounds", type=int, help="rounds after the warm-up; each measure has a default")
+    parser.add_argument("--smoke", action="store_true", help="one tiny round, no warm-up; its figures mean nothing")
+    options = parser.parse_args()
+    for name in options.names:
+        if not any(known.startswith(name) for known in MEASURES):
+            parser.error(f"there is no measure {name!r}; choose from {', '.join(MEASURES)}")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    broken = []
+    with contextlib.ExitStack() as resources:
+        session = Session(resources, options.rounds, options.smoke)
+        for name in (name for name in MEASURES if name.startswith(tuple(options.names) or "")):
+            print(f"## {name}\n", flush=True)
+            started = time.monotonic()
+            try:
+                for block in MEASURES[name](session):
+                    print(f"{block}\n", flush=True)
+            except Exception:  # the other measures are still worth having
+                traceback.print_exc()
+                broken.append(name)
+            print(f"({name} took {time.monotonic() - started:.0f} s)", file=sys.stderr)
+    if broken:
+        print(f"These did not run to their end: {', '.join(broken)}", file=sys.stderr)
+    return 1 if broken else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Random faults at random moments, put into real runs. `python -m benchmarks.chaos --help` says how."""

@@ -1,0 +1,110 @@
+"""Does the harm that comes from outside a rank, to one run on the chaos run's own cluster."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+
+from benchmarks.chaos.judge import Blow
+from benchmarks.chaos.schedule import Fault
+from dev.cluster.client import KubectlError, Manifest, Namespace
+from dev.cluster.local import LocalCluster
+from tfx_k8s_trainer._backends.kubernetes import labels, manifests
+from tfx_k8s_trainer._pod import briefing
+
+RUN_VARIABLE = "CHAOS_RUN"  # marks a run's processes
+_STRANGER = """
+import socket, sys, time
+held = []
+for data in [b"", b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 5000, b'{"type":"hello","worker":1}\\n', b"[]\\n"] * 4:
+    held.append(socket.create_connection((sys.argv[1], int(sys.argv[2])), 5))
+    held[-1].sendall(data)
+time.sleep(1)
+"""
+
+
+class Injector:
+    def __init__(self, cluster: LocalCluster, namespace: Namespace) -> None:
+        self._cluster, self._namespace = cluster, namespace
+
+    def strike(self, fault: Fault) -> Blow | None:
+        """None if its target does not exist just now."""
+        kind = fault.kind.name
+        if kind in ("kill-rank", "kill-agent"):
+            return self._kill(fault)
+        pod = self.pod(0 if kind == "stray-connections" else fault.rank)
+        if not pod:
+            return None
+        name, began, node = pod["metadata"]["name"], time.time(), ""
+        try:
+            if kind == "evict":
+                eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+                path = f"/api/v1/namespaces/{self._namespace.name}/pods/{name}/eviction"
+                self._namespace.kubectl("create", f"--raw={path}", "--filename=-", input=json.dumps(eviction))
+            elif kind in ("delete-pod", "delete-pod-at-once"):
+                haste = ["--grace-period=0", "--force"] if kind == "delete-pod-at-once" else []
+                self._namespace.kubectl("delete", f"pod/{name}", "--wait=false", *haste)
+            elif kind == "suspend":
+                self._suspend(pod["metadata"]["labels"][labels.POOL], seconds=4 * fault.length)
+            elif kind == "stray-connections":
+                if not self._connect_as_stranger(pod):
+                    return None
+            elif kind == "api-outage":
+                self._cluster.stop_api(3 + 12 * fault.length)
+                self._cluster.wait_for_api()
+            elif kind == "power-off":
+                self._cluster.power_off(node := pod["spec"]["nodeName"])
+                time.sleep(5 + 30 * fault.length)  # some end before Kubernetes notices, some after
+                self._cluster.power_on(node)
+            else:
+                raise ValueError(f"There is no way to inject {kind}.")
+        except KubectlError as error:
+            if "not found" not in str(error):
+                raise
+            return None
+        return Blow(fault, began, time.time(), node)
+
+    def pod(self, worker: int) -> Manifest | None:
+        for pod in self._namespace.get("pods", f"{labels.INDEX}={worker}"):
+            is_live = pod["status"]["phase"] in ("Pending", "Running") and "deletionTimestamp" not in pod["metadata"]
+            if is_live and pod["spec"].get("nodeName"):
+                return pod
+        return None
+
+    def processes(self) -> list[tuple[psutil.Process, int, str]]:
+        """This run's agents and ranks, each with its worker and its role."""
+        found = []
+        for process in psutil.Process(int(self._cluster.state.keeper_pid.read_text())).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                command = process.cmdline()
+                if command[1:] and command[1].endswith(briefing.ARCHIVE_FILE):
+                    variables = process.environ()
+                    if variables.get(RUN_VARIABLE) == self._namespace.name:
+                        role = "rank" if command[2:] else "agent"
+                        found.append((process, int(variables[briefing.INDEX_VARIABLE]), role))
+        return found
+
+    def _kill(self, fault: Fault) -> Blow | None:
+        for process, worker, role in self.processes():
+            if (worker, f"kill-{role}") == (fault.rank, fault.kind.name):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    began = time.time()
+                    process.kill()
+                    return Blow(fault, began, time.time())
+        return None
+
+    def _suspend(self, job: str, seconds: float) -> None:
+        self._namespace.kubectl("patch", f"job/{job}", '--patch={"spec": {"suspend": true}}')
+        time.sleep(seconds)
+        # The executor may have replaced the Job by now.
+        self._namespace.kubectl("patch", f"job/{job}", '--patch={"spec": {"suspend": false}}', check=False)
+
+    def _connect_as_stranger(self, pod: Manifest) -> bool:
+        if not (address := pod["status"].get("podIP")):
+            return False
+        command = [sys.executable, "-c", _STRANGER, address, str(manifests.HUB_PORT)]
+        with self._cluster.popen(command, stderr=subprocess.DEVNULL) as stranger:
+            return stranger.wait() == 0

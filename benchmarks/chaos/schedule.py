@@ -1,0 +1,90 @@
+"""The kinds of fault, and which of them a seed puts into which run. Pure."""
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Iterator
+
+WORKERS = 3
+_WHILE_RUN_FN_RUNS = ("training", "saving")
+_ANY_MOMENT = ("start-up", "training", "saving", "restart")
+_LONGEST_DELAY = {"start-up": 1.5, "training": 2.0, "saving": 1.8, "restart": 3.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    name: str
+    outcome: str = ""  # of an attempt that it ends; a harmless fault has none
+    words: str = ""  # a pattern for that attempt's cause
+    in_rank: bool = False
+    blames_rank: bool = True
+
+
+KINDS = (
+    Kind("raise", "crashed", "raised ArithmeticError: injected", in_rank=True),
+    Kind("segfault", "crashed", "SIGSEGV", in_rank=True),
+    Kind("exit", "crashed", r"sys\.exit\(0\)", in_rank=True),
+    Kind("out-of-memory", "crashed", "out of memory", in_rank=True),
+    Kind("stall", "crashed", "no progress", in_rank=True),
+    Kind("kill-rank", "crashed", "SIGKILL"),
+    Kind("kill-agent", "crashed", "SIGKILL"),
+    Kind("evict", "preempted", "evicted|SIGTERM"),
+    Kind("delete-pod", "preempted", "deleted|SIGTERM"),
+    Kind("delete-pod-at-once", "preempted", "deleted|SIGTERM"),
+    Kind("suspend", "preempted", "suspended|deleted|SIGTERM", blames_rank=False),
+    Kind("stray-connections"),
+    Kind("terminate-executor", "stopped", blames_rank=False),
+    Kind("kill-executor", "stopped", blames_rank=False),
+)
+CLUSTER_WIDE = (Kind("api-outage"), Kind("power-off", "preempted", "node|silent|stopped answering"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    moment: str
+    delay: float  # after that moment begins
+    rank: int
+    length: float  # between 0 and 1, for faults that last
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    faults: tuple[Fault, ...]
+    may_restart: bool = True
+
+    @property
+    def is_cluster_wide(self) -> bool:
+        return any(fault.kind in CLUSTER_WIDE for fault in self.faults)
+
+
+def scenarios(chance: random.Random) -> Iterator[Scenario]:
+    """Endless. Kinds are dealt from shuffled decks, so a short run too has most of them."""
+    kinds, wide = _deck(KINDS, chance), _deck(CLUSTER_WIDE, chance)
+    fatal = _deck([kind for kind in KINDS if kind.outcome in ("crashed", "preempted")], chance)
+    while True:
+        yield _scenario(list(itertools.islice(kinds, 4)), chance)
+        yield _scenario([next(fatal)], chance, may_restart=False)
+        yield _scenario([next(wide), next(kinds)], chance)
+        yield _scenario(list(itertools.islice(kinds, 4)), chance)
+        yield _scenario([next(fatal)], chance, may_restart=False)
+
+
+def _deck(kinds: tuple[Kind, ...] | list[Kind], chance: random.Random) -> Iterator[Kind]:
+    while True:
+        yield from chance.sample(kinds, len(kinds))
+
+
+def _scenario(kinds: list[Kind], chance: random.Random, may_restart: bool = True) -> Scenario:
+    faults: list[Fault] = []
+    for position, kind in enumerate(kinds):
+        possible = {
+            "start-up": not faults,
+            "training": all(fault.moment != "saving" for fault in faults),
+            "saving": position >= len(kinds) - 2,
+            "restart": bool(faults and faults[-1].kind.outcome),
+        }
+        moment = chance.choice([it for it in (_WHILE_RUN_FN_RUNS if kind.in_rank else _ANY_MOMENT) if possible[it]])
+        delay = chance.uniform(0, _LONGEST_DELAY[moment])
+        faults.append(Fault(kind, moment, delay, chance.randrange(WORKERS), chance.random()))
+    return Scenario(tuple(faults), may_restart)

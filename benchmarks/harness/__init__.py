@@ -1,0 +1,1 @@
+"""What the measures share: rounds, tables, and the ways to run one workload."""

@@ -1,0 +1,16 @@
+"""No framework. Like any training, it cannot end before every rank has begun."""
+
+import os
+import time
+
+import marking
+
+
+def run_fn(fn_args):
+    marking.enter(fn_args)
+    arrivals = fn_args.custom_config["marks"] + "-arrivals"
+    with open(arrivals, "a") as file:
+        file.write(".")
+    while os.path.getsize(arrivals) < fn_args.custom_config["workers"]:
+        time.sleep(0.1)
+    marking.leave(fn_args)
