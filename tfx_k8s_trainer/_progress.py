@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.table import Table
 from rich.text import Text
 
 from tfx_k8s_trainer._record import RunRecord
@@ -89,9 +90,10 @@ class Progress:
             cells = [Text(f"worker {index} {state}", _STYLES[state]) for index, state in enumerate(states)]
         else:
             cells = [Text(f"{count} {state}", _STYLES[state]) for state, count in collections.Counter(states).items()]
-        bar = [ProgressBar(record.train_steps, record.step, width=40)] if record.train_steps and record.step else []
-        figures = [Text(line) for line in (f"  {self._steps(record)}"[2 * (not bar) :], describe_metrics(record))]
-        return Group(title, Text("  ").join(cells), *bar, *figures)
+        steps = Table.grid(padding=(0, 2))
+        bar = [ProgressBar(record.train_steps, record.step, width=30)] if record.train_steps and record.step else []
+        steps.add_row(*bar, Text(self._steps(record)))
+        return Group(title, Text("  ").join(cells), steps, Text(describe_metrics(record)))
 
 
 def _phase(attempt: Attempt) -> str:
@@ -116,9 +118,7 @@ def describe_duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-class _Handler(logging.Handler):
-    """Prints plainly, in place of the root logger's console handlers. Its other handlers still get every record."""
-
+class _Printer(logging.Handler):
     live: Live | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -128,31 +128,38 @@ class _Handler(logging.Handler):
                 self.live.console.print(Text(line), soft_wrap=True)
             else:
                 print(line, file=sys.stderr, flush=True)
-        for handler in logging.getLogger().handlers:
-            stream = getattr(getattr(handler, "python_handler", handler), "stream", None)  # absl wraps its own
-            if stream not in (sys.stderr, sys.stdout, sys.__stderr__) and record.levelno >= handler.level:
-                handler.handle(record)
+
+
+def _is_not_printed_already(record: logging.LogRecord) -> bool:
+    is_ours = record.name.partition(".")[0] == _log.name
+    return not is_ours or not any(isinstance(handler, _Printer) for handler in _log.handlers)
+
+
+def _printer() -> _Printer | None:
+    """TFX hides INFO records by default, so the logger gets a handler, unless the application has given it one."""
+    if _log.level == logging.NOTSET:
+        _log.setLevel(logging.INFO)
+    if not _log.handlers:
+        _log.addHandler(_Printer())
+    for handler in logging.getLogger().handlers:
+        stream = getattr(getattr(handler, "python_handler", handler), "stream", None)  # absl wraps its own
+        if stream in (sys.stderr, sys.stdout, sys.__stderr__):
+            handler.addFilter(_is_not_printed_already)
+    return next((handler for handler in _log.handlers if isinstance(handler, _Printer)), None)
 
 
 @contextlib.contextmanager
 def shown() -> Iterator[Progress]:
-    """TFX hides INFO records by default, so the logger gets a handler, unless the application has given it one."""
-    if not _log.handlers:
-        _log.addHandler(_Handler())
-        _log.propagate = False
-    if _log.level == logging.NOTSET:
-        _log.setLevel(logging.INFO)
-    handler = _log.handlers[0]
-    console = Console(stderr=True)
+    printer, console = _printer(), Console(stderr=True)
     interactive = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
-    if not isinstance(handler, _Handler) or handler.live or not interactive:
+    if printer is None or printer.live or not interactive:
         yield Progress()
         return
-    with Live(
+    printer.live = Live(
         console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-    ) as live:
-        handler.live = live
-        try:
-            yield Progress(live)
-        finally:
-            handler.live = None
+    )
+    try:
+        with printer.live:
+            yield Progress(printer.live)
+    finally:
+        printer.live = None

@@ -18,11 +18,11 @@ _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 @functools.cache
 def build() -> bytes:
-    """All of it, as a module file that also defines the pipeline imports the executor."""
+    """All but the command line, as a module file that also defines the pipeline imports the executor."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
         archive.writestr("__main__.py", _MAIN)
-        for path in sorted(_PACKAGE.rglob("*.py")):
+        for path in sorted(set(_PACKAGE.rglob("*.py")) - set(_PACKAGE.glob("_cli/*.py"))):
             name, source = path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes()
             archive.writestr(name, source)
             if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER:

@@ -53,7 +53,7 @@ def claim_attempt(briefing: Briefing, say: Callable[[str], None]) -> Ticket:
     folder = RunFolder(briefing.run_dir)
     while True:
         ticket = read_ticket(briefing)
-        claim = _storage.join(folder.attempt(ticket.attempt), "claimed")
+        claim = folder.claim(ticket)
         try:
             if not _storage.exists(claim):
                 _storage.write(claim, b"")

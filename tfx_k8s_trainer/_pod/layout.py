@@ -48,6 +48,10 @@ class RunFolder:
     def details(self, attempt: int) -> str:
         return _storage.join(self.attempt(attempt), "details.json")
 
+    def claim(self, ticket: Ticket) -> str:
+        """Exists once a hub has taken this ticket."""
+        return _storage.join(self.attempt(ticket.attempt), f"claim-{ticket.launch}")
+
     def model(self, ticket: Ticket) -> str:
         return _storage.join(self.attempt(ticket.attempt), f"model-{ticket.launch}")
 

@@ -1,7 +1,6 @@
 """The Kubernetes API as plain dicts, with time-outs, retries and token refresh in one place.
 
-The official client finds the server and the credentials. Its model classes are avoided: TFX pins a
-release whose models drop newer fields.
+The official client's model classes are avoided: TFX pins a release whose models drop newer fields.
 """
 
 from __future__ import annotations
@@ -12,28 +11,23 @@ import json
 import logging
 import os
 import random
-import socket
 import threading
 import time
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import urllib3
 
 from tfx_k8s_trainer import __version__
+from tfx_k8s_trainer._backends.kubernetes import access
 from tfx_k8s_trainer._errors import ConfigError
 
 Object = dict[str, Any]
 
 _log = logging.getLogger(__name__)
 CONNECTIONS = 8
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS, _READ_SECONDS = 4.0, 15.0
-_NO_CLUSTER_CURE = (
-    'Point KUBECONFIG at a cluster, or set "backend": "local" to train on this machine (the local backend).'
-)
 
 
 class ApiError(Exception):
@@ -63,8 +57,8 @@ class Stream:
             self._response.close()
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError, AttributeError):
-            socket.socket.shutdown(self._response.connection.sock, socket.SHUT_RDWR)
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # it has ended already
+            self._response.shutdown()
 
 
 class Api:
@@ -79,32 +73,14 @@ class Api:
         self.closed = threading.Event()
 
     def _connect(self) -> str:
-        from kubernetes import client, config
-
-        settings = client.Configuration()
-        try:
-            if self.in_cluster:
-                config.load_incluster_config(client_configuration=settings)
-                namespace = _OWN_NAMESPACE.read_text().strip()
-            else:
-                path = os.environ.get("KUBECONFIG") or "~/.kube/config"  # the client reads the variable only on import
-                files = config.kube_config.KubeConfigMerger(path).config
-                if files is None:
-                    raise ValueError(f"there is no {path}")
-                loader = config.kube_config.KubeConfigLoader(files, active_context=self._context, config_base_path=None)
-                loader.load_and_set(settings)
-                namespace = loader.current_context["context"].get("namespace") or "default"
-        except Exception as error:  # the client raises whatever a broken file makes it
-            reason = error if isinstance(error, config.ConfigException | ValueError | OSError) else "invalid kubeconfig"
-            raise ConfigError(f"No Kubernetes cluster is configured ({reason}). {_NO_CLUSTER_CURE}") from None
-        self._settings, self.server = settings, str(settings.host)
-        self._pool = client.rest.RESTClientObject(settings, maxsize=2 * CONNECTIONS).pool_manager
-        return str(namespace)
+        self._access = access.load(self._context, self.in_cluster, connections=2 * CONNECTIONS)
+        self.server = self._access.server
+        return self._access.namespace
 
     def unreachable(self, error: ApiError) -> ConfigError:
         if error.status == 401:
             return ConfigError(f"The cluster at {self.server} rejects your credentials. Log in to it again.")
-        return ConfigError(f"Cannot reach the cluster at {self.server}: {error}. {_NO_CLUSTER_CURE}")
+        return ConfigError(f"Cannot reach the cluster at {self.server}: {error}. {access.NO_CLUSTER_CURE}")
 
     def path(self, resource: str, *name: str) -> str:
         group = "/apis/batch/v1" if resource == "jobs" else "/api/v1"
@@ -160,7 +136,7 @@ class Api:
 
     def close(self) -> None:
         self.closed.set()
-        self._pool.clear()
+        self._access.pool.clear()
 
     def _send(
         self, method: str, path: str, body: Any, query: Mapping[str, Any] | None, silence: float | None, stream: bool
@@ -168,10 +144,10 @@ class Api:
         headers = {
             "User-Agent": f"tfx-k8s-trainer/{__version__}",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
-            **{auth["key"]: auth["value"] for auth in self._settings.auth_settings().values() if auth["value"]},
+            **self._access.credentials(),
         }
         try:
-            response = self._pool.request(
+            response = self._access.pool.request(
                 method,
                 f"{self.server}{path}?{urllib.parse.urlencode(query or {})}",
                 body=None if body is None else json.dumps(body).encode(),

@@ -36,11 +36,13 @@ class Manifests:
     def __init__(self, plan: Plan, placement: Placement, launch: str) -> None:
         self._plan, self._placement, self._launch = plan, placement, launch
         self.prefix = f"{plan.name}-{launch}"
-        self.templates = [pod.template(plan, placement, pool, launch) for pool in plan.pools]
-
-    @property
-    def grace_seconds(self) -> float:
-        return float(self.templates[0]["spec"].get("terminationGracePeriodSeconds", 30))
+        try:
+            self.templates = [pod.template(plan, placement, pool, launch) for pool in plan.pools]
+            self.grace_seconds = float(self.templates[0]["spec"].get("terminationGracePeriodSeconds", 30))
+            self._container_facts = _describe(pod.worker_container(self.templates[0]["spec"]))
+        except (KeyError, TypeError, AttributeError, ValueError, StopIteration) as error:
+            message = f"pod_template has a field of the wrong shape ({error!r}). Compare it with a Pod's."
+            raise ConfigError(message) from None
 
     def jobs(self) -> list[Object]:
         return [self._job(pool, template) for pool, template in zip(self._plan.pools, self.templates, strict=True)]
@@ -111,8 +113,6 @@ class Manifests:
 
     def secret(self, token: str) -> Object:
         plan, tpu = self._plan, self._plan.tpu
-        container = pod.worker_container(self.templates[0]["spec"])
-        variables = container["env"]
         brief = plan.briefing(
             self._launch,
             token,
@@ -121,12 +121,9 @@ class Manifests:
             ports=self._rank_ports,
             hub_port=HUB_PORT,
             hosts_per_slice=tpu.hosts_per_slice if tpu else 0,
-            privileged=bool(container.get("securityContext", {}).get("privileged")),
-            template_has_gpus=any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
-            user_variables=tuple(variable["name"] for variable in variables),
-            secret_variables=tuple(each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})),
             grace_seconds=self.grace_seconds,
             settle_seconds=_DNS_SETTLE_SECONDS if self._peers_are_dialled and not self._all_have_addresses else 0,
+            **self._container_facts,
         ).encode()
         if len(brief) > MAX_BRIEFING_BYTES:
             raise ConfigError(
@@ -144,6 +141,17 @@ class Manifests:
 
     def _metadata(self, name: str, pool: Pool | None = None) -> Object:
         return {"name": name, "namespace": self._placement.namespace, **pod.identity(self._plan, self._launch, pool)}
+
+
+def _describe(container: Object) -> Object:
+    """The briefing's fields that follow from our container, once `pod_template` has had its say."""
+    variables = container["env"]
+    return {
+        "privileged": bool(container.get("securityContext", {}).get("privileged")),
+        "template_has_gpus": any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
+        "user_variables": tuple(each["name"] for each in variables),
+        "secret_variables": tuple(each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})),
+    }
 
 
 def owned_by(job: Object, manifest: Object) -> Object:

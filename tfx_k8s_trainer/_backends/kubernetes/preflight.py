@@ -126,16 +126,9 @@ class Preflight:
         return dataclasses.replace(self.placement, security=level, inherited=inherited)
 
     def _dry_run(self, placement: Placement) -> list[Object]:
-        try:
-            manifests = Manifests(self._plan, placement, EXAMPLE_LAUNCH)
-            manifests.secret(token="")
-        except (KeyError, TypeError, AttributeError, ValueError, StopIteration) as error:
-            if isinstance(error, ConfigError):
-                raise
-            raise ConfigError(
-                f"pod_template has a field of the wrong shape ({error!r}). Compare it with a Pod."
-            ) from None
-        jobs = self._threads.map(lambda job: self._try("jobs", job), manifests.jobs()[:1] + manifests.jobs()[1:][-1:])
+        manifests = Manifests(self._plan, placement, EXAMPLE_LAUNCH)
+        manifests.secret(token="")  # for its size limit
+        jobs = self._threads.map(lambda job: self._try("jobs", job), manifests.jobs())
         pods = list(self._threads.map(lambda each: self._try("pods", each), manifests.pods()))
         if any("backoffLimitPerIndex" not in job["spec"] for job in jobs):
             raise ApiError(400, 'unknown field "spec.backoffLimitPerIndex"')

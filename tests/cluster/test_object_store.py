@@ -1,0 +1,90 @@
+"""A gs:// pipeline root, against an object-store server in the cluster's own network."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.waiting import wait_for
+
+PORT = 9023
+
+MODULE = """
+import json, os
+import fsspec
+from tfx_k8s_trainer import worker
+
+def run_fn(fn_args):
+    context = worker.context()
+    checkpoint = f"{context.checkpoint_dir}/rank-{context.rank}"
+    rows = [int(x) for batch in worker.batches(fn_args.train_files, batch_size=4) for x in batch["x"].ravel()]
+    print("attempt", context.attempt, "read", len(rows))
+    worker.report(step=1, rows=len(rows))
+    if context.attempt == 1 and context.rank == 1:
+        with fsspec.open(checkpoint, "w") as file:
+            file.write("saved")
+        raise ValueError("once")
+    with fsspec.open(f"{fn_args.serving_model_dir}/variables/{context.rank}.json", "w") as file:
+        json.dump({"rows": rows, "resumed": fsspec.filesystem("gs").exists(checkpoint)}, file)
+"""
+
+# In a process of its own, as the server can be reached only from the cluster's network.
+PIPELINE = """
+import json, sys
+import fsspec, pyarrow, pyarrow.parquet
+from tests.support import direct
+
+store = fsspec.filesystem("gs")
+store.pipe_file("ml/code/module.py", sys.argv[2].encode())
+with store.open("ml/root/examples/Split-train/data.parquet", "wb") as file:
+    pyarrow.parquet.write_table(pyarrow.table({"x": list(range(8))}), file)
+model, _ = direct.do("gs://ml/root", json.loads(sys.argv[1]), module_file="gs://ml/code/module.py")
+store.invalidate_cache()
+files = {name: store.cat_file(name).decode(errors="replace") for name in store.find("ml/root/Trainer")}
+print(json.dumps({"files": files, "attempts": model.get_int_custom_property("attempts")}))
+"""
+
+
+@pytest.fixture
+def store(cluster):
+    """The variables that lead gcsfs to the server."""
+    command = ["start", f"--host={cluster.host_address}", f"--port={PORT}", "--in-memory", "--default-bucket=ml", "-q"]
+    server = cluster.popen([sys.executable, "-m", "gcp_storage_emulator", *command])
+    probe = f"import socket; socket.create_connection(({cluster.host_address!r}, {PORT}))"
+    try:
+        wait_for(
+            lambda: cluster.popen([sys.executable, "-c", probe], stderr=subprocess.DEVNULL).wait() == 0, "the store"
+        )
+        yield {
+            "STORAGE_EMULATOR_HOST": f"http://{cluster.host_address}:{PORT}",
+            "FSSPEC_GS": '{"token": "anon"}',
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # or gcsfs asks Google what kind of bucket it is
+        }
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_code_data_checkpoints_logs_and_model_go_through_a_bucket(cluster, namespace, store, tmp_path, monkeypatch):
+    config = json.loads(namespace.kubeconfig.read_text())
+    config["clusters"][0]["cluster"]["server"] = f"https://{cluster.host_address}:6443"
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    for name, value in {**store, "KUBECONFIG": str(tmp_path / "kubeconfig")}.items():
+        monkeypatch.setenv(name, value)
+    args = {"num_workers": 2, "framework": "pytorch", "image": cluster.lean_image, "env": store, "max_restarts": 1}
+    pipeline = cluster.popen(
+        [sys.executable, "-c", textwrap.dedent(PIPELINE), json.dumps(args), MODULE], stdout=subprocess.PIPE
+    )
+    output, _ = pipeline.communicate()
+    assert pipeline.returncode == 0
+    result = json.loads(output)
+    files = {name.removeprefix("ml/root/Trainer/"): text for name, text in result["files"].items()}
+    shares = [json.loads(files[f"model/1/Format-Serving/variables/{rank}.json"]) for rank in (0, 1)]
+    assert sorted(shares[0]["rows"] + shares[1]["rows"]) == list(range(8))
+    assert (shares[1]["resumed"], result["attempts"]) == (True, 2)
+    assert "ValueError: once" in files["model_run/1/attempt-1/logs/rank-1.log"]
+    assert "attempt 2 read 4" in files["model_run/1/attempt-2/logs/rank-0.log"]
+    assert json.loads(files["model_run/1/run.json"])["metrics"] == {"rows": 4}
+    namespace.assert_empty()
