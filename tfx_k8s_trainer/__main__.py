@@ -1,0 +1,4 @@
+from tfx_k8s_trainer._cli import main
+
+if __name__ == "__main__":
+    main(prog_name="tfx-k8s-trainer")

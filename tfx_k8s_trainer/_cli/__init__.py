@@ -1,0 +1,113 @@
+"""The command line. Each command imports its code only when it runs, so that the program starts quickly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tfx_k8s_trainer import __version__
+from tfx_k8s_trainer._cli.options import Session, common_options, timeout_option, training_options
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, message="tfx-k8s-trainer %(version)s")
+@common_options
+def main(session: Session) -> None:
+    """Check, inspect and stop TFX Trainers that run on Kubernetes."""
+
+
+@main.command()
+@training_options
+@click.option("--probe/--no-probe", default=True, help="Start one pod, without accelerators, to try image and storage.")
+@click.option("--autoscaling", is_flag=True, help="The cluster adds nodes on demand, so a lack of them is no fault.")
+@timeout_option("10m", "How long the probe may take.")
+@common_options
+def doctor(session: Session, probe: bool, autoscaling: bool, timeout: float, **given: Any) -> None:
+    """Check training arguments against a cluster, holding no GPU."""
+    from tfx_k8s_trainer._cli import checks, draft, findings
+
+    plan = draft.plan(session.namespace, **given)
+    examination = checks.Examination(plan, session.connect(plan.args.namespace), autoscaling)
+    findings.show(session, examination.run(timeout if probe else None))
+
+
+@main.command()
+@training_options
+@common_options
+def render(session: Session, **given: Any) -> None:
+    """Print the manifests of a run. Needs no cluster."""
+    from tfx_k8s_trainer._cli import documents, draft
+
+    documents.show(session, documents.of_run(draft.plan(session.namespace, **given)), documents.RENDER_NOTE)
+
+
+@main.command()
+@click.option("--service-account", "accounts", multiple=True, metavar="NAMESPACE:NAME", help="Bind it to this account.")
+@click.option("--user", "users", multiple=True, metavar="NAME", help="Bind it to this user.")
+@click.option("--group", "groups", multiple=True, metavar="NAME", help="Bind it to this group.")
+@common_options
+def rbac(session: Session, **subjects: tuple[str, ...]) -> None:
+    """Print the Role that the executor and these commands need."""
+    from tfx_k8s_trainer._cli import documents
+
+    documents.show(session, documents.of_role(session.namespace, **subjects))
+
+
+@main.command("list")
+@common_options
+def list_runs(session: Session) -> None:
+    """List the runs in the namespace."""
+    from tfx_k8s_trainer._cli import runs
+
+    runs.show(session)
+
+
+@main.command()
+@click.argument("target", metavar="NAME|FOLDER")
+@click.option("--rank", type=click.IntRange(min=0), default=0, show_default=True, help="Whose output to print.")
+@click.option("--attempt", type=click.IntRange(min=1), help="Which attempt's.  [default: the last]")
+@click.option("--tail", type=click.IntRange(min=0), metavar="LINES", help="Start this many lines before the end.")
+@click.option("-f", "--follow", is_flag=True, help="Go on, through restarts, until the run ends.")
+@click.option("--pipeline-root", metavar="PATH", help="Find NAME under this path or URI, not in the cluster.")
+@common_options
+def logs(session: Session, target: str, pipeline_root: str | None, **wanted: Any) -> None:
+    """Print a rank's output, during a run or after it.
+
+    FOLDER is a run folder or a ModelRun artifact.
+    """
+    from tfx_k8s_trainer._cli import rank_logs
+
+    rank_logs.show(session, target, pipeline_root, rank_logs.Wanted(**wanted))
+
+
+@main.command()
+@click.argument("name")
+@timeout_option("3m", "How long to wait for the workers.")
+@common_options
+def stop(session: Session, name: str, timeout: float) -> None:
+    """Stop a run. Its pipeline fails as stopped, and it does not restart."""
+    from tfx_k8s_trainer._cli import removal
+
+    removal.stop(session, name, timeout)
+
+
+@main.command()
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@common_options
+def gc(session: Session, dry_run: bool) -> None:
+    """Delete what dead runs have left. Never touches a live run."""
+    from tfx_k8s_trainer._cli import removal
+
+    removal.collect(session, dry_run)
+
+
+@main.command()
+@click.argument("target", metavar="RUN_JSON|FOLDER")
+@click.option("--to", metavar="FILE", help="Where to write it; - for standard output.  [default: beside the record]")
+@common_options
+def report(session: Session, target: str, to: str | None) -> None:
+    """Build the HTML report from a run record."""
+    from tfx_k8s_trainer._cli import saved
+
+    saved.write_report(target, to)

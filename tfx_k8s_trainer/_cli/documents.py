@@ -1,0 +1,77 @@
+"""`render` and `rbac`: manifests, made without a cluster."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from collections.abc import Sequence
+
+import click
+import yaml
+
+from tfx_k8s_trainer import _record
+from tfx_k8s_trainer._backends.kubernetes import permissions, preflight
+from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
+from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._plan import Plan
+
+RENDER_NOTE = f"""\
+The Secret's content, literal variables and commands of your own are shown as {_record.HIDDEN}.
+What only a run on a cluster can add:
+- the names of the run and of its launch, here x's, the owner references, and the end of the lease;
+- the context's namespace, and the calling pod's image, account, volumes and variables, where you set none;
+- less privilege, if privileged is unset and admission asks for it.
+"""
+_RBAC = "rbac.authorization.k8s.io"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def of_run(plan: Plan) -> list[Object]:
+    plan = dataclasses.replace(plan, args=plan.args.model_copy(update=_record.without_secrets(plan.args)))
+    placement = preflight.default_placement(plan, plan.args.namespace or "default")
+    manifests = Manifests(plan, placement, preflight.EXAMPLE_LAUNCH)
+    secret = manifests.secret(token="")
+    secret["stringData"] = dict.fromkeys(secret.pop("data"), _record.HIDDEN)
+    return [*manifests.jobs(), *manifests.services(), secret]
+
+
+def of_role(
+    namespace: str | None, accounts: Sequence[str], users: Sequence[str], groups: Sequence[str]
+) -> list[Object]:
+    role = permissions.role()
+    role["metadata"].update({"namespace": namespace} if namespace else {})
+    subjects = [
+        *(_account(account, namespace) for account in accounts),
+        *({"apiGroup": _RBAC, "kind": "User", "name": user} for user in users),
+        *({"apiGroup": _RBAC, "kind": "Group", "name": group} for group in groups),
+    ]
+    binding = {
+        "apiVersion": role["apiVersion"],
+        "kind": "RoleBinding",
+        "metadata": role["metadata"],
+        "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": role["metadata"]["name"]},
+        "subjects": subjects,
+    }
+    return [role, binding] if subjects else [role]
+
+
+def _account(written: str, default_namespace: str | None) -> Object:
+    namespace, _, name = written.removeprefix("system:serviceaccount:").rpartition(":")
+    if not name or not (namespace or default_namespace):
+        raise ConfigError(f"--service-account takes NAMESPACE:NAME, as in ml:pipeline-runner; got {written!r}.")
+    return {"kind": "ServiceAccount", "name": name, "namespace": namespace or default_namespace}
+
+
+def show(session: Session, documents: list[Object], remark: str = "") -> None:
+    if session.output != "json":
+        click.echo(textwrap.indent(remark, "# ") + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False), nl=False)
+        return
+    if remark:
+        note(remark)
+    session.print_data({"apiVersion": "v1", "kind": "List", "items": documents} if documents[1:] else documents[0])

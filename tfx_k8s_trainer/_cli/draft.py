@@ -1,0 +1,71 @@
+"""A plan made from the command line, where there is no pipeline to make one from."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._config import site
+from tfx_k8s_trainer._config.args import TrainingArgs, parse
+from tfx_k8s_trainer._config.resolve import resolve
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._pod.briefing import Task
+
+NAME = "trainer-xxxxxxxx"
+_UNKNOWN_ROOT = "/PIPELINE_ROOT"
+_BELOW_ROOT = f"/Trainer/runs/{NAME}"
+
+
+def plan(namespace: str | None, files: Iterable[str], settings: Iterable[str], pipeline_root: str | None) -> Plan:
+    layers = [site.read_site_file(), *map(site.read_file, files), parse_settings(settings)]
+    args = resolve(*layers, parse({"namespace": namespace} if namespace else {}))
+    if args.backend == "local":
+        raise ConfigError("backend is local, which uses no cluster. Add --set backend=kubernetes.")
+    return Plan(
+        name=NAME,
+        args=args,
+        task=Task("module", "run_fn", {}, "null", []),
+        run_dir=absolute(pipeline_root or _UNKNOWN_ROOT).rstrip("/") + _BELOW_ROOT,
+        default_image=f"tensorflow/tfx:{importlib.metadata.version('tfx')}",
+    )
+
+
+def root_of(drafted: Plan) -> str | None:
+    root = drafted.run_dir.removesuffix(_BELOW_ROOT) or "/"
+    return None if root == _UNKNOWN_ROOT else root
+
+
+def absolute(path: str) -> str:
+    return path.rstrip("/") if _storage.is_uri(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def parse_settings(settings: Iterable[str]) -> TrainingArgs:
+    """A value is text, unless it is null or starts with { or [. `env.NAME=text` sets one entry of a mapping."""
+    given: dict[str, Any] = {}
+    for setting in settings:
+        path, equals, text = setting.partition("=")
+        if not equals:
+            raise ConfigError("--set takes NAME=VALUE, as in --set num_workers=4.")
+        name, dot, key = path.strip().partition(".")
+        name = name.lower().replace("-", "_")
+        value = text if dot and name == "env" else _value(name, text.strip())
+        if dot:
+            entries = given.get(name)
+            value = {**(entries if isinstance(entries, dict) else {}), key: value}
+        given[name] = value
+    return parse(given)
+
+
+def _value(name: str, text: str) -> Any:
+    if text != "null" and not text.startswith(("{", "[")):
+        return text
+    try:
+        return yaml.load(text, yaml.BaseLoader if name == "env" else yaml.SafeLoader)  # a variable's 1.10 is text
+    except (yaml.YAMLError, RecursionError):  # its own text quotes the value, which may hold a secret
+        raise ConfigError(f"The value of --set {name} is not valid YAML or JSON. Quote it for the shell.") from None

@@ -1,0 +1,45 @@
+"""What `doctor` finds, and how it is printed."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import click
+
+from tfx_k8s_trainer._cli.options import Session
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "bright_black"}
+_MARGIN = 22
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    message: str  # of a failed check, the cause and then the cure
+
+
+def show(session: Session, findings: Iterable[Finding]) -> None:
+    """Prints each as it comes. Ends the program with status 1 if any has failed."""
+    found = []
+    for finding in findings:
+        found.append(finding)
+        if not session.output:
+            click.echo(_line(finding))
+    if session.output:
+        session.print_data([finding._asdict() for finding in found])
+    if failed := [finding.check for finding in found if finding.status == "failed"]:
+        raise click.ClickException(f"Failed: {', '.join(failed)}.")
+
+
+def _line(finding: Finding) -> str:
+    lines = finding.message.splitlines()
+    if sys.stdout.isatty():
+        width = max(40, shutil.get_terminal_size().columns - _MARGIN)
+        wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+        lines = [part for line in lines for part in wrapper.wrap(line)]
+    verdict = click.style(f"{finding.status:<9}", fg=_COLOURS[finding.status])
+    return f"{verdict}{finding.check:<{_MARGIN - 9}}" + f"\n{'':{_MARGIN}}".join(lines)

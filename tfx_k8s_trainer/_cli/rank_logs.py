@@ -1,0 +1,162 @@
+"""`logs`: from the run folder, which has all of it, or else from the rank's pod."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import queue
+import time
+from collections.abc import Iterable, Iterator
+
+import click
+
+from tfx_k8s_trainer import _record, _storage
+from tfx_k8s_trainer._backends import relay
+from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower
+from tfx_k8s_trainer._cli import runs, saved
+from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._config.pods import CONTAINER
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._pod import logfile, wire
+from tfx_k8s_trainer._pod.layout import RunFolder
+
+_POLL_SECONDS = 1.0
+_ABANDONED_SECONDS = 600.0  # an executor saves its record every minute
+_POLLS_WITHOUT_A_JOB = 4  # a run that restarts has none for a moment
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    rank: int
+    attempt: int | None
+    tail: int | None
+    follow: bool
+
+
+def show(session: Session, target: str, pipeline_root: str | None, wanted: Wanted) -> None:
+    for chunk in _choose_source(session, target, pipeline_root, wanted):
+        click.echo(chunk, nl=False)
+
+
+def _choose_source(session: Session, target: str, pipeline_root: str | None, wanted: Wanted) -> Iterator[bytes]:
+    if "/" in target or os.path.exists(target):
+        return _from_folder(target, wanted)
+    name = runs.checked_name(target)
+    if pipeline_root:
+        return _from_folder(saved.search(pipeline_root, name), wanted)
+    api = session.connect()
+    found = runs.find(api, name)
+    if not found:
+        raise runs.unknown(api, name, "For a run that has ended, add --pipeline-root or name its folder.")
+    run_dir = found[0].annotation(labels.RUN_DIR)
+    with contextlib.suppress(OSError, ConfigError):
+        if _storage.exists(RunFolder(run_dir).record):
+            return _from_folder(run_dir, wanted)
+    if wanted.attempt:
+        raise ConfigError(f"--attempt needs the saved logs, and {run_dir} cannot be read from here. Leave it out.")
+    note(f"{run_dir} cannot be read from here, so this is the pod's log, which leaves out floods of output.")
+    return _from_pods(api, found[0], wanted)
+
+
+def _check_rank(rank: int, size: int) -> None:
+    if rank >= size:
+        raise ConfigError(f"There is no rank {rank}: this run has ranks 0 to {size - 1}.")
+
+
+def _last(lines: Iterable[bytes], count: int | None) -> Iterable[bytes]:
+    return lines if count is None else collections.deque(lines, count)
+
+
+def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
+    folder, path = saved.locate(target)
+    record = _record.read(path)
+    number = wanted.attempt or max(1, len(record.attempts))
+    if number > len(record.attempts):
+        raise ConfigError(f"There is no attempt {number}: this run has had {len(record.attempts)}.")
+    _check_rank(wanted.rank, len(record.attempts[number - 1].workers) * record.ranks_per_worker)
+    offset = 0 if wanted.tail is None else _start_of_tail(folder.log(number, wanted.rank), wanted.tail)
+    changed_at = time.monotonic()
+    while True:
+        # The record was read first, so if it says that the attempt is over, this is the whole log.
+        for chunk in logfile.read(folder.log(number, wanted.rank), offset):
+            offset, changed_at = offset + len(chunk), time.monotonic()
+            yield chunk
+        is_superseded = number < len(record.attempts)
+        if not wanted.follow or (wanted.attempt if is_superseded else record.status != "running"):
+            break
+        if is_superseded:
+            number, offset = number + 1, 0
+            note(f"The group has restarted; this is attempt {number}.")
+            continue
+        time.sleep(_POLL_SECONDS)
+        earlier, record = record, _record.read(path)
+        if record.encode() != earlier.encode():
+            changed_at = time.monotonic()
+        elif time.monotonic() - changed_at > _ABANDONED_SECONDS:
+            raise click.ClickException("The run has not changed for 10 minutes, so its executor must be gone.")
+    if not offset:
+        note(f"Rank {wanted.rank} has printed nothing in attempt {number}.")
+
+
+def _start_of_tail(path: str, lines: int) -> int:
+    starts, size = collections.deque([0], lines + 2), 0
+    for chunk in logfile.read(path):
+        position = -1
+        while (position := chunk.find(b"\n", position + 1)) >= 0:
+            starts.append(size + position + 1)
+        size += len(chunk)
+    if starts[-1] != size:
+        starts.append(size)
+    return starts[max(0, len(starts) - 1 - lines)]
+
+
+def _from_pods(api: Api, run: runs.Run, wanted: Wanted) -> Iterator[bytes]:
+    ranks_per_worker = int(run.annotation(labels.RANKS_PER_WORKER))
+    _check_rank(wanted.rank, run.workers * ranks_per_worker)
+    worker, prefix = wanted.rank // ranks_per_worker, wire.RANK_PREFIX.format(wanted.rank).encode()
+    pod, so_far = _started_pod([run], worker), []
+    if pod:
+        stream = api.stream(api.path("pods", pod, "log"), {"container": CONTAINER}, silence=60)
+        so_far = [line for line in relay.split_lines(stream.chunks()) if line.startswith(prefix)]
+    else:
+        note(f"Worker {worker} has not started yet.")
+    yield from (line.removeprefix(prefix) + b"\n" for line in _last(so_far, wanted.tail))
+    if wanted.follow:
+        repeats = len(so_far)
+        for source, line in _follow_worker(api, run.name, worker):
+            if line.startswith(prefix) and (source != pod or (repeats := repeats - 1) < 0):
+                yield line.removeprefix(prefix) + b"\n"
+
+
+def _started_pod(found: list[runs.Run], worker: int) -> str | None:
+    pods = (pod for run in found for pod in run.pods if status.worker_index(pod) == worker)
+    started: list[Object] = [pod for pod in pods if {"running", "terminated"} & status.container_state(pod).keys()]
+    return max(started, key=lambda pod: pod["metadata"]["creationTimestamp"])["metadata"]["name"] if started else None
+
+
+def _follow_worker(api: Api, name: str, worker: int) -> Iterator[tuple[str, bytes]]:
+    """Each line with its pod's name, through all of the worker's pods, until the run is gone."""
+    lines: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
+    followed, follower, misses = None, None, 0
+
+    def follow(pod: str) -> LogFollower:
+        started = LogFollower(api, pod, lambda line: lines.put((pod, line)))
+        started.start()
+        return started
+
+    while misses < _POLLS_WITHOUT_A_JOB:
+        found = runs.find(api, name)
+        misses = 0 if found else misses + 1
+        if (pod := _started_pod(found, worker)) and pod != followed:
+            if follower:
+                follower.close()
+                note(f"The group has restarted; this is pod {pod}.")
+            followed, follower = pod, follow(pod)
+        until = time.monotonic() + _POLL_SECONDS
+        with contextlib.suppress(queue.Empty):
+            while True:
+                yield lines.get(timeout=max(0, until - time.monotonic()))

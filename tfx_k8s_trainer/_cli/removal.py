@@ -1,0 +1,112 @@
+"""`stop` and `gc`. Services and Secrets go with the Job that owns them."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+
+import click
+
+from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._cli import runs
+from tfx_k8s_trainer._cli.options import Session, note
+
+_BETWEEN_ATTEMPTS_SECONDS = 4.0  # a run that restarts has no Job for a moment
+_POLL_SECONDS = 0.5
+_PROGRESS_SECONDS = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Garbage:
+    run: str
+    kind: str
+    name: str
+    reason: str
+    force: bool = False
+
+
+def garbage_of(run: runs.Run, now: float) -> list[Garbage]:
+    """Nothing, as long as any Job of the run may have an executor."""
+    found = [Garbage(run.name, "job", job["metadata"]["name"], _why_dead(job, now)) for job in run.jobs]
+    if not all(each.reason for each in found):
+        return []
+    for pod in run.pods:
+        if reason := _why_stuck(pod, now):
+            found.append(Garbage(run.name, "pod", pod["metadata"]["name"], reason, force=True))
+        elif not run.jobs and "deletionTimestamp" not in pod["metadata"]:
+            found.append(Garbage(run.name, "pod", pod["metadata"]["name"], "its Job is gone"))
+    return found
+
+
+def _why_dead(job: Object, now: float) -> str:
+    # Until its TTL is over, a finished Job's executor may be about to restart it.
+    finished = runs.finished_at(job)
+    if finished and now > finished + job["spec"].get("ttlSecondsAfterFinished", 0):
+        return "it has finished"
+    if runs.is_expired(job, now):
+        return "it is suspended and its executor is gone" if job["spec"].get("suspend") else "its lease has run out"
+    return ""
+
+
+def _why_stuck(pod: Object, now: float) -> str:
+    if status.is_unreachable(pod):
+        return "its node is unreachable"
+    due = pod["metadata"].get("deletionTimestamp")  # the end of its grace period
+    return "it has outlived its grace period" if due and now > runs.seconds_of(due) else ""
+
+
+def _delete(api: Api, garbage: Garbage) -> None:
+    """As a collection of one, which is all that the Role allows."""
+    options = {"propagationPolicy": "Background", "gracePeriodSeconds": 0 if garbage.force else None}
+    which = {"labelSelector": labels.selector(garbage.run), "fieldSelector": f"metadata.name={garbage.name}"}
+    api.request("DELETE", api.path(f"{garbage.kind}s"), options, which)
+
+
+def collect(session: Session, dry_run: bool) -> None:
+    api = session.connect()
+    found = [garbage for run in runs.find(api) for garbage in garbage_of(run, api.now())]
+    for garbage in found:
+        if not dry_run:
+            _delete(api, garbage)
+        if not session.output:
+            click.echo(f"{garbage.kind}/{garbage.name} {'would be ' * dry_run}deleted: {garbage.reason}")
+    if session.output:
+        session.print_data([{field: vars(it)[field] for field in ("run", "kind", "name", "reason")} for it in found])
+    elif not found:
+        note(f"Nothing to collect in namespace {api.namespace}.")
+
+
+def stop(session: Session, name: str, timeout: float) -> None:
+    """The executor takes the deletion of its Job as the request."""
+    name, api = runs.checked_name(name), session.connect()
+    started = seen_at = told_at = time.monotonic()
+    was_found = False
+    while (found := runs.find(api, name)) or time.monotonic() - seen_at < _BETWEEN_ATTEMPTS_SECONDS:
+        for run in found:
+            was_found = True
+            _end(api, run)
+            seen_at = time.monotonic()
+            if seen_at - started > timeout:
+                raise click.ClickException(
+                    f"{name} was told to stop, but {len(run.pods)} of its pods remain after {timeout:g} s. "
+                    "Run this again to go on waiting."
+                )
+            if seen_at - told_at > _PROGRESS_SECONDS:
+                told_at = seen_at
+                note(f"Waiting for {len(run.pods)} worker(s) to end.")
+        time.sleep(_POLL_SECONDS)
+    if not was_found:
+        raise runs.unknown(api, name, "`tfx-k8s-trainer list` shows the runs.")
+    if session.output:
+        session.print_data({"name": name, "state": "stopped"})
+    else:
+        click.echo(f"{name} stopped")
+
+
+def _end(api: Api, run: runs.Run) -> None:
+    if run.jobs:
+        api.delete_all("jobs", labels.selector(run.name))
+    else:
+        for garbage in garbage_of(run, api.now()):
+            _delete(api, garbage)

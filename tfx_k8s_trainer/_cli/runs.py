@@ -1,0 +1,113 @@
+"""The runs in a namespace, put together from their Jobs and pods."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime as dt
+import math
+import re
+
+import click
+
+from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._progress import describe_duration
+
+
+@dataclasses.dataclass
+class Run:
+    name: str
+    jobs: list[Object] = dataclasses.field(default_factory=list)
+    pods: list[Object] = dataclasses.field(default_factory=list)
+
+    def annotation(self, key: str) -> str:
+        return str((self.jobs or self.pods)[0]["metadata"].get("annotations", {}).get(key, ""))
+
+    @property
+    def workers(self) -> int:
+        return sum(job["spec"].get("completions", 1) for job in self.jobs) or len(self.pods)
+
+    @property
+    def running(self) -> int:
+        return sum(map(status.may_be_training, self.pods))
+
+    def state(self, now: float) -> str:
+        if not self.jobs:
+            return "terminating"
+        if all(map(finished_at, self.jobs)):
+            return "finished"
+        if all(is_expired(job, now) for job in self.jobs):
+            return "abandoned"
+        if any(job["spec"].get("suspend") for job in self.jobs):
+            return "queued"
+        started = sum(bool({"running", "terminated"} & status.container_state(pod).keys()) for pod in self.pods)
+        return "running" if started >= self.workers else "starting"
+
+
+def seconds_of(timestamp: str) -> float:
+    return dt.datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+
+
+def finished_at(job: Object) -> float | None:
+    ends = (status.condition(job, kind) for kind in ("Complete", "Failed"))
+    return next((seconds_of(end["lastTransitionTime"]) for end in ends if end.get("status") == "True"), None)
+
+
+def is_expired(job: Object, now: float) -> bool:
+    expires = job["metadata"].get("annotations", {}).get(labels.EXPIRES, "")
+    return now > (int(expires) if expires.isdecimal() else math.inf)
+
+
+def checked_name(name: str) -> str:
+    """A name becomes part of a selector, where an empty one would match every run."""
+    if not re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}(?<!-)", name):
+        raise ConfigError(f"{name!r} is not the name of a run. `tfx-k8s-trainer list` shows the names.")
+    return name
+
+
+def find(api: Api, name: str | None = None) -> list[Run]:
+    runs: dict[str, Run] = {}
+    for resource in ("pods", "jobs"):  # in this order, a new Job's pods are never seen without it
+        for item in api.list(resource, labels.selector(name)):
+            if run := item["metadata"]["labels"].get(labels.RUN):
+                getattr(runs.setdefault(run, Run(run)), resource).append(item)
+    return [runs[run] for run in sorted(runs)]
+
+
+def unknown(api: Api, name: str, advice: str) -> ConfigError:
+    hint = values.suggestion(name, [run.name for run in find(api)]) or "."
+    return ConfigError(f"There is no run {name} in namespace {api.namespace}{hint} {advice}")
+
+
+def show(session: Session) -> None:
+    api = session.connect()
+    rows = [_describe(run, api) for run in find(api)]
+    if session.output:
+        session.print_data(rows)
+    elif not rows:
+        note(f"No runs in namespace {api.namespace}.")
+    else:
+        table = [("NAME", "STATE", "WORKERS", "FRAMEWORK", "AGE")]
+        for row in rows:
+            age = describe_duration(max(0, api.now() - seconds_of(row["created"])))
+            table.append((row["name"], row["state"], f"{row['running']}/{row['workers']}", row["framework"], age))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for cells in table:
+            click.echo("   ".join(map(str.ljust, cells, widths)).rstrip())
+
+
+def _describe(run: Run, api: Api) -> Object:
+    return {
+        "name": run.name,
+        "namespace": api.namespace,
+        "state": run.state(api.now()),
+        "workers": run.workers,
+        "running": run.running,
+        "framework": run.annotation(labels.FRAMEWORK),
+        "created": min(item["metadata"]["creationTimestamp"] for item in run.jobs or run.pods),
+        "run_dir": run.annotation(labels.RUN_DIR),
+        "jobs": [job["metadata"]["name"] for job in run.jobs],
+    }
