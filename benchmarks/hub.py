@@ -68,19 +68,20 @@ async def _play(briefing: Briefing, hub: psutil.Process, seconds: float) -> Figu
         return float(sum(hub.cpu_times()[:2]))
 
     agents = [_Agent(briefing, worker) for worker in range(len(briefing.hosts))]
-    at_rest, started = processor_time(), time.monotonic()
+    at_rest, idle_bytes, started = processor_time(), hub.memory_info().rss, time.monotonic()
     await asyncio.gather(*(agent.join() for agent in agents))
     before_training, gathered = processor_time(), time.monotonic()
     await asyncio.gather(*(agent.train(seconds) for agent in agents))
     after_training, trained, threads = processor_time(), time.monotonic(), hub.num_threads()
     await asyncio.gather(*(agent.leave() for agent in agents))
-    status = Path(f"/proc/{hub.pid}/status").read_text()
+    peak_bytes = int(Path(f"/proc/{hub.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return {
         "Until all may start, s": gathered - started,
         "From the end of training until all have left, s": time.monotonic() - trained,
         "Per cent of a core while training": 100 * (after_training - before_training) / (trained - gathered),
         "Processor time in all, s": processor_time() - at_rest,
-        "Peak memory, MB": int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6,
+        "Peak memory, MB": peak_bytes / 1e6,
+        "Of which gained since the first agent, MB": (peak_bytes - idle_bytes) / 1e6,
         "Threads": threads,
         "Connections made, when all dial at once": len(agents) + sum(agent.redials for agent in agents),
     }
