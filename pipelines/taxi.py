@@ -32,6 +32,10 @@ EXAMPLES = {
 DEFAULT_STEPS = 300
 MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
 BEAM_ARGS = ("--runner=FnApiRunner",)  # Beam's default runner downloads a program first
+# What TensorFlow prints on starting, partly whatever its log level. It stays in each rank's log.
+_CHATTER = re.compile(
+    r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions)"
+)
 
 
 def create_pipeline(
@@ -119,6 +123,8 @@ def _run(options: argparse.Namespace, root: Path) -> list[tuple[str, str]]:
     from tfx import v1 as tfx
     from tfx.orchestration.beam.beam_dag_runner import BeamDagRunner
 
+    logging.getLogger("absl").setLevel(logging.INFO)  # TFX's logger; the root's level does not survive Transform
+    logging.getLogger("tfx_k8s_trainer.output").addFilter(lambda line: not _CHATTER.match(line.getMessage()))
     training_args = {"framework": EXAMPLES[options.example], "backend": options.backend, "num_workers": options.workers}
     if options.example == "parameter_servers":
         training_args["num_ps"] = 1

@@ -16,7 +16,7 @@ from tests.support.records import FORMATS, global_batches, ids, write_numbered
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._input import api, order, tfrecord
+from tfx_k8s_trainer.worker._input import api, example_source, order, tfrecord
 
 file_sizes = st.lists(st.integers(0, 40), min_size=1, max_size=5)
 formats = st.sampled_from(FORMATS)
@@ -33,6 +33,7 @@ def numbered_files(sizes, file_format):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(tfrecord, "_CHUNK_BYTES", 150),
         mock.patch.object(order, "_BLOCK_ROWS", 8),
+        mock.patch.object(example_source, "_PIECE_BYTES_A_FEATURE", 400),
         mock.patch.object(api, "checked", lambda *args, **more: checked(*args, **more)._replace(shuffle_bytes=200)),
     ):
         yield write_numbered(Path(folder), sizes, file_format)

@@ -113,10 +113,18 @@ def test_every_legal_encoding_of_an_example_is_read(tmp_path):
     np.testing.assert_equal(batch, {"i": [5, 0, 0, 0, 9, 7], "f": [1.5, np.nan, np.nan, np.nan, 2.5, np.nan]})
 
 
-def test_a_value_that_equals_the_row_marker_is_kept(tmp_path, monkeypatch):
-    markers = iter([7, 8] * 2)
-    monkeypatch.setattr(tf_example, "_marker", lambda kind: next(markers))
-    assert of_records(tmp_path, records.example({"i": [7, 1]}), records.example({"i": [7]})) == {"i": [[7, 1], [7, 0]]}
+def test_a_value_that_equals_the_row_marker_is_kept(tmp_path):
+    marker, _ = tf_example._marker("ints")
+    batch = of_records(tmp_path, records.example({"i": [marker, 1]}), records.example({"i": [marker]}))
+    assert batch == {"i": [[marker, 1], [marker, 0]]}
+
+
+def test_integers_of_every_encoded_length(tmp_path):
+    numbers = [sign * 2**bits + step for bits in range(63) for sign in (1, -1) for step in (-1, 0)] + [
+        -(2**63),
+        2**63 - 1,
+    ]
+    assert of_records(tmp_path, records.example({"i": numbers})) == {"i": [numbers]}
 
 
 def test_a_plain_file_that_starts_like_gzip(tmp_path):

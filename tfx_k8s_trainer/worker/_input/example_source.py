@@ -12,6 +12,8 @@ from tfx_k8s_trainer.worker._input.order import Rows
 from tfx_k8s_trainer.worker._input.tf_example import Examples
 
 _ROW_OVERHEAD_BYTES = 64  # a bytes object, and its place in the arrays
+# Decoded at a time: enough to spread the cost of a feature's calls, little enough to stay in the processor's cache.
+_PIECE_BYTES_A_FEATURE = 64 << 10
 
 
 def samples(path: str, names: Collection[str] | None) -> Iterator[Sample]:
@@ -35,7 +37,8 @@ def rows(path: str, layout: Layout) -> Iterator[Rows]:
 def decode(block: Rows, layout: Layout) -> Arrays:
     records, paths = block.arrays["record"], block.arrays["path"]
     try:
-        return _decode(records.tolist(), layout)
+        count = min(1 + int(block.sizes.sum()) // (_PIECE_BYTES_A_FEATURE * len(layout.features)), len(block))
+        pieces = [_decode(piece.tolist(), layout) for piece in np.array_split(records, count)]
     except DataError:
         for record, path in zip(records, paths):
             try:
@@ -43,6 +46,7 @@ def decode(block: Rows, layout: Layout) -> Arrays:
             except DataError as error:
                 raise ValueError(f"{path}: {error}") from None
         raise
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def _decode(records: list[bytes], layout: Layout) -> Arrays:

@@ -13,7 +13,7 @@ from tfx_k8s_trainer.worker._input.layout import Arrays
 from tfx_k8s_trainer.worker._input.options import Options
 from tfx_k8s_trainer.worker._session import note_progress
 
-# Decoded at a time: enough to spread the cost of each call, little enough to stay in the processor's cache.
+# Handed on at a time, and so also how far a rank reads ahead. Never less than one step.
 _BLOCK_ROWS = 2048
 _BLOCK_BYTES = 1 << 20
 

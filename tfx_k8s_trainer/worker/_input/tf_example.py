@@ -7,6 +7,7 @@ its numbers. Markers put between the rows show where each ends.
 
 from __future__ import annotations
 
+import functools
 import random
 from typing import Any
 
@@ -34,6 +35,13 @@ _MESSAGES: dict[str, dict[str, Any]] = {
 _DTYPES: dict[str, np.dtype[Any]] = {"bytes": np.dtype("O"), "floats": np.dtype("float32"), "ints": np.dtype("int64")}
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 _MARKER_TRIES = 20
+_NAN = 0x7FC00000
+# Closes the gaps between groups of 7 bits, then of 14, then of 28: the bits that stay, those that move, and how far.
+_SQUEEZES = [
+    (0x007F007F007F007F, 0x7F007F007F007F00, 1),
+    (0x00003FFF00003FFF, 0x3FFF00003FFF0000, 2),
+    (0x000000000FFFFFFF, 0x0FFFFFFF00000000, 4),
+]
 _random = random.Random()  # of our own, to leave the user's seeded sequence alone
 
 
@@ -121,10 +129,9 @@ def _kind_of(cells: list[bytes]) -> str | None:
 
 
 def _decoded(name: str, kind: str, cells: list[bytes]) -> Column:
-    for _ in range(_MARKER_TRIES):  # a marker that also occurs in the data shows as one too many
-        marker = _marker(kind)
-        separator = _CLASSES["Feature"](**{kind: {"values": [marker]}}).SerializeToString()
-        feature = _parsed("Feature", separator.join(cells) + separator)
+    for _ in range(_MARKER_TRIES):
+        marker, separator = _marker(kind)
+        feature = _parsed("Feature", separator.join([*cells, b""]))
         for other, dtype in _DTYPES.items():
             if other != kind and getattr(feature, other).values:
                 raise type_conflict(name, dtype, _DTYPES[kind])
@@ -136,13 +143,19 @@ def _decoded(name: str, kind: str, cells: list[bytes]) -> Column:
             lengths[1:] -= ends[:-1] + 1
             values = values[~is_marker]
             return Column(values.view(np.float32) if kind == "floats" else values, lengths)
+        _marker.cache_clear()  # too many: the marker occurs in the data as well
     raise _not_examples()
 
 
-def _marker(kind: str) -> bytes | int:
-    if kind == "bytes":
-        return _random.randbytes(8)
-    return 0x7FC00000 | _random.getrandbits(22) if kind == "floats" else _random.getrandbits(28)
+@functools.cache
+def _marker(kind: str) -> tuple[bytes | int, bytes]:
+    """An unlikely value, and a cell that holds it."""
+    values: dict[str, bytes | int] = {
+        "bytes": _random.randbytes(8),
+        "floats": _NAN | _random.getrandbits(22),
+        "ints": _random.getrandbits(49),
+    }
+    return values[kind], _CLASSES["Feature"](**{kind: {"values": [values[kind]]}}).SerializeToString()
 
 
 def _as_array(kind: str, message: Any) -> NDArray[Any]:
@@ -154,22 +167,25 @@ def _as_array(kind: str, message: Any) -> NDArray[Any]:
     packed = message.SerializeToString()  # a short header, then the values
     if kind == "floats":
         return np.frombuffer(packed, "<u4", count, len(packed) - 4 * count)
-    return _varints(np.frombuffer(packed, np.uint8), count)
+    return _varints(packed, count)
 
 
-def _varints(data: NDArray[Any], count: int) -> NDArray[Any]:
+def _varints(packed: bytes, count: int) -> NDArray[Any]:
     """The last `count` of them. Each has seven bits a byte, lowest first, and only its last byte is below 128."""
-    ends = np.flatnonzero(data < 128)[-count:]
-    values = data.take(ends).astype(np.int64)
-    longer = np.arange(count)
-    while True:
-        ends -= 1
-        earlier = data.take(ends)
-        continues = np.flatnonzero(earlier >= 128)
-        if not len(continues):
-            return values
-        longer, ends = longer.take(continues), ends.take(continues)
-        values[longer] = values.take(longer) << 7 | earlier.take(continues) & 127
+    data = np.frombuffer(packed + bytes(9), np.uint8)
+    starts = np.flatnonzero(data[: len(packed) - 1] < 128)[-count:] + 1
+    words = np.ndarray((len(packed),), "<u8", data, strides=(1,))[starts]
+    last_bytes = ~words & 0x8080808080808080
+    words &= last_bytes ^ (last_bytes - 1)  # drops what follows the first of those
+    for low, high, gap in _SQUEEZES:
+        moved = words & high
+        moved >>= gap
+        words &= low
+        words |= moved
+    if not last_bytes.all():  # numbers of nine or ten bytes, such as all negative ones
+        longer = np.flatnonzero(last_bytes == 0)
+        words[longer] |= data[starts[longer] + 8].astype(np.uint64) << 56  # its top bit stands for a tenth byte
+    return words.view(np.int64)
 
 
 def _parsed(message: str, data: bytes) -> Any:

@@ -1,0 +1,139 @@
+"""Each example, on several pods and preempted midway, against itself on one undisturbed rank."""
+
+import json
+import shutil
+import zlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tfx_k8s_trainer
+from examples.taxi_settings import BATCH_SIZE
+from pipelines.taxi import EXAMPLES, EXAMPLES_FOLDER
+from tests.support import taxi
+from tests.support.waiting import wait_for
+from tfx_k8s_trainer import worker
+
+STEPS = 250
+MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
+# Ranks add up gradients in another order, so weights differ by rounding. One wrong step moves them by about 0.01.
+TOLERANCE = 1e-4
+
+
+class Run:
+    """One Trainer on the prepared data, with an observer around the example."""
+
+    def __init__(self, prepared, root, example):
+        self.prepared, self.root, self.example = prepared, root, example
+        self.notes = root / "notes"
+        self.notes.mkdir(parents=True)
+        self.notes.chmod(0o777)
+
+    def train(self, training_args, **config):
+        from tfx import v1 as tfx
+
+        modules = shutil.copytree(EXAMPLES_FOLDER, self.root / "modules")
+        observer = shutil.copy(Path(__file__).parents[1] / "modules/observed_example.py", modules)
+        kinds = tfx.types.standard_artifacts
+        examples = tfx.dsl.Importer(
+            str(transformed(self.prepared, "transformed_examples")),
+            kinds.Examples,
+            properties={"split_names": '["train", "eval"]'},
+        ).with_id("Examples")
+        graph = tfx.dsl.Importer(str(transformed(self.prepared, "transform_graph")), kinds.TransformGraph)
+        trainer = tfx_k8s_trainer.Trainer(
+            module_file=observer,
+            examples=examples.outputs["result"],
+            transform_graph=graph.outputs["result"],
+            train_args=tfx.proto.TrainArgs(num_steps=STEPS),
+            eval_args=tfx.proto.EvalArgs(num_steps=20),
+            custom_config={"example": self.example, "notes": str(self.notes), **config},
+            training_args={"framework": EXAMPLES[self.example], **training_args},
+        )
+        taxi.run(self.root, [examples, graph, trainer])
+        model = taxi.latest(self.root, "Model")
+        self.saved, self.properties = Path(model.uri, "Format-Serving"), taxi.properties(model)
+
+    def train_with_a_preemption(self, namespace, training_args, **config):
+        def delete_a_pod():
+            wait_for(lambda: (self.notes / "midway").exists() or ended, "training to be midway", timeout=800)
+            namespace.kubectl("delete", "pod", "--selector=batch.kubernetes.io/job-completion-index=1", "--wait=false")
+
+        ended = False
+        with ThreadPoolExecutor() as pool:
+            deletion = pool.submit(delete_a_pod)
+            try:
+                self.train({**taxi.arguments(namespace, self.prepared), **training_args}, **config)
+            finally:
+                ended = True
+            deletion.result()
+        assert self.properties["attempts"] == 2
+        namespace.assert_empty()
+
+    def ranks(self, attempt):
+        return [json.loads(path.read_text()) for path in sorted(self.notes.glob(f"{attempt}-*.json"))]
+
+
+def transformed(prepared, output):
+    return min((prepared / "pipeline/Transform" / output).iterdir())
+
+
+def column(prepared, split, name):
+    files = f"{transformed(prepared, 'transformed_examples')}/Split-{split}/*"
+    return np.concatenate([batch[name][batch["_mask"]] for batch in worker.batches(files, 1000, drop_remainder=False)])
+
+
+def assert_beats_the_majority_class(run):
+    share_of_big_tips = column(run.prepared, "eval", "big_tip").mean()
+    assert run.properties["metric.eval_accuracy"] > max(share_of_big_tips, 1 - share_of_big_tips) + 0.05
+
+
+@pytest.mark.parametrize(
+    ("example", "pods", "ranks_a_pod", "saved_file"),
+    [
+        ("keras_fit", 2, 1, None),  # test_taxi.py has these two export their model
+        ("keras3_loop", 2, 1, None),
+        ("jax", 3, 1, "params/_METADATA"),
+        ("pytorch", 2, 2, "model.pt"),
+    ],
+)
+def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, example, pods, ranks_a_pod, saved_file):
+    prepared, lean = taxi.prepared_root(cluster.shared), EXAMPLES[example] != "tensorflow"
+    alone, group = (Run(prepared, namespace.root / name, example) for name in ("alone", "group"))
+    alone.train({"backend": "local"}, export=lean)
+    image = cluster.lean_image if lean else cluster.image
+    training_args = {"num_workers": pods, "processes_per_worker": ranks_a_pod, "image": image}
+    group.train_with_a_preemption(namespace, training_args, dawdle_from=MIDWAY, export=lean)
+    [reference], before, after = alone.ranks(1), group.ranks(1), group.ranks(2)
+    assert len(before) == len(after) == pods * ranks_a_pod
+
+    # All ranks stopped at one step, and went on from the next.
+    [stop] = {rank["steps"][-1] for rank in before}
+    assert MIDWAY <= stop < STEPS
+    assert all(rank["steps"] == list(range(stop + 1, STEPS + 1)) for rank in after)
+
+    # In the first epoch no row was read twice. Some trips look alike, so rows are counted.
+    stored = Counter(zlib.crc32(row) for row in column(prepared, "train", "features"))
+    epoch = stored.total() // BATCH_SIZE
+    read = Counter(row for rank in before for batch in rank["rows"][:epoch] for row in batch)
+    assert read <= stored
+    assert read.total() == epoch * BATCH_SIZE
+
+    assert all(rank["weights"] == after[0]["weights"] for rank in after)
+    np.testing.assert_allclose(after[0]["weights"], reference["weights"], rtol=0, atol=TOLERANCE)
+    assert group.properties["metric.eval_accuracy"] == pytest.approx(alone.properties["metric.eval_accuracy"], abs=1e-3)
+    assert_beats_the_majority_class(group)
+    if lean:
+        assert (group.saved / saved_file).is_file()
+        assert all(rank["importable"] == [] for rank in after)
+
+
+def test_parameter_servers_train_resume_and_publish(cluster, namespace):
+    run = Run(taxi.prepared_root(cluster.shared), namespace.root, "parameter_servers")
+    run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": 1}, dawdle_from=200)
+    assert [[chief["steps"] for chief in run.ranks(attempt)] for attempt in (1, 2)] == [[[100, 200]], [[STEPS]]]
+    assert (run.saved / "saved_model.pb").is_file()
+    assert_beats_the_majority_class(run)

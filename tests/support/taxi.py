@@ -1,0 +1,61 @@
+"""The taxi pipeline's data, prepared once for all tests of a process."""
+
+import functools
+import tempfile
+import warnings
+from pathlib import Path
+from unittest import mock
+
+from pipelines import taxi
+
+
+def database(root):
+    from tfx import v1 as tfx
+
+    return tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.db"))
+
+
+def run(root, components, name="taxi"):
+    from tfx import v1 as tfx
+
+    pipeline = tfx.dsl.Pipeline(
+        pipeline_name=name,
+        pipeline_root=str(root / "pipeline"),
+        components=components,
+        enable_cache=True,
+        metadata_connection_config=database(root),
+        beam_pipeline_args=list(taxi.BEAM_ARGS),
+    )
+    with mock.patch("sys.argv", ["pytest"]):  # TFX would take pytest's -v for a flag of its own
+        tfx.orchestration.LocalDagRunner().run(pipeline)
+
+
+def latest(root, type_name):
+    from ml_metadata import MetadataStore
+
+    return max(MetadataStore(database(root)).get_artifacts_by_type(type_name), key=lambda artifact: artifact.id)
+
+
+def properties(artifact):
+    return {name: getattr(value, value.WhichOneof("value")) for name, value in artifact.custom_properties.items()}
+
+
+@functools.cache
+def prepared_root(shared):
+    """A root in which the pipeline has run up to Transform. Later runs there take that much from TFX's cache."""
+    root = Path(tempfile.mkdtemp(prefix="taxi-", dir=shared))
+    root.chmod(0o777)
+    upstream = ("CsvExampleGen", "StatisticsGen", "SchemaGen", "Transform")
+    components = [component for component in taxi.create_pipeline(root, {}).components if component.id in upstream]
+    for component in components:
+        component.downstream_nodes.intersection_update(components)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Component .* is not found from the registry")  # they are from a pipeline
+        run(root, components)
+    return root
+
+
+def arguments(namespace, root):
+    """The namespace's training arguments, with `root` mounted too."""
+    volumes = {**namespace.args["volumes"], str(root): {"hostPath": {"path": str(root)}}}
+    return {**namespace.args, "volumes": volumes}
