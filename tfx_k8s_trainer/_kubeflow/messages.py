@@ -36,7 +36,8 @@ def input_for_tfx(from_kfp: dict[str, Any], inputs_spec: dict[str, Any], step_fo
     }
     # KFP's locations are new for each execution and the same for each retry of it, so ours are too.
     places = sorted(listed["artifacts"][0]["uri"] for listed in outputs["artifacts"].values())
-    execution = hashlib.sha256("\n".join(places or [outputs["outputFile"]]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256("\n".join(places or [outputs["outputFile"]]).encode()).hexdigest()[:16]
+    execution = f"{posixpath.basename(step_folder)}_{digest}"  # as on Vertex AI; the workers are named after it
     for key, listed in outputs["artifacts"].items():
         listed["artifacts"][0]["uri"] = posixpath.join(step_folder, execution, key)
     outputs["outputFile"] = posixpath.join(step_folder, execution, "executor_output.json")

@@ -64,6 +64,8 @@ class Pods:
         return self.namespace.kubectl("logs", name, "-c", "main")
 
     def _succeed(self, name):
+        wait_for(lambda: self.phase(name) != "Pending", f"the start of {name}", timeout=180)
+        self.namespace.kubectl("logs", name, "-c", "main", "--follow", check=False)  # cheaper than polling
         wait_for(lambda: self.phase(name) in ("Succeeded", "Failed"), f"the end of {name}", timeout=600)
         log = self.log(name)
         assert self.phase(name) == "Succeeded", f"{name} failed:\n{log[-8000:]}"

@@ -1,0 +1,152 @@
+"""Compiled pipelines, run step by step as real pods. No pipeline server takes part: see tests/support/kubeflow."""
+
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+from tfx import v1 as tfx
+
+from pipelines import kubeflow as taxi_on_kubeflow
+from tests.support.kubeflow.pods import ACCOUNT, Pods
+from tests.support.kubeflow.servers import OpenSource, Step, Vertex
+from tests.support.waiting import wait_for
+from tfx_k8s_trainer import Trainer
+from tfx_k8s_trainer.kubeflow import compile_pipeline
+
+OURS = "app.kubernetes.io/managed-by=tfx-k8s-trainer"
+WAITS_UNTIL_RESUMED = """
+import os, pathlib, time
+from tfx_k8s_trainer import worker
+
+def run_fn(fn_args):
+    checkpoint = pathlib.Path(worker.context().checkpoint_dir, f"started-{worker.context().rank}")
+    if not checkpoint.exists():
+        checkpoint.touch()
+        time.sleep(3600)
+    worker.report(loss=0.25)
+    os.makedirs(fn_args.serving_model_dir, exist_ok=True)
+    pathlib.Path(fn_args.serving_model_dir, "saved_model.pb").write_text(os.environ["STORE_KEY"])
+"""
+
+
+@pytest.fixture
+def pods(namespace):
+    namespace.claim("ml")
+    return Pods(namespace)
+
+
+@pytest.mark.timeout(1800)
+def test_the_taxi_pipeline_runs_from_example_gen_to_pusher_in_both_modes(cluster, namespace, pods, tmp_path):
+    image, claims, data = cluster.pipeline_image, {str(namespace.root): "ml"}, namespace.root / "data"
+
+    def taxi(folder):
+        pipeline = taxi_on_kubeflow.create_pipeline(str(namespace.root / folder), data=str(data), steps=150)
+        return pipeline, tmp_path / folder
+
+    taxi_on_kubeflow.copy_trips(str(data))
+    (data / "data.csv").write_text("".join((data / "data.csv").read_text().splitlines(keepends=True)[::5]))
+    compile_pipeline(*taxi("open-source"), image=image, claims=claims)
+    compile_pipeline(*taxi("vertex"), image=image, target="vertex", spec_version="2.0")
+    mount = {"pvcMount": [{"constant": "ml", "mountPath": str(namespace.root)}]}
+    servers = {"open-source": OpenSource(tmp_path / "open-source"), "vertex": Vertex(tmp_path / "vertex", mount)}
+
+    with ThreadPoolExecutor() as pool:  # one test, so that each mode has a core
+        list(pool.map(pods.run_pipeline, servers.values()))
+
+    created = [event["involvedObject"] for event in namespace.get("events") if event["reason"] == "SuccessfulCreate"]
+    assert list(Counter(job["name"] for job in created).values()) == [2, 2]  # two Jobs, of two pods each
+    for folder, server in servers.items():
+        facts = server.metadata("Trainer", "model")
+        assert (facts["num_workers"], facts["attempts"], facts["framework"]) == (2, 1, "tensorflow")
+        assert facts["image"] == image
+        assert any(name.startswith("metric.") for name in facts)
+        assert server.metadata("Evaluator", "blessing")["blessed"] == 1
+        assert server.metadata("Pusher", "pushed_model")["pushed"] == 1
+        assert list((namespace.root / folder / "serving").glob("*/saved_model.pb"))
+    namespace.assert_empty()
+
+
+@dataclass
+class Training:
+    server: OpenSource
+    step: Step
+    pod: str
+
+
+@pytest.fixture
+def train(cluster, namespace, pods, tmp_path):
+    """Starts a Trainer step, and returns once both of its workers are inside run_fn."""
+
+    def start(orphan_timeout):
+        namespace.kubectl("create", "secret", "generic", "store", "--from-literal=key=from-the-secret")
+        (tmp_path / "waits.py").write_text(WAITS_UNTIL_RESUMED)
+        source = tfx.components.CsvExampleGen(input_base="never-read")
+        workers = tfx.dsl.experimental.RuntimeParameter("workers", int, 1)
+        trainer = Trainer(
+            examples=source.outputs["examples"],
+            module_file=str(tmp_path / "waits.py"),
+            training_args={"num_workers": workers, "orphan_timeout": orphan_timeout},
+        )
+        compile_pipeline(
+            tfx.dsl.Pipeline("waits", str(namespace.root / "pipeline"), components=[source, trainer]),
+            tmp_path / "waits.yaml",
+            image=cluster.pipeline_image,
+            claims={str(namespace.root): "ml"},
+            kubernetes={
+                "imagePullSecret": [{"secretName": "registry"}],
+                "secretAsEnv": [{"secretName": "store", "keyToEnv": [{"secretKey": "key", "envVar": "STORE_KEY"}]}],
+            },
+        )
+        server = OpenSource(tmp_path / "waits.yaml", workers=2)
+        examples = {"tfx_uri": str(namespace.root / "examples"), "split_names": '["train", "eval"]'}
+        server.record(server.prepare(source.id), {"artifacts": {"examples": {"artifacts": [{"metadata": examples}]}}})
+        step = server.prepare("Trainer")
+        pod = pods.start(server, step)
+
+        def both_started():
+            assert pods.phase(pod) in ("Pending", "Running"), pods.log(pod)[-8000:]
+            return len(list(namespace.root.rglob("started-*"))) == 2
+
+        wait_for(both_started, "both workers to enter run_fn", timeout=400)
+        assert len(namespace.get("pods", OURS)) == 2
+        return Training(server, step, pod)
+
+    return start
+
+
+# An hour's orphan_timeout shows that it is not the deadline that cleans up.
+@pytest.mark.parametrize(("number", "orphan_timeout"), [(signal.SIGTERM, "1h"), (signal.SIGKILL, 10)], ids=str)
+def test_a_signal_to_the_step_leaves_nothing_though_its_pod_is_kept(namespace, pods, train, number, orphan_timeout):
+    training = train(orphan_timeout)
+    pods.signal(training.pod, number)
+    namespace.assert_empty(timeout=180)
+    wait_for(lambda: pods.phase(training.pod) == "Failed", "the step to fail")
+
+
+def test_deleting_the_steps_pod_leaves_nothing(namespace, train):
+    namespace.kubectl("delete", "pod", train("1h").pod)
+    namespace.assert_empty(timeout=180)
+
+
+def test_a_retry_replaces_the_job_of_a_killed_step_and_resumes_on_inherited_settings(cluster, namespace, pods, train):
+    training = train("1h")
+    for pod in namespace.get("pods", OURS):
+        spec, (container,) = pod["spec"], pod["spec"]["containers"]
+        assert (container["image"], spec["serviceAccountName"]) == (cluster.pipeline_image, ACCOUNT)
+        assert spec["imagePullSecrets"] == [{"name": "registry"}]
+        assert "envFrom" not in container
+        assert not [variable for variable in container["env"] if variable["name"].startswith(("KFP_", "ARGO_"))]
+        assert not {"/kfp-launcher", "/minio", "/.cache"} & {mount["mountPath"] for mount in container["volumeMounts"]}
+
+    pods.signal(training.pod, signal.SIGKILL)
+    wait_for(lambda: pods.phase(training.pod) == "Failed", "the step to fail")
+    assert len(namespace.get("jobs", OURS)) == 1
+    pods.run(training.server, training.step)
+
+    (model,) = training.server.location("Trainer", "model").rglob("saved_model.pb")
+    assert model.read_text() == "from-the-secret"
+    metrics = training.server.metadata("Trainer", "metrics")
+    assert (metrics["loss"], metrics["num_workers"]) == (0.25, 2)
+    namespace.assert_empty()
