@@ -103,7 +103,7 @@ def test_render_hides_secrets():
         ("render --set num_worker=2", "Did you mean 'num_workers'?"),
         ("render --set num_workers", "NAME=VALUE"),
         ("render --set env={A:[", "not valid YAML"),
-        ("render --set pod_template=[1]", "pod_template"),
+        ('render --set pod_template={"spec":{"volumes":3}}', "wrong shape"),
         ("render -f absent.yaml", "Cannot read absent.yaml"),
         ("doctor --set backend=local", "--set backend=kubernetes"),
         ("doctor", "No Kubernetes cluster is configured"),

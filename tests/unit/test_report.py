@@ -1,6 +1,7 @@
 import math
 import re
 import types
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -124,3 +125,9 @@ def test_a_report_that_cannot_be_written_is_only_a_warning(tmp_path, monkeypatch
     monkeypatch.setattr(_publish._log, "warning", lambda text, *values: warnings.append(text % values))
     _publish.report(types.SimpleNamespace(folder=RunFolder(str(tmp_path / "file")), run_dir="there"), run(attempt()))
     assert "tfx-k8s-trainer report there" in warnings[0]
+
+
+def test_the_manual_names_every_field_of_the_record():
+    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text()
+    parts = [_record.RunRecord, _record.AttemptRecord, _record.WorkerRecord, _record.Span, RankRecord, EventRecord]
+    assert [name for part in parts for name in part.model_fields if f"`{name}`" not in manual] == []
