@@ -29,6 +29,12 @@ class Api:
         path = f"/api/v1/namespaces/{namespace}/pods?watch=1&resourceVersion=0&timeoutSeconds=1800"
         return self.pool.urlopen("GET", path, preload_content=False)
 
+    def follow_pods(self, namespace: str) -> Iterator[Manifest]:
+        """Endless. The server ends a watch that falls behind; the next one repeats every pod as it is now."""
+        while True:
+            with self.watch_pods(namespace) as watch:
+                yield from events(watch)
+
 
 def events(response: Any) -> Iterator[Manifest]:
     rest = b""

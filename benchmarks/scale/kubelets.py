@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.harness.api import Api, events
+from benchmarks.harness.api import Api
 from benchmarks.scale.proxy import Server, StreamingHandler
 from dev.cluster.client import Manifest
 from dev.cluster.layout import CONTROL_ADDRESS, State
@@ -76,11 +76,9 @@ class Kubelets:
             time.sleep(4)
 
     def _follow_pods(self) -> None:
-        while True:
-            for event in events(self._api.watch_pods(self._namespace)):
-                pod = event["object"]
-                if event["type"] in ("ADDED", "MODIFIED") and pod["spec"].get("nodeName") in self._nodes:
-                    self._tend(pod)
+        for event in self._api.follow_pods(self._namespace):
+            if event["type"] != "DELETED" and event["object"]["spec"].get("nodeName") in self._nodes:
+                self._tend(event["object"])
 
     def _tend(self, pod: Manifest) -> None:
         metadata = pod["metadata"]

@@ -8,19 +8,18 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import psutil
 
 from benchmarks.harness import ours
-from benchmarks.harness.api import Api, events
+from benchmarks.harness.api import Api
 from benchmarks.harness.child import Child
 from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, number, table
 from benchmarks.harness.trial import Trial
 from benchmarks.scale import proxy
 from benchmarks.scale.kubelets import PODS_A_NODE, SIMULATED
-from dev.cluster.client import Namespace
+from dev.cluster.client import Manifest, Namespace
 from dev.cluster.local import LocalCluster
 from dev.cluster.waiting import wait_for
 from dev.environment.tools import CHECKOUT
@@ -71,10 +70,10 @@ def _simulate(cluster: LocalCluster, size: int, seconds: float) -> Figures:
     ):
         trial = Trial(namespace.root, "meeting", "tensorflow", size)
         placement = {"nodeSelector": {SIMULATED: namespace.name}, "tolerations": [{"key": SIMULATED}]}
-        watch = Api(cluster.state).watch_pods(namespace.name)
+        group = _Group(Api(cluster.state).follow_pods(namespace.name), size)
         executor = ours.start(trial, namespace, pod_template={"spec": placement})
         try:
-            usage, group = _Usage(executor), _Group(watch, size)
+            usage = _Usage(executor)
             wait_for(lambda: group.all_run.is_set() or _check_running(executor), f"{size} running pods", _PATIENCE)
             neighbour = _run_ordinary_pod(namespace)
             window = time.time()
@@ -129,30 +128,29 @@ def _run_ordinary_pod(namespace: Namespace) -> float:
 class _Group:
     """Plays the hub: a snapshot a second in the run folder, from the first pod until `finish`."""
 
-    def __init__(self, watch: Any, size: int) -> None:
+    def __init__(self, changes: Iterator[Manifest], size: int) -> None:
         self.all_run, self._finished = threading.Event(), threading.Event()
         self._hub = threading.Thread(target=self._publish, daemon=True)
-        threading.Thread(target=self._count_pods, args=(watch, size), daemon=True).start()
+        threading.Thread(target=self._count_pods, args=(changes, size), daemon=True).start()
 
     def finish(self) -> None:
         self._finished.set()
         self._hub.join()
 
-    def _count_pods(self, watch: Any, size: int) -> None:
+    def _count_pods(self, changes: Iterator[Manifest], size: int) -> None:
         running = set()
-        with watch:
-            for position, event in enumerate(events(watch)):
-                pod = event["object"]
-                if not position:
-                    self.first_pod_at = time.time()
-                    self._folder = RunFolder(pod["metadata"]["annotations"][labels.RUN_DIR])
-                    self._hub.start()
-                if pod["status"].get("phase") == "Running":
-                    running.add(pod["metadata"]["name"])
-                if len(running) == size:
-                    self.all_ran_at = time.time()
-                    self.all_run.set()
-                    return
+        for position, event in enumerate(changes):
+            pod = event["object"]
+            if not position:
+                self.first_pod_at = time.time()
+                self._folder = RunFolder(pod["metadata"]["annotations"][labels.RUN_DIR])
+                self._hub.start()
+            if pod["status"].get("phase") == "Running":
+                running.add(pod["metadata"]["name"])
+            if len(running) == size:
+                self.all_ran_at = time.time()
+                self.all_run.set()
+                return
 
     def _publish(self) -> None:
         ticket = self._folder.read_ticket()
