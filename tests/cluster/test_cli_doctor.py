@@ -1,9 +1,13 @@
 import subprocess
+import sys
 
 import pytest
 
+from tests.cluster import test_object_store
 from tests.support import cli
 from tests.support.waiting import wait_for
+
+store = test_object_store.store
 
 
 @pytest.fixture
@@ -69,6 +73,7 @@ def test_faults_that_need_no_pod(namespace, words):
         (words(num_gpus_per_worker=1, gpu_type="nvidia-x"), "capacity", "without the label", "add nodes"),
         (words(root="/elsewhere"), "volumes", "not shared with the workers", "Mount its storage"),
         (words(volumes=claim), "volumes", '"absent" not found', "Create it"),
+        (words(queue="gpus"), "queue", "no Kueue", "leave queue out"),
         (words(service_account="absent"), "admission", '"absent" not found', "change service_account"),
     ]:
         failed, message = fault(broken, "--no-probe")
@@ -92,11 +97,14 @@ def test_a_quota_that_is_too_small_fails_and_one_in_use_warns(namespace, words):
     assert "warning  quota        The group would have to wait" in cli.invoke(*words(), "--no-probe").stdout
 
 
-def test_an_image_that_cannot_be_had(namespace, words):
+def test_an_image_that_is_absent_or_lacks_python(namespace, words):
     never = {"spec": {"containers": [{"name": "worker", "imagePullPolicy": "Never"}]}}
     check, message = fault(words(image="absent.invalid/image:1", pod_template=never))
     assert check == "image"
     assert "Check image" in message
+    check, message = fault(words(env={"PATH": "/nowhere"}))
+    assert check == "image"
+    assert "needs python3" in message
     assert list(namespace.root.iterdir()) == []
     namespace.assert_empty()
 
@@ -120,6 +128,18 @@ def test_storage_that_is_read_only(namespace, words):
     check, message = fault(words(volumes={}, pod_template=template))
     assert check == "storage"
     assert "Read-only file system" in message
+
+
+def test_a_bucket_as_the_root(cluster, words, request, monkeypatch):
+    monkeypatch.setattr(test_object_store, "PORT", test_object_store.PORT + 1)  # the two tests may run at once
+    variables = request.getfixturevalue("store")
+    for name, value in {**variables, "KUBECONFIG": str(cluster.state.node_kubeconfig)}.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, "-m", "tfx_k8s_trainer", *words(root="gs://ml/root", volumes={}, env=variables)]
+    doctor = cluster.popen(command, stdout=subprocess.PIPE)
+    printed = doctor.communicate()[0].decode()
+    assert doctor.returncode == 0, printed
+    assert "The pod reads what this machine writes in gs://ml/root, and can write there." in printed
 
 
 def test_without_sight_of_the_nodes_the_probe_finds_that_none_is_large_enough(namespace, words, monkeypatch):

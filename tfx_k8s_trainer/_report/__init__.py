@@ -46,6 +46,8 @@ def _moment(seconds: float, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
 def _setting(value: object) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, float):
+        return f"{value:.15g}"
     return yaml.safe_dump(value, allow_unicode=True, sort_keys=False).removesuffix("...\n").strip()
 
 
