@@ -31,7 +31,8 @@ EXAMPLES = {
 }
 DEFAULT_STEPS = 300
 MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
-BEAM_ARGS = ("--runner=FnApiRunner",)  # Beam's default runner downloads a program first
+BEAM_RUNNER = "FnApiRunner"  # Beam's default runner downloads a program first
+BEAM_ARGS = (f"--runner={BEAM_RUNNER}",)
 # What TensorFlow prints on starting, partly whatever its log level. It stays in each rank's log.
 _CHATTER = re.compile(
     r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions)"
@@ -120,10 +121,12 @@ def _eval_config() -> Any:
 
 
 def _run(options: argparse.Namespace, root: Path) -> list[tuple[str, str]]:
+    import absl.logging
+    from apache_beam.options.pipeline_options import StandardOptions
     from tfx import v1 as tfx
     from tfx.orchestration.beam.beam_dag_runner import BeamDagRunner
 
-    logging.getLogger("absl").setLevel(logging.INFO)  # TFX's logger; the root's level does not survive Transform
+    absl.logging.set_verbosity(absl.logging.INFO)
     logging.getLogger("tfx_k8s_trainer.output").addFilter(lambda line: not _CHATTER.match(line.getMessage()))
     training_args = {"framework": EXAMPLES[options.example], "backend": options.backend, "num_workers": options.workers}
     if options.example == "parameter_servers":
@@ -133,7 +136,8 @@ def _run(options: argparse.Namespace, root: Path) -> list[tuple[str, str]]:
         root, training_args, example=options.example, steps=options.steps, metadata_connection_config=database
     )
     if options.runner == "beam":
-        BeamDagRunner(beam_orchestrator_args=list(BEAM_ARGS)).run(pipeline)
+        StandardOptions.DEFAULT_RUNNER = BEAM_RUNNER  # beam_orchestrator_args would select TFX's legacy runner
+        BeamDagRunner().run(pipeline)
     else:
         tfx.orchestration.LocalDagRunner().run(pipeline)
     return _summary(database, evaluated=EXAMPLES[options.example] == "tensorflow")

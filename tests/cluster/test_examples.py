@@ -19,8 +19,8 @@ from tfx_k8s_trainer import worker
 
 STEPS = 250
 MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
-# Ranks add up gradients in another order, so weights differ by rounding. One wrong step moves them by about 0.01.
-TOLERANCE = 1e-4
+# Ranks add up gradients in another order, so weights differ by rounding. A step moves them by up to 0.01.
+TOLERANCE = 1e-5
 
 
 class Run:

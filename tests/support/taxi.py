@@ -46,7 +46,8 @@ def prepared_root(shared):
     root = Path(tempfile.mkdtemp(prefix="taxi-", dir=shared))
     root.chmod(0o777)
     upstream = ("CsvExampleGen", "StatisticsGen", "SchemaGen", "Transform")
-    components = [component for component in taxi.create_pipeline(root, {}).components if component.id in upstream]
+    whole = taxi.create_pipeline(root, {}, beam_pipeline_args=[])  # run() adds them, and they are in the cache key
+    components = [component for component in whole.components if component.id in upstream]
     for component in components:
         component.downstream_nodes.intersection_update(components)
     with warnings.catch_warnings():
