@@ -43,17 +43,18 @@ def report(plan: Plan, record: RunRecord) -> None:
 def evidence(plan: Plan, record: RunRecord, target: str) -> None:
     """Fills ModelRun: what run_fn wrote there, the logs, the record and the report. It never fails a run."""
     folder = plan.folder
+
+    def copy_log(path: str) -> None:
+        with _storage.open_file(target.rstrip("/") + path.removeprefix(folder.path), "wb") as copy:
+            for chunk in logfile.read(path):
+                copy.write(chunk)
+
     try:
         _storage.move_contents(folder.model_run, target)
         _storage.write(_storage.join(target, "run.json"), record.encode())
-        for attempt in record.attempts:
-            for name in _storage.list_files(folder.logs(attempt.number)):
-                if name.endswith(".log"):
-                    with _storage.open_file(
-                        _storage.join(target, f"attempt-{attempt.number}/logs", name), "wb"
-                    ) as copy:
-                        for chunk in logfile.read(_storage.join(folder.logs(attempt.number), name)):
-                            copy.write(chunk)
+        folders = [folder.logs(attempt.number) for attempt in record.attempts]
+        logs = [log for each in folders for log in _storage.glob(_storage.join(each, "*.log"))]
+        _storage.for_each(copy_log, logs)
         if _storage.exists(folder.report):
             _storage.copy(folder.report, _storage.join(target, "report.html"))
     except OSError as error:

@@ -11,7 +11,7 @@ import glob as local_glob
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 from tfx_k8s_trainer._errors import ConfigError
@@ -124,8 +124,7 @@ def move_contents(source: str, target: str) -> None:
         for name in os.listdir(source):
             with contextlib.suppress(OSError):
                 os.rename(join(source, name), join(target, name))
-    for name in list_files(source):
-        copy(join(source, name), join(target, name))
+    for_each(lambda name: copy(join(source, name), join(target, name)), list_files(source))
     remove(source)
 
 
@@ -134,9 +133,20 @@ def remove(folder: str) -> None:
     if not is_uri(folder):
         shutil.rmtree(folder, ignore_errors=True)
         return
-    for name in list_files(folder):
+
+    def remove_file(name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _remote(folder) as store:
             store.rm_file(join(folder, name))
+
+    for_each(remove_file, list_files(folder))
+
+
+def for_each(action: Callable[[str], None], names: list[str]) -> None:
+    """Several at a time: an object store takes a round trip for each file."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(action, names))
 
 
 def _scheme(path: str) -> str:

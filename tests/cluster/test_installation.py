@@ -26,7 +26,8 @@ import tfx_k8s_trainer
 
 site, root, args = sys.argv[1:]
 assert tfx_k8s_trainer.__file__.startswith(site), tfx_k8s_trainer.__file__
-examples = tfx.dsl.Importer(root, tfx.types.standard_artifacts.Examples, properties={"split_names": '["train", "eval"]'})
+splits = {"split_names": '["train", "eval"]'}
+examples = tfx.dsl.Importer(root, tfx.types.standard_artifacts.Examples, properties=splits)
 trainer = tfx_k8s_trainer.Trainer(
     examples=examples.outputs["result"], module_file="module.py", training_args=json.loads(args)
 )

@@ -4,7 +4,7 @@ import sys
 import uuid
 
 import pytest
-import tensorflow  # noqa: F401
+import tensorflow as tf  # noqa: F401
 
 from tfx_k8s_trainer import ConfigError, _storage
 
@@ -12,11 +12,11 @@ from tfx_k8s_trainer import ConfigError, _storage
 @pytest.fixture(params=["path", "fsspec", "tensorflow"])
 def root(request, tmp_path, monkeypatch):
     _storage._store.cache_clear()
-    request.addfinalizer(_storage._store.cache_clear)
     if request.param == "tensorflow":
         monkeypatch.setitem(sys.modules, "fsspec", None)
     roots = {"path": f"{tmp_path}/[x]", "fsspec": f"memory:///{uuid.uuid4()}", "tensorflow": f"file://{tmp_path}"}
-    return roots[request.param]
+    yield roots[request.param]
+    _storage._store.cache_clear()
 
 
 def test_files_are_written_found_moved_and_removed(root):

@@ -98,6 +98,16 @@ def test_output_is_progress_only_until_ranks_report():
     assert group.snapshot().failures[0].kind == "stall"
 
 
+def test_a_stall_that_is_a_dead_node_counts_as_a_loss():
+    group = training_group(stall_timeout=5)
+    group.tick(6)
+    for rank in (0, 2):
+        tell(group, rank, "stacks", now=6, text="all_reduce")
+    assert outcome(group, now=20) is None
+    group.lose(1, "has been silent", now=22)
+    assert (outcome(group, now=23), group.snapshot().failures[0].kind) == ("failed", "lost")
+
+
 def test_a_worker_joins_once_and_only_before_training():
     group = Group(plans.briefing(num_workers=2), attempt=1)
     group.join(0)

@@ -10,7 +10,7 @@ from tfx_k8s_trainer._pod.briefing import Briefing
 from tfx_k8s_trainer._pod.failure import Failure, cause_first, shorten
 from tfx_k8s_trainer._pod.progress import Progress
 from tfx_k8s_trainer._pod.snapshot import Outcome, Phase, Snapshot
-from tfx_k8s_trainer._pod.wire import Message
+from tfx_k8s_trainer._pod.wire import SILENCE_SECONDS, Message
 
 EXIT_SECONDS = 60.0  # for ranks to run their exit handlers after the last has returned
 _ABORT_SECONDS = 3.0
@@ -18,7 +18,7 @@ _CAUSE_SECONDS = 0.2  # how long other failures may take to arrive
 _HIDDEN_CAUSE_SECONDS = 2.0  # the same, when those so far all blame a peer
 _AGREEMENT_SECONDS = 8.0
 _CHECKPOINT_AFTER_LOSS_SECONDS = 5.0
-_STACKS_SECONDS = 2.0
+_STACKS_SECONDS = SILENCE_SECONDS + 10  # a worker that sends none has lost its node, and is not stalled
 _SHOWN = 8
 
 

@@ -41,7 +41,8 @@ class Hub(threading.Thread):
         self._listener = _listen(briefing.hub_port)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        _allow_open_files(len(briefing.hosts) + _MAX_STRANGERS + 256)
+        self._capacity = len(briefing.hosts) + _MAX_STRANGERS
+        _allow_open_files(self._capacity + 256)
 
     def run(self) -> None:
         try:
@@ -75,17 +76,14 @@ class Hub(threading.Thread):
             self._publisher.offer(self._group, now)
 
     def _accept(self) -> None:
-        try:
+        with contextlib.suppress(OSError):
             connection, _ = self._listener.accept()
             connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        except OSError:
-            return
-        strangers = [peer for peer in self._peers.values() if peer.worker is None]
-        if len(strangers) >= _MAX_STRANGERS:
-            self._drop(strangers[0], "")
-        peer = self._peers[connection] = _Peer(connection, time.monotonic())
-        self._selector.register(connection, selectors.EVENT_READ, peer)
+            if len(self._peers) >= self._capacity:  # the oldest stranger makes room
+                self._drop(next(peer for peer in self._peers.values() if peer.worker is None), "")
+            peer = self._peers[connection] = _Peer(connection, time.monotonic())
+            self._selector.register(connection, selectors.EVENT_READ, peer)
 
     def _read(self, peer: _Peer) -> None:
         try:

@@ -29,7 +29,6 @@ def main(archive: str, rank: int, link_descriptor: int, scratch: str) -> None:
     del sys.argv[1:]  # the user's module may parse it
     connection = socket.socket(fileno=link_descriptor)
     connection.set_inheritable(False)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
     faulthandler.register(STACKS_SIGNAL, os.open(stacks_file(scratch, rank), os.O_WRONLY | os.O_CREAT, 0o600))
     _Rank(briefings.load(os.path.dirname(archive)), rank, wire.Link(connection), scratch).run(archive)
@@ -49,6 +48,7 @@ class _Rank:
 
     def run(self, archive: str) -> None:
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=self._let_sigterm_kill)
         _session.activate(self._session)
         threading.Thread(target=self._keep_in_touch, name="tfx-k8s-trainer", daemon=True).start()
         pid = os.getpid()
@@ -139,6 +139,11 @@ class _Rank:
 
     def _on_sigterm(self, *_: object) -> None:
         self._link.send("sigterm")
+
+    def _let_sigterm_kill(self) -> None:
+        """A pool ends its forked workers with SIGTERM, and that is no preemption."""
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _keep_in_touch(self) -> None:
         interval = min(0.25 * max(1, self._briefing.num_ranks / 64), 5)

@@ -76,4 +76,6 @@ def _with_worker(attempt: Attempt, status: WorkerStatus, now: float) -> Attempt:
         since=known.since if status.phase == known.status.phase else now,
         troubled_since=min(known.troubled_since, now if status.trouble else math.inf),
     )
-    return dataclasses.replace(attempt, workers={**attempt.workers, status.index: worker})
+    # While new workers still appear, an earlier refusal has not stopped the group.
+    refused_at = now if attempt.refusal and status.index not in attempt.workers else attempt.refused_at
+    return dataclasses.replace(attempt, workers={**attempt.workers, status.index: worker}, refused_at=refused_at)

@@ -14,7 +14,8 @@ from tfx_k8s_trainer._supervisor.state import Attempt, Worker
 
 TROUBLE_SECONDS = 60.0  # a pull error or a missing Secret may mend itself
 _CROWDED_SECONDS = 3.0
-_EXPLANATION_SECONDS = 3.0  # for the kubelet to say how a worker died, or the hub to add what it knows
+_HUB_SECONDS = 3.0  # for the hub to add what it knows of a worker's end
+_KUBELET_SECONDS = 15.0  # to say how a worker died: usually one, but guessing would charge the wrong budget
 _LAST_SNAPSHOT_SECONDS = 15.0
 
 # "crowded": a quota has no room just now. "hopeless": a restart would end the same way.
@@ -64,7 +65,7 @@ def _judge_ending(attempt: Attempt, snapshot: Snapshot, now: float) -> Verdict |
     if cause.kind != "lost" and not cause.consequence:
         return _blame(cause)
     explained = _disruption(attempt, now) or _death(attempt)
-    if explained or now - attempt.heard_at < _EXPLANATION_SECONDS:
+    if explained or now - attempt.heard_at < (_KUBELET_SECONDS if cause.kind == "lost" else 1):
         return explained
     return _blame(cause)
 
@@ -79,10 +80,10 @@ def _judge_workers(attempt: Attempt, allowance: Allowance, now: float) -> Verdic
     waited = now - min([attempt.suspended_at, *(worker.since for worker in ends)])
     if disruption := _disruption(attempt, now):
         is_checkpointing = attempt.trained and hub_is_alive and not (chief and chief.status.unreachable)
-        return None if is_checkpointing and waited < allowance.grace + _EXPLANATION_SECONDS else disruption
+        return None if is_checkpointing and waited < allowance.grace + _HUB_SECONDS else disruption
     if death := _death(attempt):
-        return None if attempt.trained and hub_is_alive and waited < _EXPLANATION_SECONDS else death
-    if ends and waited >= _EXPLANATION_SECONDS:
+        return None if attempt.trained and hub_is_alive and waited < _HUB_SECONDS else death
+    if ends and waited >= _KUBELET_SECONDS:
         return Verdict("preempted", min(ends, key=lambda worker: worker.since).status.failure)
     if chief and chief.status.phase == "exited" and now - chief.since >= _LAST_SNAPSHOT_SECONDS:
         return Verdict("preempted", Failure("lost", 0, None, "exited, and the group's result never arrived"))

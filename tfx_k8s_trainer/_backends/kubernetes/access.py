@@ -28,10 +28,11 @@ def load(context: str | None, in_cluster: bool, connections: int) -> Access:
     from kubernetes import client, config
 
     settings = client.Configuration()
+    cluster: dict[str, Any] = {}
     try:
         if in_cluster:
             config.load_incluster_config(client_configuration=settings)
-            namespace, cluster = _OWN_NAMESPACE.read_text().strip(), {}
+            namespace = _OWN_NAMESPACE.read_text().strip()
         else:
             namespace, cluster = _load_kubeconfig(context, settings)
     except Exception as error:  # the client raises whatever a broken file makes it, and YAML errors quote the file

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import secrets
+import threading
 import time
 from concurrent.futures import Executor
 
@@ -14,6 +16,7 @@ from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
 from tfx_k8s_trainer._backends.kubernetes.manifests import Lease, Manifests, owned_by
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
+from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._plan import Plan
@@ -29,6 +32,7 @@ class KubernetesLaunch:
         self.name, self._plan, self._api, self._threads, self._emit = name, plan, api, threads, emit
         self._manifests, self._lease = Manifests(plan, placement, name), Lease(plan)
         self.grace_seconds = self._manifests.grace_seconds
+        self._patience = max(values.seconds(plan.args.startup_timeout), self._lease.ahead)  # with the API server
         self._selector = labels.selector(plan.name, name)
         self._tracker = Tracker(api, self._manifests.prefix, self._selector, emit, self._lease.kept_after_finish)
         self._renewer = Renewer(api, self._tracker, self._lease)
@@ -67,12 +71,12 @@ class KubernetesLaunch:
         self._tracker.wait_until(lambda: self._tracker.withdrawn, pause)
         for job in wanted:
             path, release = self._api.path("jobs", job["metadata"]["name"]), {"parallelism": job["spec"]["parallelism"]}
-            self._api.request("PATCH", path, {"spec": release}, patience=self._lease.ahead)
+            self._api.request("PATCH", path, {"spec": release}, patience=self._patience)
 
     def _create_job(self, manifest: Object) -> Object:
         job = self._create("jobs", merge(manifest, {"metadata": expiry(self._api.now(), self._lease.ahead)}))
         if job is None:
-            found = self._api.list("jobs", f"{labels.POOL}={manifest['metadata']['name']}", self._lease.ahead)
+            found = self._api.list("jobs", f"{labels.POOL}={manifest['metadata']['name']}", self._patience)
             if not found:
                 raise ApiError(409, f"the Job {manifest['metadata']['name']} vanished as it was made")
             job = found[0]
@@ -83,7 +87,7 @@ class KubernetesLaunch:
     def _create(self, resource: str, manifest: Object) -> Object | None:
         """None if it exists: the name is this launch's own, so that was a try whose reply got lost."""
         try:
-            return self._api.request("POST", self._api.path(resource), manifest, patience=self._lease.ahead)
+            return self._api.request("POST", self._api.path(resource), manifest, patience=self._patience)
         except ApiError as error:
             if error.status == 409 and "already exists" in str(error):
                 return None
@@ -106,7 +110,8 @@ class KubernetesLaunch:
         return True
 
     def stop(self, finished: set[int], restarting: bool) -> bool:
-        tracker, patience = self._tracker, self._lease.ahead if restarting else _FINAL_PATIENCE
+        tracker = self._tracker
+        patience = self._patience if restarting else _FINAL_PATIENCE + self._plan.size / 10
         if finished:
             tracker.relay.complete.wait(1.5)  # the verdict may have come through storage, ahead of the last lines
         self._renewer.close()
@@ -117,7 +122,10 @@ class KubernetesLaunch:
                 tracker.note_job_missing(known[0])
                 withdrawn = tracker.withdrawn
             self._api.delete_all("jobs", self._selector, patience=patience)
-            self._remove_pods(finished, restarting, patience)
+            if restarting or len(finished) < self._plan.size:
+                self._remove_pods(finished, restarting, patience)
+            else:
+                self._hasten_collection()
         except ApiError as error:
             if restarting:
                 raise TrainingError(f"Cannot restart the workers: the Kubernetes API is away ({error}).") from None
@@ -125,6 +133,17 @@ class KubernetesLaunch:
         finally:
             tracker.close()
         return withdrawn
+
+    def _hasten_collection(self) -> None:
+        """The garbage collector would remove these pods too, only more slowly, so a large group is not waited for."""
+
+        def delete() -> None:
+            with contextlib.suppress(ApiError):
+                self._api.delete_all("pods", self._selector, 0)
+
+        deleting = threading.Thread(target=delete, daemon=True)
+        deleting.start()
+        deleting.join(0.2)
 
     def _remove_pods(self, finished: set[int], restarting: bool, patience: float) -> None:
         tracker = self._tracker

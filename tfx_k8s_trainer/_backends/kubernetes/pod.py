@@ -61,7 +61,8 @@ def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
 
 
 def worker_container(spec: Object) -> Object:
-    return next(container for container in spec["containers"] if container["name"] == CONTAINER)
+    containers: list[Object] = spec["containers"]
+    return next(container for container in containers if container["name"] == CONTAINER)
 
 
 def _containers(spec: Object) -> list[Object]:
