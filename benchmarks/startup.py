@@ -28,7 +28,9 @@ def _measure(framework: str, session: Session) -> Iterator[str]:
             row(f"{framework}: call to return, s", "returned", 0.8),
             row(f"{framework}: submission to first all-reduce, s", "first all-reduce", 1.15),
         )
-        yield breakdown({**results, "`run_executor` pods (one round)": [timed(tfx_pods.run)]})
+        if framework == "tensorflow":  # this peer imports all of TFX whatever the framework, so once will do
+            results["`run_executor` pods (one round)"] = [timed(tfx_pods.run)]
+        yield breakdown(results)
 
 
 tensorflow, jax, pytorch = (functools.partial(_measure, name) for name in ("tensorflow", "jax", "pytorch"))

@@ -4,7 +4,7 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.cluster"]
+pytest_plugins = ["tests.support.cluster", "tests.support.object_store"]
 
 os.environ["NO_GCE_CHECK"] = "true"  # Google's libraries otherwise probe the cloud metadata address.
 os.environ["JAX_PLATFORMS"] = "cpu"

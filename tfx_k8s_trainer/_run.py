@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 import time
 
-from tfx_k8s_trainer import _progress, _publish
+from tfx_k8s_trainer import _publish
 from tfx_k8s_trainer._backends import Backend
+from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._record import RunRecord
+from tfx_k8s_trainer._supervisor import display
 from tfx_k8s_trainer._supervisor.interruption import Interrupted, interruptible
 from tfx_k8s_trainer._supervisor.journal import Journal
 from tfx_k8s_trainer._supervisor.loop import StoppedError, Supervisor
@@ -19,8 +21,8 @@ _log = logging.getLogger(__name__)
 
 def train(plan: Plan, code: bytes, model_dir: str, model_run_dir: str) -> RunRecord:
     """Raises ConfigError before anything is created, and TrainingError after."""
-    with _progress.shown() as progress:
-        journal = Journal(plan, progress)
+    with display.shown() as shown:
+        journal = Journal(plan, shown)
         try:
             with interruptible():
                 _train(plan, code, journal, model_dir)
@@ -38,8 +40,8 @@ def train(plan: Plan, code: bytes, model_dir: str, model_run_dir: str) -> RunRec
         journal.finish("succeeded")
         _publish.report(plan, journal.record)
         _publish.evidence(plan, journal.record, model_run_dir)
-        took = _progress.describe_duration(time.time() - journal.record.started)
-        _log.info("%s", f"Trained in {took}. {_progress.describe_metrics(journal.record)}".strip())
+        took = describe_duration(time.time() - journal.record.started)
+        _log.info("%s", f"Trained in {took}. {display.describe_metrics(journal.record)}".strip())
         return journal.record
 
 

@@ -3,11 +3,8 @@ import sys
 
 import pytest
 
-from tests.cluster import test_object_store
-from tests.support import cli
+from tests.support import cli, pods
 from tests.support.waiting import wait_for
-
-store = test_object_store.store
 
 
 @pytest.fixture
@@ -27,11 +24,6 @@ def fault(words, *options):
 
 def statuses(findings):
     return {each["check"]: each["status"] for each in findings}
-
-
-def limit(namespace, **hard):
-    namespace.apply({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "team"}, "spec": {"hard": hard}})
-    wait_for(lambda: namespace.get("resourcequotas")[0].get("status", {}).get("used"), "the quota's status")
 
 
 def test_a_healthy_set_up_passes_under_the_role_alone(namespace, words, monkeypatch):
@@ -90,7 +82,7 @@ def test_faults_that_need_no_pod(namespace, words):
 
 def test_a_quota_that_is_too_small_fails_and_one_in_use_warns(namespace, words):
     namespace.kubectl("create", "service", "clusterip", "other", "--tcp=80")
-    limit(namespace, services="2")
+    pods.set_quota(namespace, services="2")
     check, message = fault(words(num_workers=3), "--no-probe")
     assert check == "quota"
     assert "needs 3 of services, and quota team allows 2" in message
@@ -130,12 +122,10 @@ def test_storage_that_is_read_only(namespace, words):
     assert "Read-only file system" in message
 
 
-def test_a_bucket_as_the_root(cluster, words, request, monkeypatch):
-    monkeypatch.setattr(test_object_store, "PORT", test_object_store.PORT + 1)  # the two tests may run at once
-    variables = request.getfixturevalue("store")
-    for name, value in {**variables, "KUBECONFIG": str(cluster.state.node_kubeconfig)}.items():
+def test_a_bucket_as_the_root(cluster, words, store, monkeypatch):
+    for name, value in {**store, "KUBECONFIG": str(cluster.state.node_kubeconfig)}.items():
         monkeypatch.setenv(name, value)
-    command = [sys.executable, "-m", "tfx_k8s_trainer", *words(root="gs://ml/root", volumes={}, env=variables)]
+    command = [sys.executable, "-m", "tfx_k8s_trainer", *words(root="gs://ml/root", volumes={}, env=store)]
     doctor = cluster.popen(command, stdout=subprocess.PIPE)
     printed = doctor.communicate()[0].decode()
     assert doctor.returncode == 0, printed

@@ -4,12 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-
-from tests.support.waiting import wait_for
-
-PORT = 9023
-
 MODULE = """
 import json, os
 import fsspec
@@ -55,26 +49,6 @@ for bucket_folder, args, source in json.loads(sys.argv[1]):
 store.invalidate_cache()
 print(json.dumps({name: store.cat_file(name).decode(errors="replace") for name in store.find("ml")}))
 """
-
-
-@pytest.fixture
-def store(cluster):
-    """The variables that lead gcsfs to the server."""
-    command = ["start", f"--host={cluster.host_address}", f"--port={PORT}", "--in-memory", "--default-bucket=ml", "-q"]
-    server = cluster.popen([sys.executable, "-m", "gcp_storage_emulator", *command])
-    probe = f"import socket; socket.create_connection(({cluster.host_address!r}, {PORT}))"
-    try:
-        wait_for(
-            lambda: cluster.popen([sys.executable, "-c", probe], stderr=subprocess.DEVNULL).wait() == 0, "the store"
-        )
-        yield {
-            "STORAGE_EMULATOR_HOST": f"http://{cluster.host_address}:{PORT}",
-            "FSSPEC_GS": '{"token": "anon"}',
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # or gcsfs asks Google what kind of bucket it is
-        }
-    finally:
-        server.kill()
-        server.wait()
 
 
 def test_code_data_checkpoints_logs_and_model_go_through_a_bucket(cluster, namespace, store, monkeypatch):

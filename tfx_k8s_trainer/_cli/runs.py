@@ -13,8 +13,8 @@ from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._progress import describe_duration
 
 
 @dataclasses.dataclass

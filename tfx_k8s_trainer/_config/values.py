@@ -1,4 +1,4 @@
-"""Parsers for single values, as people type them."""
+"""Single values as people write them."""
 
 from __future__ import annotations
 
@@ -31,6 +31,12 @@ def seconds(value: object) -> float:
     if not 0 < total <= _LONGEST_DURATION:
         raise ValueError(f"{value!r} is not a duration above zero and within a year. Give seconds, or 90s, 10m or 2h")
     return total
+
+
+def describe_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
 def quantity(text: str) -> Decimal:

@@ -55,7 +55,7 @@ class Agent:
             with contextlib.suppress(queue.Empty):
                 self._work.get(timeout=0.5)()
             if time.monotonic() > self._leave_at:
-                self._warn("A rank had not exited long after run_fn returned, and was killed. Look for a live thread.")
+                self._warn("A rank was slow to exit after run_fn returned, and was killed. Look for a live thread.")
                 self._abort()
                 break
         self._leave()

@@ -168,7 +168,7 @@ class Group:
         self.phase, self._outcome = "closing", outcome
         # After a checkpoint, too, ranks may have writes to finish as they exit.
         orderly = len(self._returned) == self._briefing.num_ranks and outcome in ("succeeded", "preempted")
-        patience = EXIT_SECONDS if outcome == "succeeded" else _ABORT_SECONDS
+        patience = EXIT_SECONDS if outcome == "succeeded" else max(1.0, self._close_at - now)
         self.outbox.append(("release", {"seconds": patience}) if orderly else ("abort", {}))
         self._end_at = now + _ABORT_SECONDS + (patience if orderly else 0)
 

@@ -8,8 +8,8 @@ import jinja2
 import yaml
 
 from tfx_k8s_trainer import __version__
+from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._pod.layout import RunFolder
-from tfx_k8s_trainer._progress import describe_duration
 from tfx_k8s_trainer._record import RunRecord
 from tfx_k8s_trainer._report import curves, figures, tails, timeline
 

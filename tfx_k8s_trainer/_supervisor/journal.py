@@ -15,8 +15,8 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._events import ClusterNote, Event
 from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._pod.layout import Ticket
-from tfx_k8s_trainer._progress import Progress
 from tfx_k8s_trainer._record import AttemptRecord, EventRecord, RankRecord, RunRecord, Span, WorkerRecord, WorkerState
+from tfx_k8s_trainer._supervisor.display import Display
 from tfx_k8s_trainer._supervisor.state import Attempt
 from tfx_k8s_trainer._supervisor.verdict import Verdict
 
@@ -27,8 +27,8 @@ _ANY_USER_MAY_WRITE = 0o777  # the workers' user is not known here
 
 
 class Journal:
-    def __init__(self, plan: Plan, progress: Progress) -> None:
-        self._plan, self._folder, self._progress = plan, plan.folder, progress
+    def __init__(self, plan: Plan, display: Display) -> None:
+        self._plan, self._folder, self._display = plan, plan.folder, display
         self._owner = secrets.token_hex(8).encode()
         self._saved_at = time.monotonic()
         tpu = plan.tpu if plan.args.backend != "local" else None
@@ -106,7 +106,7 @@ class Journal:
             record.metrics.update(snapshot.metrics)
             for text in snapshot.warnings:
                 self.warn(text)
-        self._progress.update(record, attempt)
+        self._display.update(record, attempt)
         if time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self._save()
 

@@ -46,6 +46,6 @@ def _checkpoints_alone() -> str:
     return _temporary_folder(str(getattr(fn_args, "serving_model_dir", "")))
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _temporary_folder(output: str) -> str:
     return tempfile.mkdtemp(prefix="tfx-k8s-trainer-checkpoints-")

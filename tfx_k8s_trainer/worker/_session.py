@@ -88,7 +88,7 @@ _active: Session | None = None
 
 
 def activate(session: Session | None) -> None:
-    global _active
+    global _active  # noqa: PLW0603
     _active = session
 
 

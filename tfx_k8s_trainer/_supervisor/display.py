@@ -8,7 +8,6 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -16,10 +15,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._record import RunRecord
-
-if TYPE_CHECKING:
-    from tfx_k8s_trainer._supervisor.state import Attempt
+from tfx_k8s_trainer._supervisor.state import Attempt
 
 _log = logging.getLogger("tfx_k8s_trainer")
 _STYLES = {"queued": "dim", "starting": "yellow", "training": "green", "lost": "red"}
@@ -28,7 +26,7 @@ _METRICS_SHOWN = 6
 _FIRST_LINE_SECONDS, _RAREST_LINE_SECONDS = 10.0, 300.0
 
 
-class Progress:
+class Display:
     def __init__(self, live: Live | None = None) -> None:
         self._live = live
         self._reasons: set[str] = set()
@@ -112,12 +110,6 @@ def describe_metrics(record: RunRecord) -> str:
     return ", ".join(f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown)
 
 
-def describe_duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
-
-
 class _Printer(logging.Handler):
     live: Live | None = None
 
@@ -149,17 +141,17 @@ def _printer() -> _Printer | None:
 
 
 @contextlib.contextmanager
-def shown() -> Iterator[Progress]:
+def shown() -> Iterator[Display]:
     printer, console = _printer(), Console(stderr=True)
     interactive = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
     if printer is None or printer.live or not interactive:
-        yield Progress()
+        yield Display()
         return
     printer.live = Live(
         console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
     )
     try:
         with printer.live:
-            yield Progress(printer.live)
+            yield Display(printer.live)
     finally:
         printer.live = None
