@@ -27,6 +27,10 @@ def join(path: str, *names: str) -> str:
     return "/".join([path.rstrip("/"), *names])
 
 
+def absolute(path: str) -> str:
+    return path.rstrip("/") if is_uri(path) else os.path.abspath(path)
+
+
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:
     """Opens a binary file with mode "rb" or "wb". Writing makes the missing folders."""
     if is_uri(path):

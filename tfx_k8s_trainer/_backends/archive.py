@@ -11,7 +11,16 @@ import zipfile
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_MAIN = 'from tfx_k8s_trainer._pod.main import main\n\nif __name__ == "__main__":\n    main()\n'
+_MAIN = """\
+import sys
+
+if sys.version_info < (3, 9):
+    sys.exit("Workers need Python 3.9 or newer, and this image has %d.%d. Use another image." % sys.version_info[:2])
+if __name__ == "__main__":
+    from tfx_k8s_trainer._pod.main import main
+
+    main()
+"""
 _LOADED_BY_EVERY_WORKER = ("__init__.py", "_errors.py", "_storage.py", "_pod", "_frameworks", "worker")
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import signal
@@ -43,11 +44,11 @@ def explain_exit(worker: int, code: int, message: str) -> Failure | None:
     """`message` is the agent's termination message or, if it left none, the end of its output."""
     if code == 0:
         return None
-    try:
+    with contextlib.suppress(ValueError, TypeError):
         return Failure(*json.loads(message))
-    except (ValueError, TypeError):
-        lines = [line for line in message.splitlines() if line.startswith(("[rank", "Traceback", " ")) or ": " in line]
-    tail = "\n".join(line for line in lines[-30:] if '"sequence":' not in line)
+    # The first line may be the end of a snapshot, without its prefix.
+    lines = [line for line in message.splitlines() if not line.endswith("]}") and wire.STATE_PREFIX not in line]
+    tail = "\n".join(lines[-30:])
     detail = f"Its last output:\n{tail}" if tail else ""
     number = -code if code < 0 else code - 128
     if number == signal.SIGTERM:

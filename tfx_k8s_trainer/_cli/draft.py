@@ -41,8 +41,8 @@ def root_of(drafted: Plan) -> str | None:
     return None if root == _UNKNOWN_ROOT else root
 
 
-def absolute(path: str) -> str:
-    return path.rstrip("/") if _storage.is_uri(path) else os.path.abspath(os.path.expanduser(path))
+def absolute(typed_path: str) -> str:
+    return _storage.absolute(os.path.expanduser(typed_path))
 
 
 def parse_settings(settings: Iterable[str]) -> TrainingArgs:

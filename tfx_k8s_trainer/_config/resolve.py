@@ -28,8 +28,8 @@ def resolve(*layers: TrainingArgs) -> TrainingArgs:
     if args.processes_per_worker is None:
         one_per_gpu = _frameworks.load(args.framework).rank_per_gpu
         given["processes_per_worker"] = max(1, args.num_gpus_per_worker) if one_per_gpu else 1
-    if args.checkpoint_dir and not _storage.is_uri(str(args.checkpoint_dir)):
-        given["checkpoint_dir"] = os.path.abspath(os.path.expanduser(args.checkpoint_dir))
+    if args.checkpoint_dir:
+        given["checkpoint_dir"] = _storage.absolute(os.path.expanduser(args.checkpoint_dir))
     args = parse(given)
     _check_fit(args)
     return args

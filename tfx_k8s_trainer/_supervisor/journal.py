@@ -23,13 +23,13 @@ from tfx_k8s_trainer._supervisor.verdict import Verdict
 _log = logging.getLogger(__name__)
 _SAVE_SECONDS = 60.0
 _MAX_EVENTS = 500
-_ANY_USER_MAY_WRITE = 0o777  # the workers' user is not known here
 
 
 class Journal:
     def __init__(self, plan: Plan, display: Display) -> None:
         self._plan, self._folder, self._display = plan, plan.folder, display
         self._owner = secrets.token_hex(8).encode()
+        self._workers_mode = 0o755 if plan.args.backend == "local" else 0o777  # a pod may run as any user
         self._saved_at = time.monotonic()
         tpu = plan.tpu if plan.args.backend != "local" else None
         self.record = RunRecord(
@@ -69,10 +69,10 @@ class Journal:
             _storage.remove(self._plan.run_dir)
             self.take_ownership()
         _storage.write(self._folder.code, code)
-        _storage.make_folder(self._folder.model_run, _ANY_USER_MAY_WRITE)
+        _storage.make_folder(self._folder.model_run, self._workers_mode)
         if os.path.isdir(os.path.dirname(self._plan.checkpoint_dir)):  # otherwise it may exist only in the pods
             with contextlib.suppress(OSError):
-                _storage.make_folder(self._plan.checkpoint_dir, _ANY_USER_MAY_WRITE)
+                _storage.make_folder(self._plan.checkpoint_dir, self._workers_mode)
 
     @property
     def next_attempt(self) -> int:
@@ -84,7 +84,7 @@ class Journal:
             self.record.attempts.append(AttemptRecord(number=ticket.attempt, started=time.time(), workers=workers))
         self._save()
         for folder in (self._folder.attempt(ticket.attempt), self._folder.logs(ticket.attempt)):
-            _storage.make_folder(folder, _ANY_USER_MAY_WRITE)
+            _storage.make_folder(folder, self._workers_mode)
         self._folder.write_ticket(ticket)
 
     def note(self, event: Event) -> None:

@@ -21,26 +21,24 @@ _SET_BY_THE_RANK = ("serving_model_dir", "eval_model_dir", "model_run_dir", "cus
 _PATHS = ("schema_path", "schema_file", "transform_graph_path", "transform_output", "base_model")
 
 
-def absolute(path: str) -> str:
-    return path.rstrip("/") if _storage.is_uri(path) else os.path.abspath(path)
-
-
 def step_folder(model_uri: str) -> str:
     """Beside the outputs, not in them: TFX deletes those when an executor raises."""
-    parent, name = posixpath.split(absolute(model_uri))
+    parent, name = posixpath.split(_storage.absolute(model_uri))
     is_numbered = name.isdigit() and posixpath.basename(parent) == "model"  # <root>/<node>/model/<execution>
     return posixpath.dirname(parent) if is_numbered else parent
 
 
 def make_task(code: Code, fn_args: Any, custom_config: Any, examples: list[Any]) -> Task:
     fields = {name: value for name, value in vars(fn_args).items() if name not in _SET_BY_THE_RANK}
-    fields.update({name: absolute(fields[name]) for name in _PATHS if fields.get(name)})
-    fields.update({name: [absolute(pattern) for pattern in fields[name]] for name in ("train_files", "eval_files")})
+    fields.update({name: _storage.absolute(fields[name]) for name in _PATHS if fields.get(name)})
+    fields.update(
+        {name: [_storage.absolute(pattern) for pattern in fields[name]] for name in ("train_files", "eval_files")}
+    )
     return Task(code.module, code.function, fields, custom_config or "null", [each.to_json_dict() for each in examples])
 
 
 def make_plan(args: TrainingArgs, task: Task, model_uri: str, context: Any) -> Plan:
-    model_uri, folder = absolute(model_uri), step_folder(model_uri)
+    model_uri, folder = _storage.absolute(model_uri), step_folder(model_uri)
     pipeline = getattr(getattr(context, "pipeline_info", None), "id", "")
     node = getattr(getattr(getattr(context, "pipeline_node", None), "node_info", None), "id", "")
     # Two claims can be mounted at the same path, so a path alone does not say which output this is.
