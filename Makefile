@@ -30,7 +30,7 @@ demo-cluster: ## Run it on two pods of a throw-away Kubernetes cluster (Linux, r
 
 # Cluster tests mostly wait, so several run at a time on one cluster. Those that break it follow, one by one.
 test: install ## Run the tests; ARGS go to pytest
-	$(VENV)/pytest -m "not disruptive" --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(VENV)/pytest -m "not disruptive" --numprocesses $(JOBS) --dist loadfile $(ARGS) || test $$? = $(NO_TESTS_SELECTED)
 	$(VENV)/pytest -m disruptive $(ARGS) || test $$? = $(NO_TESTS_SELECTED)
 
 lint: install ## Check style and types

@@ -1,17 +1,14 @@
 """Rows a second of `worker.batches` against tf.data, and its memory at ten times the data.
 
 Both read the same files into the same dense arrays, on one core, shuffling as much data at a time.
-Run it with `python -m benchmarks.reading`.
 """
 
 from __future__ import annotations
 
-import argparse
 import csv
 import functools
 import importlib.resources
 import itertools
-import json
 import multiprocessing
 import os
 import random
@@ -77,7 +74,7 @@ def measure(rounds: int = 3, files: int = 20) -> dict[str, Any]:
         speed = _in_new_process(_speeds, Path(folder), rounds, files)
         taxi = Path(folder, "taxi, plain")
         small, large = (_in_new_process(_peak_memory, _linked(taxi, count)) for count in (files, 10 * files))
-    return {"speed": speed, "memory": {"mib": small, "mib_at_ten_times": large, "ratio": large / small}}
+    return {"speed": speed, "memory": {"mib": small, "mib_at_ten_times": large}}
 
 
 def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -160,23 +157,3 @@ def _peak_memory(files: list[str]) -> float:
 
     process = psutil.Process()
     return float(max(process.memory_info().rss for _ in _batches(files))) / 2**20
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.reading", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    options = parser.parse_args()
-    figures = measure(options.rounds)
-    if options.json:
-        print(json.dumps(figures, indent=2))
-        return
-    print(f"{'Rows a second':<16}{'batches':>10}{'tf.data':>10}{'ratio':>7}")
-    for name, row in figures["speed"].items():
-        print(f"{name:<16}{row['rows_a_second']:>10,.0f}{row['tf_data_rows_a_second']:>10,.0f}{row['ratio']:>7.2f}")
-    memory = figures["memory"]
-    print(f"Peak memory: {memory['mib']:.0f} MiB, and {memory['mib_at_ten_times']:.0f} MiB at ten times the data")
-
-
-if __name__ == "__main__":
-    main()

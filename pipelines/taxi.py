@@ -46,7 +46,6 @@ def create_pipeline(
     example: str = "keras_fit",
     data: str | None = None,
     steps: int = DEFAULT_STEPS,
-    name: str = "taxi",
     metadata_connection_config: Any = None,
     beam_pipeline_args: Sequence[str] = BEAM_ARGS,
 ) -> Any:
@@ -94,7 +93,7 @@ def create_pipeline(
         push_destination=tfx.proto.PushDestination(filesystem=serving),
     )
     return tfx.dsl.Pipeline(
-        pipeline_name=name,
+        pipeline_name="taxi",
         pipeline_root=os.path.join(root, "pipeline"),
         components=[*components, pusher],
         enable_cache=True,

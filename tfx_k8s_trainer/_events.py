@@ -33,7 +33,7 @@ class Refused:
     """The cluster will not make some of the workers."""
 
     message: str
-    for_now: bool  # a quota is used up
+    for_now: bool  # it may pass: a full quota, or a webhook that is down
 
 
 @dataclasses.dataclass(frozen=True)

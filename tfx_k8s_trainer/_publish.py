@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 
 from tfx_k8s_trainer import _report, _storage
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._plan import Plan, is_within
 from tfx_k8s_trainer._pod import logfile
-from tfx_k8s_trainer._pod.layout import SERVING_FOLDER, Ticket
+from tfx_k8s_trainer._pod.layout import SERVING_FOLDER, RunFolder, Ticket
 from tfx_k8s_trainer._record import RunRecord
 
 _log = logging.getLogger(__name__)
@@ -16,20 +17,20 @@ _log = logging.getLogger(__name__)
 
 def model(plan: Plan, ticket: Ticket, target: str) -> None:
     staged = plan.folder.model(ticket)
-    saved = (name for name in _storage.list_files(staged) if is_within(name, SERVING_FOLDER))
-    if not any(_storage.size(_storage.join(staged, name)) for name in saved):
-        raise TrainingError(
-            "run_fn returned without saving a model. Save it to fn_args.serving_model_dir, on rank 0 at least.\n"
-            f"Logs and report: {plan.run_dir}/"
-        )
+    files = _storage.list_files(staged)
+    where = f"Logs and report: {plan.run_dir}/"
+    if any(".orbax-checkpoint-tmp" in name for name in files):
+        raise TrainingError(f"run_fn returned while orbax was still saving. Call wait_until_finished() first.\n{where}")
+    if not any(_storage.size(_storage.join(staged, name)) for name in files if is_within(name, SERVING_FOLDER)):
+        cure = "Save it to fn_args.serving_model_dir, on rank 0 at least."
+        raise TrainingError(f"run_fn returned without saving a model. {cure}\n{where}")
     try:
         _storage.remove(target)  # a retried step may find half of an earlier copy
         _storage.move_contents(staged, target)
-    except BaseException as error:
-        _storage.remove(target)
-        if isinstance(error, OSError):
-            raise TrainingError(f"The model was trained, but cannot be moved from {staged}: {error}") from error
-        raise
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            _storage.remove(target)
+        raise TrainingError(f"The model was trained, but cannot be moved from {staged}: {error}") from error
 
 
 def report(plan: Plan, record: RunRecord) -> None:
@@ -51,11 +52,11 @@ def evidence(plan: Plan, record: RunRecord, target: str) -> None:
 
     try:
         _storage.move_contents(folder.model_run, target)
-        _storage.write(_storage.join(target, "run.json"), record.encode())
+        _storage.write(RunFolder(target).record, record.encode())
         folders = [folder.logs(attempt.number) for attempt in record.attempts]
         logs = [log for each in folders for log in _storage.glob(_storage.join(each, "*.log"))]
         _storage.for_each(copy_log, logs)
         if _storage.exists(folder.report):
-            _storage.copy(folder.report, _storage.join(target, "report.html"))
+            _storage.copy(folder.report, RunFolder(target).report)
     except OSError as error:
         _log.warning("ModelRun is incomplete (%s). The rest is in %s.", error, plan.run_dir)

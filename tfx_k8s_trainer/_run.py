@@ -10,11 +10,13 @@ from tfx_k8s_trainer._backends import Backend
 from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._pod.layout import Ticket
 from tfx_k8s_trainer._record import RunRecord
 from tfx_k8s_trainer._supervisor import display
 from tfx_k8s_trainer._supervisor.interruption import Interrupted, interruptible
 from tfx_k8s_trainer._supervisor.journal import Journal
 from tfx_k8s_trainer._supervisor.loop import StoppedError, Supervisor
+from tfx_k8s_trainer._supervisor.verdict import REPLACED
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ def train(plan: Plan, code: bytes, model_dir: str, model_run_dir: str) -> RunRec
         journal = Journal(plan, shown)
         try:
             with interruptible():
-                _train(plan, code, journal, model_dir)
+                ticket = _train(plan, code, journal)
+            _publish.model(plan, ticket, model_dir)
         except BaseException as error:
             stopped = isinstance(error, Interrupted | StoppedError)
             text = str(error)
@@ -45,7 +48,7 @@ def train(plan: Plan, code: bytes, model_dir: str, model_run_dir: str) -> RunRec
         return journal.record
 
 
-def _train(plan: Plan, code: bytes, journal: Journal, model_dir: str) -> None:
+def _train(plan: Plan, code: bytes, journal: Journal) -> Ticket:
     backend = _backend(plan)
     try:
         journal.record.namespace, journal.record.image = backend.prepare(journal.warn)
@@ -61,8 +64,8 @@ def _train(plan: Plan, code: bytes, journal: Journal, model_dir: str) -> None:
     finally:
         backend.close()
     if not journal.is_ours():
-        raise StoppedError("Training was stopped: a newer run has replaced it.")
-    _publish.model(plan, ticket, model_dir)
+        raise StoppedError(REPLACED.reason)
+    return ticket
 
 
 def _backend(plan: Plan) -> Backend:

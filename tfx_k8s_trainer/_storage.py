@@ -58,7 +58,7 @@ def write(path: str, content: bytes) -> None:
     draft = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
     with open_file(draft, "wb") as file:
         file.write(content)
-    os.chmod(draft, 0o644)  # the executor and the workers may be different users
+    _set_mode(draft, 0o644)  # the executor and the workers may be different users
     os.replace(draft, path)
 
 
@@ -108,7 +108,11 @@ def make_folder(path: str, mode: int = 0o755) -> None:
         return
     make_folder(os.path.dirname(os.path.abspath(path)))
     os.makedirs(path, exist_ok=True)
-    with contextlib.suppress(OSError):  # mounted buckets have no modes
+    _set_mode(path, mode)
+
+
+def _set_mode(path: str, mode: int) -> None:
+    with contextlib.suppress(OSError):  # mounted buckets and SMB shares have no modes
         os.chmod(path, mode)
 
 
@@ -122,14 +126,20 @@ def copy(source: str, target: str) -> None:
 
 
 def move_contents(source: str, target: str) -> None:
-    """Moves what is in one folder into another: by renaming where that works, else by copying."""
-    if not is_uri(source) and not is_uri(target) and os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
-        for name in os.listdir(source):
-            with contextlib.suppress(OSError):
-                os.rename(join(source, name), join(target, name))
-    for_each(lambda name: copy(join(source, name), join(target, name)), list_files(source))
-    remove(source)
+    """Moves what is in one folder into another. The source stays whole until the target is."""
+    both_local = not is_uri(source) and not is_uri(target)
+
+    def place(name: str) -> None:
+        if both_local:
+            with contextlib.suppress(OSError):  # another file system, another owner, or no hard links
+                return os.link(os.path.realpath(join(source, name)), join(target, name))
+        return copy(join(source, name), join(target, name))
+
+    for folder, _, _ in os.walk(source, followlinks=True) if both_local else ():
+        os.makedirs(join(target, os.path.relpath(folder, source)), exist_ok=True)
+    for_each(place, list_files(source))
+    with contextlib.suppress(OSError):
+        remove(source)
 
 
 def remove(folder: str) -> None:
@@ -183,13 +193,21 @@ def _store(scheme: str) -> Any:
     with contextlib.suppress(ImportError, ValueError):
         import fsspec
 
-        return fsspec.filesystem(scheme)
+        return fsspec.filesystem(scheme, skip_instance_cache=True)
     try:
         import tensorflow as tf
     except ImportError:
         package = _FSSPEC_PACKAGES.get(scheme, f"fsspec and its driver for {scheme}://")
         raise ConfigError(f"{scheme}:// paths need fsspec or TensorFlow. Install {package} in the image.") from None
     return _TensorFlowStore(tf.io.gfile)
+
+
+def reconnect() -> None:
+    """A store keeps the credentials that it first found, or did not find, and cannot be used after a fork."""
+    _store.cache_clear()
+
+
+os.register_at_fork(after_in_child=reconnect)
 
 
 class _TensorFlowStore:

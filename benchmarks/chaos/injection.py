@@ -1,7 +1,6 @@
 """Does the harm that comes from outside a rank, to one run on the chaos run's own cluster."""
 
 import contextlib
-import json
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from benchmarks.chaos.judge import Blow
 from benchmarks.chaos.schedule import Fault
 from dev.cluster.client import KubectlError, Manifest, Namespace
 from dev.cluster.local import LocalCluster
+from tests.support import pods
 from tfx_k8s_trainer._backends.kubernetes import labels, manifests
 from tfx_k8s_trainer._pod import briefing
 
@@ -41,9 +41,7 @@ class Injector:
         name, began, node = pod["metadata"]["name"], time.time(), ""
         try:
             if kind == "evict":
-                eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-                path = f"/api/v1/namespaces/{self._namespace.name}/pods/{name}/eviction"
-                self._namespace.kubectl("create", f"--raw={path}", "--filename=-", input=json.dumps(eviction))
+                pods.evict(self._namespace, pod)
             elif kind in ("delete-pod", "delete-pod-at-once"):
                 haste = ["--grace-period=0", "--force"] if kind == "delete-pod-at-once" else []
                 self._namespace.kubectl("delete", f"pod/{name}", "--wait=false", *haste)

@@ -18,7 +18,7 @@ def proxy(namespace, tmp_path, monkeypatch):
 
 
 def start(namespace, **args):
-    return Training(namespace.root, {**namespace.args, "num_workers": 2, **args}).start()
+    return Training.on(namespace, **args).start()
 
 
 def test_lost_replies_throttling_server_errors_and_an_expired_token_cost_nothing(namespace, proxy):

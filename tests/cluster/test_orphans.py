@@ -10,13 +10,9 @@ from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
 
 
-def training_in(namespace, **args):
-    return Training(namespace.root, {**namespace.args, "num_workers": 2, **args})
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_an_interrupt_removes_everything_and_is_a_failed_execution(namespace, number):
-    training = training_in(namespace)
+    training = Training.on(namespace)
     executor = training.spawn()
     training.started(0), training.started(1)
     os.kill(executor.pid, number)
@@ -28,7 +24,7 @@ def test_an_interrupt_removes_everything_and_is_a_failed_execution(namespace, nu
 
 
 def test_the_lease_is_renewed_while_the_executor_lives_and_ends_the_job_after_sigkill(namespace):
-    training = training_in(namespace, orphan_timeout="8s")
+    training = Training.on(namespace, orphan_timeout="8s")
     executor = training.spawn()
     training.started(0), training.started(1)
 
@@ -43,7 +39,7 @@ def test_the_lease_is_renewed_while_the_executor_lives_and_ends_the_job_after_si
 
 
 def test_a_step_that_is_run_again_replaces_its_live_job_and_resumes(namespace):
-    training = training_in(namespace)
+    training = Training.on(namespace)
     executor = training.spawn()
     training.started(0), training.started(1)
     old = pods.name_of(namespace.get("jobs")[0])
@@ -66,7 +62,7 @@ def test_a_step_that_is_run_again_replaces_its_live_job_and_resumes(namespace):
 
 
 def test_deleting_the_job_stops_the_run_for_good(namespace):
-    training = training_in(namespace).start()
+    training = Training.on(namespace).start()
     training.started(0), training.started(1)
     namespace.kubectl("delete", "jobs", "--all", "--wait=false")
     assert "stopped: its Job was deleted" in training.error()
@@ -75,7 +71,7 @@ def test_deleting_the_job_stops_the_run_for_good(namespace):
 
 
 def test_timeout_ends_a_run_whatever_its_budgets(namespace):
-    training = training_in(namespace, timeout="5s", max_restarts=5).start()
+    training = Training.on(namespace, timeout="5s", max_restarts=5).start()
     assert "did not finish within timeout" in training.error()
     assert training.outcomes() == ["failed"]
     namespace.assert_empty()

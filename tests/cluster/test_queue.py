@@ -23,6 +23,7 @@ def test_held_admitted_suspended_and_admitted_again_gives_one_model(namespace, c
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team"
     assert (job["spec"]["suspend"], job["spec"]["parallelism"]) == (True, 2)
     wait_for(lambda: "until the queue team admits it" in caplog.text, "the wait to be explained")
+    assert "has no LocalQueue team" in caplog.text
     assert namespace.get("pods") == []
     suspend(namespace, job, False)
     training.started(0), training.started(1)

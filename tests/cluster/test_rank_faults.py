@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for
 
 
 def start(namespace, source=None, **args):
-    return Training(namespace.root, {**namespace.args, "num_workers": 2, **args}, source).start()
+    return Training.on(namespace, source, **args).start()
 
 
 def test_the_rank_that_raised_is_named_and_not_its_peers_in_the_collective(namespace):

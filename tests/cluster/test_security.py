@@ -17,10 +17,6 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 RULES = yaml.safe_load((DEPLOY / "role.yaml").read_text())["rules"]
 
 
-def training_in(namespace, **args):
-    return Training(namespace.root, {**namespace.args, "num_workers": 2, **args})
-
-
 def security_of(namespace):
     return pods.worker_pod(namespace, 1)["spec"]["containers"][0]["securityContext"]
 
@@ -43,7 +39,7 @@ def test_a_restricted_namespace_and_the_shipped_role_are_enough(namespace, monke
 
 
 def test_each_missing_permission_is_reported_before_anything_is_made(namespace, monkeypatch):
-    training = training_in(namespace)
+    training = Training.on(namespace)
     monkeypatch.setenv("KUBECONFIG", str(namespace.service_account("pipeline", RULES)))
     role = namespace.get("role/pipeline")[0]
     role["metadata"] = {"name": "pipeline"}
@@ -61,7 +57,7 @@ def test_each_missing_permission_is_reported_before_anything_is_made(namespace, 
 
 
 def test_workers_are_privileged_unless_admission_forbids_it(namespace):
-    training = training_in(namespace, volumes=namespace.claim("ml")).start()
+    training = Training.on(namespace, volumes=namespace.claim("ml")).start()
     assert security_of(namespace) == {"privileged": True}
     training.finish().result()
     namespace.assert_empty()
@@ -80,7 +76,7 @@ def test_an_executor_that_is_not_root_gets_the_files_of_root_workers(namespace, 
     if os.geteuid():
         pytest.skip("changing user needs root")
     user = 4321
-    training = training_in(namespace).finish()
+    training = Training.on(namespace).finish()
     training.order(
         0,
         """
@@ -106,7 +102,7 @@ def test_secrets_reach_the_worker_and_nothing_else(namespace, tmp_path, monkeypa
     (tmp_path / "site.yaml").write_text(f"env:\n  WANDB_API_KEY: {secrets['WANDB_API_KEY']}\n")
     monkeypatch.setenv("TFX_K8S_TRAINER_CONFIG", str(tmp_path / "site.yaml"))
     reference = {"valueFrom": {"secretKeyRef": {"name": "keys", "key": "key"}}}
-    training = training_in(namespace, env={"FROM_SECRET": reference}).start()
+    training = Training.on(namespace, env={"FROM_SECRET": reference}).start()
     assert secrets.items() <= training.started(1)["env"].items()
     training.order(
         1, "print(dict(os.environ)); raise ValueError(os.environ['FROM_SECRET'] + os.environ['WANDB_API_KEY'])"

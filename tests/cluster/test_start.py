@@ -14,7 +14,7 @@ MISSING_SECRET = {"TOKEN": {"secretKeyRef": {"name": "absent", "key": "token"}}}
 
 
 def start(namespace, **args):
-    return Training(namespace.root, {**namespace.args, "num_workers": 2, **args}).start()
+    return Training.on(namespace, **args).start()
 
 
 def assert_nothing_was_made(namespace):

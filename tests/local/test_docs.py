@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import yaml
 from pyarrow import parquet
 from tfx import v1 as tfx
 
@@ -74,7 +75,7 @@ def test_python_is_an_excerpt_of_a_tested_example_or_runs(code, tmp_path, monkey
 @pytest.mark.parametrize("code", blocks("yaml"))
 def test_yaml_is_a_valid_site_file(code, tmp_path):
     (tmp_path / "site.yaml").write_text(code)
-    assert resolve(site.read_file(str(tmp_path / "site.yaml"))).given()
+    assert resolve(site.read_file(str(tmp_path / "site.yaml"))).given().items() >= yaml.safe_load(code).items()
 
 
 def test_the_reference_has_every_argument_with_its_default():

@@ -147,6 +147,17 @@ def test_a_module_that_cannot_be_loaded_says_why(tmp_path, source, expected):
     assert expected in local(tmp_path, source).start().error().splitlines()[0]
 
 
+def test_a_model_that_orbax_is_still_saving_is_not_published(tmp_path):
+    source = """
+        import os
+
+        def run_fn(fn_args):
+            os.makedirs(fn_args.serving_model_dir + "/params.orbax-checkpoint-tmp")
+            open(fn_args.serving_model_dir + "/params.orbax-checkpoint-tmp/_METADATA", "w").write("{}")
+    """
+    assert "wait_until_finished" in local(tmp_path, source).start().error()
+
+
 def test_no_cluster_is_an_error_that_mentions_the_local_backend(tmp_path, monkeypatch):
     assert '"backend": "local"' in Training(tmp_path, {}).start().error(ConfigError)
     with socket.socket() as closed:
@@ -164,12 +175,13 @@ def test_no_cluster_is_an_error_that_mentions_the_local_backend(tmp_path, monkey
     assert '"backend": "local"' in error
 
 
-def test_a_script_written_for_jaxjob_works_unchanged(tmp_path):
+def test_a_script_written_for_jaxjob_works_unchanged(tmp_path, caplog):
     source = """
         import json, os, sys
         import jax
         from jax.experimental import multihost_utils
 
+        os.environ["JAX_ENABLE_X64"] = "1"
         UP_AT_IMPORT = jax.distributed.is_initialized()
 
         def run_fn(fn_args):
@@ -182,6 +194,7 @@ def test_a_script_written_for_jaxjob_works_unchanged(tmp_path):
     """
     proxy = {"http_proxy": "http://127.0.0.1:9", "https_proxy": "http://127.0.0.1:9"}
     assert saved_by_rank(local(tmp_path, source, framework="jax", env=proxy).run()) == [[True, [0, 1], []]] * 2
+    assert "sets JAX_ENABLE_X64 too late" in caplog.text
 
 
 def test_a_plain_torchrun_script_works_with_one_worker_and_spawned_loaders(tmp_path, caplog):

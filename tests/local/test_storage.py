@@ -11,12 +11,12 @@ from tfx_k8s_trainer import ConfigError, _storage
 
 @pytest.fixture(params=["path", "fsspec", "tensorflow"])
 def root(request, tmp_path, monkeypatch):
-    _storage._store.cache_clear()
+    _storage.reconnect()
     if request.param == "tensorflow":
         monkeypatch.setitem(sys.modules, "fsspec", None)
     roots = {"path": f"{tmp_path}/[x]", "fsspec": f"memory:///{uuid.uuid4()}", "tensorflow": f"file://{tmp_path}"}
     yield roots[request.param]
-    _storage._store.cache_clear()
+    _storage.reconnect()
 
 
 def test_files_are_written_found_moved_and_removed(root):
@@ -37,8 +37,23 @@ def test_files_are_written_found_moved_and_removed(root):
         _storage.read(f"{root}/to/a")
 
 
+def test_a_move_that_fails_leaves_the_source_whole(root, monkeypatch):
+    def refuse_b(source, target, copy=_storage.copy):
+        if source.endswith("/b"):
+            raise OSError("no space left")
+        copy(source, target)
+
+    for name in "abc":
+        _storage.write(f"{root}/from/{name}", b"x")
+    monkeypatch.setattr("os.link", refuse_b)
+    monkeypatch.setattr(_storage, "copy", refuse_b)
+    with pytest.raises(OSError, match="no space"):
+        _storage.move_contents(f"{root}/from", f"{root}/to")
+    assert _storage.list_files(f"{root}/from") == ["a", "b", "c"]
+
+
 def test_an_image_with_neither_library_is_told_what_to_install(monkeypatch):
-    _storage._store.cache_clear()
+    _storage.reconnect()
     for library in ("fsspec", "tensorflow"):
         monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ConfigError, match="Install gcsfs in the image"):

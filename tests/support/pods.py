@@ -1,4 +1,4 @@
-"""Looking at a run's pods and logs from a test."""
+"""Finding a run's pods, and making trouble for them."""
 
 import json
 

@@ -15,11 +15,11 @@ def database(root):
     return tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.db"))
 
 
-def run(root, components, name="taxi"):
+def run(root, components):
     from tfx import v1 as tfx
 
     pipeline = tfx.dsl.Pipeline(
-        pipeline_name=name,
+        pipeline_name="taxi",
         pipeline_root=str(root / "pipeline"),
         components=components,
         enable_cache=True,

@@ -26,7 +26,7 @@ _SCRIPTED = str(Path(__file__).parents[1] / "modules" / "scripted")
 class Training:
     """By default it trains tests/modules/scripted, which goes on until `finish`. `source` is another module's text."""
 
-    def __init__(self, root, args, source=None, custom_config=None):
+    def __init__(self, root, args, source=None):
         self.root = Path(root) / f"pipeline-{uuid.uuid4().hex[:6]}"
         self.control = self.root / "control"
         self.control.mkdir(parents=True)
@@ -34,13 +34,17 @@ class Training:
         for split in ("train", "eval"):
             (self.root / "examples" / f"Split-{split}").mkdir(parents=True)
         self.args = args
-        self._custom_config = {"control": str(self.control), **(custom_config or {})}
         self._code = {"run_fn": "scripted_training.run_fn"}
         if source:
             (self.root / "code").mkdir()
             (self.root / "code" / "module.py").write_text(textwrap.dedent(source))
             self._code = {"module_file": str(self.root / "code" / "module.py")}
         self._outcome = None
+
+    @classmethod
+    def on(cls, namespace, source=None, **args):
+        """Two workers in a test namespace."""
+        return cls(namespace.root, {**namespace.args, "num_workers": 2, **args}, source)
 
     def __getstate__(self):
         return {**vars(self), "_outcome": None}
@@ -59,7 +63,7 @@ class Training:
             examples=examples.outputs["result"],
             train_args=tfx.proto.TrainArgs(num_steps=1000),
             training_args=self.args,
-            custom_config=self._custom_config,
+            custom_config={"control": str(self.control)},
             **self._code,
         )
         pipeline = tfx.dsl.Pipeline(

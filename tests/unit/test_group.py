@@ -108,10 +108,12 @@ def test_a_stall_that_is_a_dead_node_counts_as_a_loss():
     assert (outcome(group, now=23), group.snapshot().failures[0].kind) == ("failed", "lost")
 
 
-def test_a_worker_joins_once_and_only_before_training():
+def test_a_worker_joins_once_and_only_while_the_group_gathers():
     group = Group(plans.briefing(num_workers=2), attempt=1)
     group.join(0)
     assert [group.admits(worker) for worker in (0, 1, 2, "1")] == [False, True, False, False]
+    group.fence(now=0)
+    assert not group.admits(1)
 
 
 @given(st.integers(1, 5000))

@@ -20,7 +20,11 @@ def layers():
 
 def parts_imported_by(path):
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tfx_k8s_trainer"):
+        if isinstance(node, ast.Import):
+            assert not [alias for alias in node.names if alias.name.startswith("tfx_k8s_trainer")], path
+        elif isinstance(node, ast.ImportFrom) and node.level:
+            raise AssertionError(f"{path} has a relative import")
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tfx_k8s_trainer"):
             yield from node.module.split(".")[1:2] or [alias.name for alias in node.names]
 
 

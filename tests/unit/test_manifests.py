@@ -87,6 +87,15 @@ def test_the_template_adds_to_ours_and_cannot_break_what_we_rely_on():
     assert result["spec"]["containers"][0]["resources"]["limits"].keys() == {"nvidia.com/gpu", "ephemeral-storage"}
 
 
+def test_a_claim_that_is_mounted_twice_is_one_volume():
+    claims = {"/data": {"claimName": "ml"}, "/datasets": {"claimName": "ml", "readOnly": True}}
+    spec = pod_spec(volumes={path: {"persistentVolumeClaim": claim} for path, claim in claims.items()})
+    (volume,) = [each for each in spec["volumes"] if "persistentVolumeClaim" in each]
+    mounts = [each for each in spec["containers"][0]["volumeMounts"] if each["name"] == volume["name"]]
+    assert volume["persistentVolumeClaim"] == {"claimName": "ml"}
+    assert [(each["mountPath"], each.get("readOnly")) for each in mounts] == [("/data", None), ("/datasets", True)]
+
+
 def test_the_deadline_counts_from_the_jobs_current_start():
     job = {"spec": {}, "status": {"startTime": "1970-01-01T00:01:00Z"}}
     assert lease.deadline(job, now=160, ahead=600) == 700
@@ -95,7 +104,7 @@ def test_the_deadline_counts_from_the_jobs_current_start():
 
 @given(st.floats(0.1, 10**6))
 def test_a_lease_outlasts_any_outage_shorter_than_orphan_timeout(orphan_timeout):
-    terms = manifests.Lease(plans.plan(orphan_timeout=orphan_timeout))
+    terms = manifests.LeaseTerms(plans.plan(orphan_timeout=orphan_timeout))
     assert orphan_timeout < terms.ahead - terms.renew_every < orphan_timeout + 4
 
 

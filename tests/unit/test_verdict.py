@@ -151,6 +151,16 @@ def test_each_budget_counts_only_its_own_kind(history, budget, jitter):
     assert pause is None or 0 <= pause <= 60
 
 
+def test_a_worker_that_cannot_start_is_hopeless_only_until_the_set_up_is_proven():
+    verdict = play([WorkerStatus(0, "exited", failure=Failure("setup", 0, None, "sees no GPU"))])
+    assert [restarts.reconsider(verdict, proven).kind for proven in (False, True)] == ["hopeless", "preempted"]
+
+
+def test_a_new_kind_of_trouble_gets_its_own_grace():
+    troubles = [WorkerStatus(0, "pending", trouble="doubtful", cure=cure) for cure in ("Create it.", "Check image.")]
+    assert play(troubles, gap=100, then_wait=59) is None
+
+
 def test_the_first_restart_is_at_once_and_later_ones_back_off():
     args = plans.plan(max_restarts=99).args
     assert [restarts.pause_before_retry(["crashed"] * n, args, 1) for n in (1, 2, 3, 4, 50)] == [0, 1, 3, 7, 60]

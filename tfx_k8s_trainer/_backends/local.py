@@ -24,7 +24,7 @@ from tfx_k8s_trainer._errors import ConfigError, TrainingError
 from tfx_k8s_trainer._events import WorkerStatus
 from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._pod import briefing, devices
-from tfx_k8s_trainer._pod.layout import Ticket
+from tfx_k8s_trainer._pod.layout import VOID_TICKET
 
 _log = logging.getLogger(__name__)
 MAX_LOCAL_RANKS = 128
@@ -62,7 +62,7 @@ class LocalBackend:
         while not self._try_lock():
             if time.monotonic() > deadline:
                 raise TrainingError(f"An earlier run of {self._plan.name} on this machine does not stop. End it first.")
-            self._plan.folder.write_ticket(Ticket(launch="", attempt=0))
+            self._plan.folder.write_ticket(VOID_TICKET)
             _log.info("Waiting for an earlier run of this step to stop.")
             time.sleep(2)
 

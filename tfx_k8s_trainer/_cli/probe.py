@@ -22,6 +22,7 @@ from tfx_k8s_trainer._backends.kubernetes import labels, lease, pod, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests, owned_by
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
+from tfx_k8s_trainer._backends.kubernetes.preflight import is_mounted
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
 from tfx_k8s_trainer._cli import draft
 from tfx_k8s_trainer._cli.findings import Finding
@@ -31,7 +32,7 @@ from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._events import Event, Refused, Withdrawn, WorkerStatus
-from tfx_k8s_trainer._plan import Plan, is_within
+from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._pod import briefing
 from tfx_k8s_trainer._pod.layout import RunFolder, Ticket
 
@@ -208,5 +209,4 @@ def _part_seen_here(root: str, mounts: list[str]) -> str | None:
     if _storage.is_uri(root):
         return root
     existing = next(str(folder) for folder in (Path(root), *Path(root).parents) if os.path.isdir(folder))
-    is_mounted = any(is_within(form, mount) for form in (existing, os.path.realpath(existing)) for mount in mounts)
-    return existing if is_mounted else None
+    return existing if is_mounted(existing, mounts) else None

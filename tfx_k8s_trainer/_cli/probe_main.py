@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tfx_k8s_trainer._pod.briefing import Briefing
 
-_MODULES = {"pytorch": "torch"}
 _OLDEST_PYTHON = (3, 9)
 _MAX_MESSAGE_BYTES = 1200
 
 
 def _framework(name: str) -> tuple[str, str]:
-    module = _MODULES.get(name, name)
+    from tfx_k8s_trainer import _frameworks
+
+    module = _frameworks.load(name).module
     # In a child, since a library that was built for another processor kills its process.
     command = [sys.executable, "-c", f"import {module}; print({module}.__version__)"]
     child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)

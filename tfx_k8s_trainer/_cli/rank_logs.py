@@ -134,7 +134,7 @@ def _from_pods(api: Api, run: runs.Run, wanted: Wanted) -> Iterator[bytes]:
 
 def _started_pod(found: list[runs.Run], worker: int) -> str | None:
     pods = (pod for run in found for pod in run.pods if status.worker_index(pod) == worker)
-    started: list[Object] = [pod for pod in pods if {"running", "terminated"} & status.container_state(pod).keys()]
+    started: list[Object] = [pod for pod in pods if status.has_started(pod)]
     return max(started, key=lambda pod: pod["metadata"]["creationTimestamp"])["metadata"]["name"] if started else None
 
 

@@ -41,7 +41,7 @@ def garbage_of(run: runs.Run, now: float) -> list[Garbage]:
 
 def _why_dead(job: Object, now: float) -> str:
     # Until its TTL is over, a finished Job's executor may be about to restart it.
-    finished = runs.finished_at(job)
+    finished = status.finished_at(job)
     if finished and now > finished + job["spec"].get("ttlSecondsAfterFinished", 0):
         return "it has finished"
     if runs.is_expired(job, now):
@@ -53,7 +53,7 @@ def _why_stuck(pod: Object, now: float) -> str:
     if status.is_unreachable(pod):
         return "its node is unreachable"
     due = pod["metadata"].get("deletionTimestamp")  # the end of its grace period
-    return "it has outlived its grace period" if due and now > runs.seconds_of(due) else ""
+    return "it has outlived its grace period" if due and now > status.seconds_of(due) else ""
 
 
 def _delete(api: Api, garbage: Garbage) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime as dt
 import math
 import re
 
@@ -37,23 +36,14 @@ class Run:
     def state(self, now: float) -> str:
         if not self.jobs:
             return "terminating"
-        if all(map(finished_at, self.jobs)):
+        if all(map(status.finished_at, self.jobs)):
             return "finished"
         if all(is_expired(job, now) for job in self.jobs):
             return "abandoned"
         if any(job["spec"].get("suspend") for job in self.jobs):
             return "queued"
-        started = sum(bool({"running", "terminated"} & status.container_state(pod).keys()) for pod in self.pods)
+        started = sum(map(status.has_started, self.pods))
         return "running" if started >= self.workers else "starting"
-
-
-def seconds_of(timestamp: str) -> float:
-    return dt.datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
-
-
-def finished_at(job: Object) -> float | None:
-    ends = (status.condition(job, kind) for kind in ("Complete", "Failed"))
-    return next((seconds_of(end["lastTransitionTime"]) for end in ends if end.get("status") == "True"), None)
 
 
 def is_expired(job: Object, now: float) -> bool:
@@ -92,7 +82,7 @@ def show(session: Session) -> None:
     else:
         table = [("NAME", "STATE", "WORKERS", "FRAMEWORK", "AGE")]
         for row in rows:
-            age = describe_duration(max(0, api.now() - seconds_of(row["created"])))
+            age = describe_duration(max(0, api.now() - status.seconds_of(row["created"])))
             table.append((row["name"], row["state"], f"{row['running']}/{row['workers']}", row["framework"], age))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         for cells in table:

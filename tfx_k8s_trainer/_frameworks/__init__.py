@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 class Framework:
     """Importing an adapter does not import its framework: the executor and the agent load adapters too."""
 
+    module: str  # what `doctor` imports to try an image
     rank_per_gpu = False  # then every rank sees all of its worker's GPUs and picks its own
     shares_model_dir = True  # otherwise ranks other than the chief save to a throw-away folder
     dials_every_worker = False  # otherwise only worker 0 is looked up by name
     has_parameter_servers = False
+    read_on_start: tuple[str, ...] = ()  # prefixes of variables that the user's module is too late to set
     hears_sigterm = False  # it acts on SIGTERM in a way that Python cannot see
 
     def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:

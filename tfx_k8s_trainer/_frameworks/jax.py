@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class _Jax(Framework):
+    module = "jax"
+    read_on_start = ("JAX_",)
     hears_sigterm = True  # orbax checkpoints on JAX's own preemption notice
 
     def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:

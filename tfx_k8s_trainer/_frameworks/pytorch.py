@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 class _PyTorch(Framework):
+    module = "torch"
     rank_per_gpu = True
 
     def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:
@@ -42,7 +43,8 @@ class _PyTorch(Framework):
     def count_accelerators(self, kind: str) -> int | None:
         if "torch" not in sys.modules or kind != "gpu":
             return None
-        return int(sys.modules["torch"].cuda.device_count())
+        cuda = sys.modules["torch"].cuda
+        return int(cuda.device_count()) if cuda.is_available() else 0  # the count alone ignores a driver too old
 
     def missed_group(self) -> str | None:
         distributed = sys.modules.get("torch.distributed")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 class _TensorFlow(Framework):
+    module = "tensorflow"
     shares_model_dir = False
     dials_every_worker = True
     has_parameter_servers = True

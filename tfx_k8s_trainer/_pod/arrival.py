@@ -18,6 +18,7 @@ from tfx_k8s_trainer._pod.failure import SetupError
 from tfx_k8s_trainer._pod.layout import RunFolder, Ticket
 
 _NETWORK_FILE_SYSTEM_LAG = 3.0
+_CLOUD_CREDENTIALS_LAG = 30.0  # a new pod may not get its identity at once
 _RETRY_SECONDS = 0.05
 
 
@@ -33,7 +34,9 @@ def storage_error(briefing: Briefing, verb: str, path: str, error: OSError) -> S
 
 def read_ticket(briefing: Briefing) -> Ticket:
     """The ticket was written for this launch, so an old copy of the folder does not pass for the shared one."""
-    deadline = time.monotonic() + _NETWORK_FILE_SYSTEM_LAG
+    deadline = time.monotonic() + (
+        _CLOUD_CREDENTIALS_LAG if _storage.is_uri(briefing.run_dir) else _NETWORK_FILE_SYSTEM_LAG
+    )
     while True:
         try:
             ticket = RunFolder(briefing.run_dir).read_ticket()
@@ -45,7 +48,8 @@ def read_ticket(briefing: Briefing) -> Ticket:
         except OSError as error:
             if time.monotonic() > deadline:
                 raise storage_error(briefing, "see the pipeline root at", briefing.run_dir, error) from None
-            time.sleep(0.25)
+            _storage.reconnect()
+            time.sleep(0.5)
 
 
 def claim_attempt(briefing: Briefing, say: Callable[[str], None]) -> Ticket:

@@ -22,6 +22,9 @@ class Ticket(NamedTuple):
     attempt: int
 
 
+VOID_TICKET = Ticket(launch="", attempt=0)
+
+
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = path

@@ -19,7 +19,9 @@ _BURST = 1000
 _TAIL_BYTES = 4000
 _MAX_HELD_BYTES = 1 << 16
 _SHORTEST_SECRET = 6  # masking "1" or "true" would ruin the log and hide nothing
-_SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY|PRIVATE_KEY|CREDENTIALS)($|_)")
+_SECRET_NAME = re.compile(
+    r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|(ACCESS|ACCOUNT|PRIVATE)_KEY|CREDENTIALS?)($|_)"
+)
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 

@@ -84,7 +84,12 @@ class _Rank:
     def _train(self) -> None:
         briefing, folder = self._briefing, RunFolder(self._briefing.run_dir)
         self._framework.start(briefing, self._rank)
+        before = dict(os.environ)
         run_fn = self._code.load()  # servers too, for the sake of custom operations
+        for name, value in os.environ.items():
+            if name.startswith(self._framework.read_on_start) and before.get(name) != value:
+                text = f"The module sets {name} too late, as {briefing.framework} is already running. Put it in env."
+                self._link.send("warning", text=text)
         self._check_accelerators()
         if briefing.is_server(self._rank):
             self._server = self._framework.serve()
@@ -98,6 +103,7 @@ class _Rank:
             run_fn(arguments)
         finally:
             self._in_run_fn = False
+        self._check_accelerators()  # run_fn itself may have been the first to import the framework
         missed = self._framework.missed_group() if self._rank == 0 and briefing.num_ranks > 1 else None
         if missed:
             text = f"run_fn never used {missed}, so its {briefing.num_ranks} ranks each trained alone."

@@ -19,15 +19,14 @@ from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._events import Event
 from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._pod import snapshot as snapshots
-from tfx_k8s_trainer._pod.layout import Ticket
+from tfx_k8s_trainer._pod.layout import VOID_TICKET, Ticket
 from tfx_k8s_trainer._supervisor import diagnosis, restarts
 from tfx_k8s_trainer._supervisor.journal import Journal
 from tfx_k8s_trainer._supervisor.state import Attempt, observe
-from tfx_k8s_trainer._supervisor.verdict import Allowance, Kind, Verdict, judge
+from tfx_k8s_trainer._supervisor.verdict import REPLACED, WITHDRAWN, Allowance, Kind, Verdict, judge
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
-_CLOSED = Ticket(launch="", attempt=0)
 
 
 class StoppedError(TrainingError):
@@ -35,10 +34,8 @@ class StoppedError(TrainingError):
 
 
 class Supervisor:
-    def __init__(
-        self, plan: Plan, backend: Backend, journal: Journal, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._plan, self._backend, self._journal, self._clock = plan, backend, journal, clock
+    def __init__(self, plan: Plan, backend: Backend, journal: Journal) -> None:
+        self._plan, self._backend, self._journal = plan, backend, journal
         self._launch: Launch | None = None
         self._history: list[Kind] = []
         self._total_spent = self._startup_spent = 0.0
@@ -52,18 +49,20 @@ class Supervisor:
                 self._end_launch(None, restarting=False)
 
     def _run(self) -> Ticket:
-        number, pause = self._journal.next_attempt, 0.0
+        number, pause, has_trained = self._journal.next_attempt, 0.0, False
         while True:
             attempt, verdict = self._attempt(number, pause)
-            ended_at = self._clock()
+            verdict = restarts.reconsider(verdict, has_trained and not attempt.trained)
+            has_trained |= attempt.trained
+            ended_at = time.monotonic()
             self._account(attempt, verdict, ended_at)
             retry = restarts.pause_before_retry(self._history, self._plan.args, random.random())
             if retry is not None and not self._journal.is_ours():
-                retry, verdict = None, Verdict("stopped", reason="Training was stopped: a newer run has replaced it.")
+                retry, verdict = None, REPLACED
             if not (retry is not None and verdict.kind == "preempted" and self._carry_over()):
                 withdrawn = self._end_launch(attempt, restarting=retry is not None)
                 if withdrawn and verdict.kind in ("preempted", "crowded"):
-                    retry, verdict = None, Verdict("stopped", reason="Training was stopped: its Job was deleted.")
+                    retry, verdict = None, WITHDRAWN
             cause = diagnosis.cause(verdict, attempt, self._plan)
             self._journal.end_attempt(verdict, cause)
             if verdict.kind == "succeeded":
@@ -87,7 +86,7 @@ class Supervisor:
         if self._launch is None:
             self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
             self._launch = self._backend.new_launch(secrets.token_hex(2), self._events.put)
-        attempt = Attempt(self._launch.name, number, self._plan.size, self._clock())
+        attempt = Attempt(self._launch.name, number, self._plan.size, time.monotonic())
         self._journal.begin_attempt(Ticket(attempt.launch, number))
         if fresh:
             self._launch.start(pause)
@@ -95,10 +94,10 @@ class Supervisor:
         with _stored_snapshots(self._plan.folder.state(number), self._events.put):
             while True:
                 for event in _take_all(self._events):
-                    attempt = observe(attempt, event, self._clock())
+                    attempt = observe(attempt, event, time.monotonic())
                     self._journal.note(event)
                 self._journal.update(attempt)
-                if verdict := judge(attempt, allowance, self._clock()):
+                if verdict := judge(attempt, allowance, time.monotonic()):
                     return attempt, verdict
 
     def _allowance(self, pause: float, grace: float) -> Allowance:
@@ -127,7 +126,7 @@ class Supervisor:
             finished = set(range(self._plan.size)) - set(snapshot.unfinished)
         elif self._journal.is_ours():
             with contextlib.suppress(OSError):  # tells a hub that still lives, wherever it is, to end its group
-                self._plan.folder.write_ticket(_CLOSED)
+                self._plan.folder.write_ticket(VOID_TICKET)
         withdrawn = self._launch.stop(finished, restarting)
         self._launch = None
         return withdrawn

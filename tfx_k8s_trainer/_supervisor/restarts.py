@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 
 from tfx_k8s_trainer._config.args import TrainingArgs
-from tfx_k8s_trainer._supervisor.verdict import Kind
+from tfx_k8s_trainer._supervisor.verdict import Kind, Verdict
 
 _LONGEST_PAUSE = {"crashed": 60.0, "preempted": 30.0, "crowded": 20.0}
 _BUDGETS = {"crashed": "max_restarts", "preempted": "max_preemptions"}
+
+
+def reconsider(verdict: Verdict, has_trained: bool) -> Verdict:
+    """Once an earlier attempt has trained, the set-up is proven, and a worker that cannot start has a bad node."""
+    if has_trained and verdict.kind == "hopeless" and verdict.failure:
+        return dataclasses.replace(verdict, kind="preempted")
+    return verdict
 
 
 def pause_before_retry(history: list[Kind], args: TrainingArgs, jitter: float) -> float | None:

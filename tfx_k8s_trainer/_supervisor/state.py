@@ -14,7 +14,7 @@ from tfx_k8s_trainer._pod.snapshot import Snapshot
 class Worker:
     status: WorkerStatus
     since: float  # in this phase
-    troubled_since: float = math.inf
+    troubled_since: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by cure: one for each kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _with_worker(attempt: Attempt, status: WorkerStatus, now: float) -> Attempt:
     worker = Worker(
         status,
         since=known.since if status.phase == known.status.phase else now,
-        troubled_since=min(known.troubled_since, now if status.trouble else math.inf),
+        troubled_since={**({status.cure: now} if status.trouble else {}), **known.troubled_since},
     )
     # While new workers still appear, an earlier refusal has not stopped the group.
     refused_at = now if attempt.refusal and status.index not in attempt.workers else attempt.refused_at

@@ -29,6 +29,10 @@ class Verdict:
     reason: str = ""  # a sentence, when no single worker is to blame
 
 
+WITHDRAWN = Verdict("stopped", reason="Training was stopped: its Job was deleted.")
+REPLACED = Verdict("stopped", reason="Training was stopped: a newer run has taken over its run folder.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Allowance:
     """Seconds that this attempt may spend outside the queue."""
@@ -45,7 +49,7 @@ def judge(attempt: Attempt, allowance: Allowance, now: float) -> Verdict | None:
     if ended and ended.outcome == "succeeded":
         return Verdict("succeeded")
     if attempt.withdrawn:
-        return Verdict("stopped", reason="Training was stopped: its Job was deleted.")
+        return WITHDRAWN
     if ended:
         return _judge_ending(attempt, ended, now)
     return (
@@ -57,7 +61,7 @@ def judge(attempt: Attempt, allowance: Allowance, now: float) -> Verdict | None:
 
 def _judge_ending(attempt: Attempt, snapshot: Snapshot, now: float) -> Verdict | None:
     if snapshot.outcome == "fenced":
-        return Verdict("stopped", reason="Training was stopped: another run took over its run folder.")
+        return REPLACED
     if snapshot.outcome == "preempted":
         worker = snapshot.signalled or 0
         return _disruption(attempt, now) or Verdict("preempted", Failure("lost", worker, None, "received SIGTERM"))
@@ -125,7 +129,8 @@ def _judge_start(attempt: Attempt, allowance: Allowance, now: float) -> Verdict 
     pending = [worker for worker in _in_order_of_ending(attempt) if worker.status.phase == "pending"]
     for worker in pending:
         status = worker.status
-        if status.trouble == "hopeless" or (status.trouble and now - worker.troubled_since >= TROUBLE_SECONDS):
+        grace = 0 if status.trouble == "hopeless" else TROUBLE_SECONDS
+        if status.trouble and now - worker.troubled_since[status.cure] >= grace:
             failure = Failure("setup", status.index, None, f"cannot start: {status.reason}", cure=status.cure)
             return Verdict("hopeless", failure)
     refusal = attempt.refusal if len(attempt.workers) < attempt.size else None

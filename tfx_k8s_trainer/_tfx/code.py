@@ -6,6 +6,7 @@ import ast
 import contextlib
 import importlib.util
 import io
+import logging
 import os
 import site
 import sysconfig
@@ -18,9 +19,10 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._pod.user_code import BESIDE, PROJECT, imported_names
 
+_log = logging.getLogger(__name__)
 MAX_BYTES = 128 << 20
 MAX_FILES = 20_000
-_MAX_DATA_FILE_BYTES = 1 << 20
+_MAX_DATA_FILE_BYTES = 16 << 20
 
 
 class Code(NamedTuple):
@@ -75,6 +77,7 @@ class _Packer:
     def finish(self, module: str) -> bytes:
         if module == "__main__":
             raise ConfigError("run_fn is in __main__, which a worker cannot import. Name its file as module_file.")
+        self._module = module
         pending = [module if f"{BESIDE}/{module}.py" in self._files else module.partition(".")[0]]
         seen = {*pending, __package__.partition(".")[0], "__main__"}
         while pending:
@@ -91,7 +94,10 @@ class _Packer:
     def _sources_of(self, name: str) -> list[bytes]:
         """The Python files of a top-level module or package of the user's, which are added if need be."""
         if f"{BESIDE}/{name}.py" in self._files:
-            return [self._files[f"{BESIDE}/{name}.py"]]
+            source = self._files[f"{BESIDE}/{name}.py"]
+            if name != self._module and any(path.suffix == ".py" for path in _own_locations(name)):
+                self._add(f"{PROJECT}/{name}.py", source)  # it wins here over any library of that name
+            return [source]
         files = {
             f"{PROJECT}/{path.relative_to(location.parent).as_posix()}": path
             for location in _own_locations(name)
@@ -100,8 +106,10 @@ class _Packer:
         if not any(packed.endswith(".py") for packed in files) or any(packed.endswith(".so") for packed in files):
             return []  # a folder that only shares a library's name, or a build that suits only this machine
         for packed, path in files.items():
-            if packed.endswith(".py") or path.stat().st_size <= _MAX_DATA_FILE_BYTES:
+            if packed.endswith(".py") or _may_travel(path):
                 self._add(packed, path.read_bytes())
+            else:
+                _log.warning("%s is large or holds a private key, so it is not sent to the workers.", path)
         return [self._files[packed] for packed in files if packed.endswith(".py")]
 
     def _walk(self, location: Path) -> Iterator[Path]:
@@ -129,6 +137,11 @@ class _Packer:
                 f"With {culprit!r}, the code to send to the workers passes {MAX_FILES:,} files or {MAX_BYTES >> 20} "
                 "MiB. Move data out of it, or install it as a library, here and in the image."
             )
+
+
+def _may_travel(data_file: Path) -> bool:
+    """The archive is kept in the run folder, where others can read it."""
+    return data_file.stat().st_size <= _MAX_DATA_FILE_BYTES and b"PRIVATE KEY-----" not in data_file.read_bytes()
 
 
 def _imports(source: bytes) -> Iterator[str]:

@@ -9,7 +9,6 @@ from tests.support.kubeflow.servers import merge_output
 from tests.support.waiting import wait_for
 
 ACCOUNT = "pipeline-runner"
-STEP_LABEL = "pipeline-step"
 _ROLE = Path(__file__).parents[3] / "deploy" / "role.yaml"
 _SCRATCH = ("kfp-launcher", "gcs", "s3", "minio", ".local", ".cache", ".config")
 
@@ -103,5 +102,5 @@ def _pod(name, step, argv, uses_launcher):
     else:
         main["command"] = main.pop("args")
         spec["hostname"] = "not-the-pods-name"
-    metadata = {"name": name, "labels": {STEP_LABEL: step.name}}
+    metadata = {"name": name}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

@@ -127,9 +127,6 @@ class Vertex(Server):
     def _settings(self, label):
         return self._pod_settings
 
-    def location(self, task, key):
-        return Path(self.artifacts[task, key]["uri"])
-
 
 class OpenSource(Server):
     """A default installation: its root is on MinIO, and it publishes each step's log."""

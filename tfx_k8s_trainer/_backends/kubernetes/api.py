@@ -144,7 +144,7 @@ class Api:
         headers = {
             "User-Agent": f"tfx-k8s-trainer/{__version__}",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
-            **self._access.credentials(),
+            **self._credentials(),
         }
         try:
             response = self._access.pool.request(
@@ -166,6 +166,12 @@ class Api:
             with contextlib.suppress(ConfigError):
                 self._connect()
         raise error
+
+    def _credentials(self) -> dict[str, str]:
+        try:
+            return self._access.credentials()
+        except Exception as error:  # whatever a cloud's library raises; it must not end the thread that holds the lease
+            raise ApiError(0, f"cannot renew the credentials ({type(error).__name__})") from None
 
     def _note_time(self, date: str | None) -> None:
         with contextlib.suppress(TypeError, ValueError):

@@ -12,6 +12,8 @@ import socket
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tfx_k8s_trainer._config.pods import CONTAINER
+
 _API_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 _SIDECARS = {"wait", "istio-proxy", "linkerd-proxy", "envoy", "consul-dataplane", "vault-agent", "cloud-sql-proxy"}
 
@@ -76,7 +78,7 @@ def inherit(pod: dict[str, Any]) -> Inheritance:
         if mount["name"] in storage and not _is_under(mount["mountPath"], _FOREIGN_MOUNTS)
     ]
     worker = {
-        "name": "worker",
+        "name": CONTAINER,
         "env": _variables(step.get("env") or [], mounts),
         "envFrom": [source for source in step.get("envFrom") or [] if not _is_foreign_source(source)],
         "volumeMounts": mounts,

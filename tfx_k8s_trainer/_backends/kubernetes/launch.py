@@ -13,7 +13,7 @@ from tfx_k8s_trainer._backends import Emit
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
-from tfx_k8s_trainer._backends.kubernetes.manifests import Lease, Manifests, owned_by
+from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms, Manifests, owned_by
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
 from tfx_k8s_trainer._config import values
@@ -30,7 +30,7 @@ _FINAL_PATIENCE = 10.0
 class KubernetesLaunch:
     def __init__(self, plan: Plan, placement: Placement, api: Api, threads: Executor, name: str, emit: Emit) -> None:
         self.name, self._plan, self._api, self._threads, self._emit = name, plan, api, threads, emit
-        self._manifests, self._lease = Manifests(plan, placement, name), Lease(plan)
+        self._manifests, self._lease = Manifests(plan, placement, name), LeaseTerms(plan)
         self.grace_seconds = self._manifests.grace_seconds
         self._patience = max(values.seconds(plan.args.startup_timeout), self._lease.ahead)  # with the API server
         self._selector = labels.selector(plan.name, name)

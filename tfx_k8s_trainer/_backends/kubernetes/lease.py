@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import calendar
 import math
 import threading
-import time
 
-from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
-from tfx_k8s_trainer._backends.kubernetes.manifests import Lease
+from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker
 
 
@@ -18,7 +16,7 @@ def deadline(job: Object, now: float, ahead: int) -> int:
     started = job.get("status", {}).get("startTime")
     if not started or job["spec"].get("suspend"):
         return ahead
-    return ahead + max(0, math.ceil(now - calendar.timegm(time.strptime(started, "%Y-%m-%dT%H:%M:%SZ"))))
+    return ahead + max(0, math.ceil(now - status.seconds_of(started)))
 
 
 def expiry(now: float, ahead: int) -> Object:
@@ -27,7 +25,7 @@ def expiry(now: float, ahead: int) -> Object:
 
 
 class Renewer(threading.Thread):
-    def __init__(self, api: Api, tracker: Tracker, lease: Lease) -> None:
+    def __init__(self, api: Api, tracker: Tracker, lease: LeaseTerms) -> None:
         super().__init__(daemon=True)
         self._api, self._tracker, self._lease = api, tracker, lease
         self._ended = False

@@ -1,4 +1,4 @@
-"""Every object of one launch: Jobs, a Service for each worker, and the Secret with the agent. Pure."""
+"""Every object of one launch: Jobs, a Service for each worker, and the Secret with the agent."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import math
 from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._backends import archive
 from tfx_k8s_trainer._backends.kubernetes import labels, pod
-from tfx_k8s_trainer._backends.kubernetes.pod import Object, Placement
+from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, Pool
@@ -21,7 +22,7 @@ _MAX_VIRTUAL_ADDRESSES = 32
 _DNS_SETTLE_SECONDS = 2.0
 
 
-class Lease:
+class LeaseTerms:
     """The terms on which the executor keeps its Jobs alive."""
 
     def __init__(self, plan: Plan) -> None:
@@ -48,7 +49,7 @@ class Manifests:
         return [self._job(pool, template) for pool, template in zip(self._plan.pools, self.templates, strict=True)]
 
     def _job(self, pool: Pool, template: Object) -> Object:
-        queue, lease = self._plan.args.queue, Lease(self._plan)
+        queue, lease = self._plan.args.queue, LeaseTerms(self._plan)
         metadata = self._metadata(self.prefix + pool.suffix, pool)
         if queue:
             metadata["labels"][labels.QUEUE] = queue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 
+from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 
 NEEDED = {
@@ -22,12 +23,17 @@ def _group(resource: str) -> str:
     return "batch" if resource == "jobs" else ""
 
 
-def role(name: str = "tfx-k8s-trainer") -> Object:
+def role() -> Object:
     rules = [
         {"apiGroups": [_group(resource)], "resources": [resource], "verbs": list(verbs)}
         for resource, verbs in NEEDED.items()
     ]
-    return {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": {"name": name}, "rules": rules}
+    return {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "Role",
+        "metadata": {"name": labels.MANAGER},
+        "rules": rules,
+    }
 
 
 def missing(api: Api, threads: Executor) -> list[str]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any, Literal
 
 from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER, merge
 from tfx_k8s_trainer._plan import Plan, Pool
 from tfx_k8s_trainer._pod import briefing
 
-Object = dict[str, Any]
 Security = Literal["privileged", "unprivileged", "restricted"]
 
 TPU_RESOURCE = "google.com/tpu"
@@ -40,11 +41,29 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
         result = merge(result, {"spec": spec})
     for layer in ({"spec": _arguments(plan)}, plan.args.pod_template, {"metadata": identity(plan, launch, pool)}):
         result = merge(result, layer)
+    result = copy.deepcopy(result)  # it shares parts with the arguments
     mounted = {mount["name"] for item in _containers(result["spec"]) for mount in item.get("volumeMounts", [])}
     unused = {volume["name"] for volume in placement.inherited.get("volumes", [])} - mounted
     result["spec"]["volumes"] = [volume for volume in result["spec"]["volumes"] if volume["name"] not in unused]
+    _list_each_claim_once(result["spec"])
     result["spec"]["restartPolicy"] = "Never"
     return result
+
+
+def _list_each_claim_once(spec: Object) -> None:
+    """The kubelet never starts a pod that has two volumes for one claim."""
+    claims = {
+        each["name"]: each["persistentVolumeClaim"] for each in spec["volumes"] if "persistentVolumeClaim" in each
+    }
+    # For each claim, a writable volume if it has one.
+    in_order = sorted(claims, key=lambda name: not claims[name].get("readOnly"))
+    kept = {claims[name].get("claimName"): name for name in in_order}
+    spec["volumes"] = [each for each in spec["volumes"] if each["name"] not in claims.keys() - kept.values()]
+    for container in _containers(spec):
+        for mount in container.get("volumeMounts", []):
+            if claim := claims.get(mount["name"]):
+                mount["name"] = kept[claim.get("claimName")]
+                mount.update({"readOnly": True} if claim.get("readOnly") else {})
 
 
 def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
@@ -142,10 +161,8 @@ def _arguments(plan: Plan) -> Object:
         {"name": name, **({"value": value.replace("$", "$$")} if isinstance(value, str) else value)}
         for name, value in args.env.items()
     ]
-    sources = list(args.volumes.values())
-    # One volume for a source that is mounted twice: the kubelet hangs on a claim that is listed twice.
-    volumes = {f"tfx-k8s-trainer-{sources.index(source)}": source for source in sources}
-    mounts = [{"name": f"tfx-k8s-trainer-{sources.index(it)}", "mountPath": path} for path, it in args.volumes.items()]
+    volumes = {f"tfx-k8s-trainer-{number}": source for number, source in enumerate(args.volumes.values())}
+    mounts = [{"name": name, "mountPath": path} for name, path in zip(volumes, args.volumes, strict=True)]
     return {
         "volumes": [{"name": name, **source} for name, source in volumes.items()],
         **_in_worker(

@@ -37,6 +37,11 @@ def is_over_quota(message: str) -> bool:
     return "exceeded quota" in message
 
 
+def is_mounted(path: str, mounts: list[str]) -> bool:
+    forms = (path, os.path.realpath(path))
+    return _storage.is_uri(path) or any(is_within(form, mount) for form in forms for mount in mounts)
+
+
 class Preflight:
     """The checks build on each other, in the order in which they are defined."""
 
@@ -52,6 +57,7 @@ class Preflight:
             self.check_admission()
             self.check_quota()
             self.check_storage()
+            self._look_up_queue()
         except ApiError as error:
             raise self._api.unreachable(error) from None
         return self.placement
@@ -172,18 +178,13 @@ class Preflight:
     def check_storage(self) -> None:
         plan, spec = self._plan, self.admitted[0]["spec"]
         mounts = [mount["mountPath"] for mount in pod.worker_container(spec)["volumeMounts"]]
-
-        def is_mounted(path: str) -> bool:
-            forms = (path, os.path.realpath(path))
-            return _storage.is_uri(path) or any(is_within(form, mount) for form in forms for mount in mounts)
-
-        if not is_mounted(plan.run_dir):
+        if not is_mounted(plan.run_dir, mounts):
             raise ConfigError(
                 f"The pipeline root is not shared with the workers: none of their volumes holds {plan.run_dir}. "
                 "Mount its storage at the same path, as in "
                 '"volumes": {"/data": {"persistentVolumeClaim": {"claimName": "ml"}}}, or use a gs:// root.'
             )
-        if not is_mounted(plan.checkpoint_dir):
+        if not is_mounted(plan.checkpoint_dir, mounts):
             raise ConfigError(f"checkpoint_dir {plan.checkpoint_dir} would vanish with the pods. Mount it in volumes.")
         on_one_node = spec.get("nodeName") or "kubernetes.io/hostname" in spec.get("nodeSelector", {})
         for volume in spec["volumes"]:
@@ -194,6 +195,21 @@ class Preflight:
                     "cannot share it across nodes. Use a ReadWriteMany claim or a gs:// root, or keep the workers "
                     "on one node with a kubernetes.io/hostname nodeSelector in pod_template."
                 )
+
+    def _look_up_queue(self) -> None:
+        """Only a warning: the queue may be made later, and another controller may be the one to admit the Job."""
+        api, queue = self._api, self._plan.args.queue
+        for version in ("v1beta2", "v1beta1") if queue else ():
+            try:
+                api.request("GET", f"/apis/kueue.x-k8s.io/{version}/namespaces/{api.namespace}/localqueues/{queue}")
+                return
+            except ApiError as error:
+                if error.status != 404:  # the Role does not grant this
+                    return
+        if queue:
+            self._warn(
+                f"Namespace {api.namespace} has no LocalQueue {queue}, so the Job may wait for ever. Check queue."
+            )
 
     def _single_node_mode(self, volume: Object) -> str | None:
         name = volume.get("persistentVolumeClaim", {}).get("claimName")

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable
 from decimal import Decimal
 
-from tfx_k8s_trainer._backends.kubernetes.pod import Object
+from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.values import quantity
 
 

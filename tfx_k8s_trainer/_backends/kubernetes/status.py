@@ -1,13 +1,14 @@
-"""Reads a worker's status out of its pod. Pure."""
+"""Reads the status of pods and Jobs. Pure."""
 
 from __future__ import annotations
 
 import dataclasses
+import datetime as dt
 import re
 
 from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._backends.kubernetes.pod import Object
+from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._events import WorkerStatus
 from tfx_k8s_trainer._pod.failure import Failure
@@ -23,6 +24,7 @@ _TROUBLES = {
     "CreateContainerError": "Check image and pod_template.",
     "CrashLoopBackOff": "Check the sidecars in pod_template.",
 }
+_MISSING_SOURCE = re.compile(r'(secret|configmap) ".*" not found|non-existent|type check failed')
 _HOPELESS = re.compile(r"^(InvalidImageName|ErrImageNeverPull)|manifest unknown|code = NotFound|runAsNonRoot")
 
 
@@ -39,6 +41,19 @@ def container_state(pod: Object) -> Object:
     """Holds one of "waiting", "running" and "terminated", or nothing yet."""
     state: Object = _container(pod).get("state", {})
     return state
+
+
+def seconds_of(timestamp: str) -> float:
+    return dt.datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+
+
+def finished_at(job: Object) -> float | None:
+    ends = (condition(job, kind) for kind in ("Complete", "Failed"))
+    return next((seconds_of(end["lastTransitionTime"]) for end in ends if end.get("status") == "True"), None)
+
+
+def has_started(pod: Object) -> bool:
+    return bool({"running", "terminated"} & container_state(pod).keys())
 
 
 def is_unreachable(pod: Object) -> bool:
@@ -123,6 +138,6 @@ def _pending(base: WorkerStatus, pod: Object, event: Object) -> WorkerStatus:
             return dataclasses.replace(pending, reason=reason, trouble=trouble, cure=_TROUBLES[waiting["reason"]])  # type: ignore[arg-type]
     if event.get("type") != "Warning" or event.get("reason") == "FailedScheduling":
         return pending
-    if event.get("reason") == "FailedMount" and re.search(r"not found|non-existent|type check failed", said):
+    if event.get("reason") == "FailedMount" and _MISSING_SOURCE.search(said):
         return dataclasses.replace(pending, reason=said, trouble="doubtful", cure=_REFERENCE_CURE)
     return dataclasses.replace(pending, reason=said)

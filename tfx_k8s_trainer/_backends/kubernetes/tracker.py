@@ -69,8 +69,7 @@ class Tracker:
 
     def note_job_missing(self, last_seen: Object) -> None:
         """A Job also vanishes some time after it finishes or its lease runs out, and that is no request to stop."""
-        ended = any(status.condition(last_seen, kind).get("status") == "True" for kind in ("Complete", "Failed"))
-        if not ended and time.time() - self._seen_alive_at < self._collected_after:
+        if not status.finished_at(last_seen) and time.time() - self._seen_alive_at < self._collected_after:
             self.withdrawn = True
             self._emit(Withdrawn())
 
@@ -82,7 +81,7 @@ class Tracker:
             if gone or "deletionTimestamp" in job["metadata"]:
                 self.note_job_missing(job)
                 return
-            suspended = any(each["spec"].get("suspend") for each in self.jobs.values())
+            suspended = self._is_suspended()
             self.was_suspended |= suspended and bool(self.members)
             self._emit(Queued(suspended))
             if job.get("status", {}).get("startTime") != before.get("status", {}).get("startTime"):
@@ -101,7 +100,7 @@ class Tracker:
                 self.members[worker] = name
             if self.members.get(worker) == name:
                 self._emit(status.of_pod(pod, self._last_events.get(name), gone))
-                if worker == 0 and not self._log and {"running", "terminated"} & status.container_state(pod).keys():
+                if worker == 0 and not self._log and status.has_started(pod):
                     self._log = LogFollower(self._api, name, self.relay.take)
                     self._log.start()
             self._changed.notify_all()

@@ -1,1 +1,1 @@
-"""Training data, from files to each rank's share of a batch. Only api.py and options.py load without NumPy."""
+"""Training data, from files to each rank's share of a batch. Only api, options and files load without NumPy."""
