@@ -78,6 +78,8 @@ def tf_dataset(
     `map_fn` turns each replica's {feature: tensor} into what the model takes, as in `Dataset.map`.
     The other options are those of `batches`.
     """
+    if not hasattr(strategy, "distribute_datasets_from_function"):
+        raise TypeError(f"worker.tf_dataset takes the tf.distribute strategy first, not a {type(strategy).__name__}.")
     require("worker.tf_dataset", {"tensorflow": "tensorflow", "numpy": "numpy"})
     from tfx_k8s_trainer.worker._input.for_tensorflow import distribute
 

@@ -13,8 +13,6 @@ from tfx_k8s_trainer.worker._input.reader import Reader
 
 
 def distribute(strategy: Any, options: Options, map_fn: Callable[[dict[str, Any]], Any] | None) -> Any:
-    if not hasattr(strategy, "distribute_datasets_from_function"):
-        raise TypeError(f"worker.tf_dataset takes the tf.distribute strategy first, not a {type(strategy).__name__}.")
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise ValueError(
             "worker.tf_dataset reads in Python, which ParameterServerStrategy's workers do not run. Use tf.data there."
