@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 from tfx_k8s_trainer import _frameworks
@@ -31,8 +32,10 @@ def _threads(briefing: Briefing, inherited: Mapping[str, str]) -> dict[str, str]
     """Libraries size their pools by the node's cores, and are then throttled to the pod's share."""
     if CPUS_VARIABLE not in inherited:
         return {}
-    threads = str(max(1, int(inherited[CPUS_VARIABLE]) // briefing.ranks_per_worker))
-    return dict.fromkeys(_THREAD_VARIABLES[:1] if "OMP_NUM_THREADS" in inherited else _THREAD_VARIABLES, threads)
+    threads = max(1, int(inherited[CPUS_VARIABLE]) // briefing.ranks_per_worker)
+    if threads >= (os.cpu_count() or 1) or "OMP_NUM_THREADS" in inherited:  # the libraries, or the user, know best
+        return {}
+    return dict.fromkeys(_THREAD_VARIABLES, str(threads))
 
 
 def _tpu(briefing: Briefing, worker: int) -> dict[str, str]:

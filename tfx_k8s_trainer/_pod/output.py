@@ -16,6 +16,9 @@ from tfx_k8s_trainer._pod.logfile import LogFile
 MAX_LINE = 2000
 _LINES_A_SECOND = 100
 _BURST = 1000
+# Passing on each line by itself wakes every process between here and the executor, at the cost of training's cores.
+_GATHER_SECONDS = 0.25
+_BUSY_BYTES = 1 << 13  # with this much waiting the pipe may fill, and the rank would wait for us
 _TAIL_BYTES = 4000
 _MAX_HELD_BYTES = 1 << 16
 _SHORTEST_SECRET = 6  # masking "1" or "true" would ruin the log and hide nothing
@@ -81,6 +84,7 @@ class Pump(threading.Thread):
         self._pipe, self._log, self._mask, self._show = pipe, log, mask, show
         self._throttle = Throttle(time.monotonic())
         self._stop_by = float("inf")
+        self._finishing = threading.Event()
         self.tail = b""
         self.printed = False
         self.notes: list[bytes] = []  # from the agent, for the file alone
@@ -88,6 +92,7 @@ class Pump(threading.Thread):
     def finish(self, timeout: float) -> None:
         """Takes what is in the pipe now; a child of the rank may keep it open for ever."""
         self._stop_by = min(self._stop_by, time.monotonic() + 1)
+        self._finishing.set()
         self.join(timeout)
 
     def run(self) -> None:
@@ -100,7 +105,9 @@ class Pump(threading.Thread):
                 if not data:
                     break
                 held = self._pass_on_whole_lines(held + data)
-            elif self._stop_by < float("inf"):
+                if len(data) < _BUSY_BYTES:
+                    self._finishing.wait(_GATHER_SECONDS)
+            elif self._finishing.is_set():
                 break
             else:
                 self._pass_on(b"")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -54,7 +55,7 @@ class _Rank:
         pid = os.getpid()
         self._code.put_on_path(archive, self._briefing.search_path)
         self._publish_context()
-        self._framework.warm_up(self._code.import_dependencies)
+        self._warm_up()
         self._go.wait()
         self._publish_context()
         try:
@@ -69,6 +70,13 @@ class _Rank:
         self._released.wait()
         if self._briefing.is_server(self._rank):
             threading.Event().wait()  # the chief may need us as it shuts down; the agent ends us
+
+    def _warm_up(self) -> None:
+        """Libraries live as long as the process. Searching them for garbage only slows the import, and the exit."""
+        gc.disable()
+        self._framework.warm_up(self._code.import_dependencies)
+        gc.freeze()
+        gc.enable()
 
     def _publish_context(self) -> None:
         alone = self._briefing.num_ps > 0

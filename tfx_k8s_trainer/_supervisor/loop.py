@@ -27,6 +27,7 @@ from tfx_k8s_trainer._supervisor.verdict import REPLACED, WITHDRAWN, Allowance, 
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
+_REST_PER_WORKER = 0.0005  # a look at the group costs in proportion to its size, so a large one gets fewer
 
 
 class StoppedError(TrainingError):
@@ -99,6 +100,7 @@ class Supervisor:
                 self._journal.update(attempt)
                 if verdict := judge(attempt, allowance, time.monotonic()):
                     return attempt, verdict
+                time.sleep(attempt.size * _REST_PER_WORKER)
 
     def _allowance(self, pause: float, grace: float) -> Allowance:
         args = self._plan.args
