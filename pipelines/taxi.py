@@ -35,7 +35,8 @@ BEAM_RUNNER = "FnApiRunner"  # Beam's default runner downloads a program first
 BEAM_ARGS = (f"--runner={BEAM_RUNNER}",)
 # What TensorFlow prints on starting, partly whatever its log level. It stays in each rank's log.
 _CHATTER = re.compile(
-    r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions)"
+    r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions"
+    r"|/job:\S+$)"
 )
 
 
