@@ -1,6 +1,7 @@
 """What travels to the workers."""
 
 import io
+import sys
 import zipfile
 
 import pytest
@@ -22,7 +23,8 @@ def project(tmp_path, monkeypatch):
     return write
 
 
-def test_a_file_that_wins_over_a_library_here_does_so_in_the_worker(project):
+def test_a_file_that_wins_over_a_library_here_does_so_in_the_worker(project, monkeypatch):
+    monkeypatch.delitem(sys.modules, "sacrebleu", raising=False)  # a library that another test may have imported
     names = project({"train.py": "import sacrebleu, json, pytest", "sacrebleu.py": "", "unused.py": ""})
     assert names == {"beside/train.py", "beside/sacrebleu.py", "beside/unused.py", "project/sacrebleu.py"}
 
