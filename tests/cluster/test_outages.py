@@ -36,6 +36,8 @@ def test_groups_on_a_powered_off_node_restart_elsewhere(cluster, namespace):
         place(training, 1, nodes)
         training.order(0, "open(worker.context().checkpoint_dir + '/step-0', 'w').write('500')")
         wait_for((training.run_dir / "checkpoints" / "step-0").exists, "a checkpoint")
+    # A rank can train before its kubelet has said so, and a pod that is lost while Pending takes five minutes to go.
+    wait_for(lambda: all(pod["status"]["phase"] == "Running" for pod in namespace.get("pods")), "the pods' status")
     cluster.power_off(doomed)
     for training, nodes in zip(runs, placements, strict=True):
         assert place(training, 2, [other] * len(nodes))[0]["first_step"] == 500
