@@ -25,8 +25,8 @@ demo: ## Run the taxi pipeline on two local workers
 demo-cluster: ## Run it on two pods of a throw-away Kubernetes cluster (Linux, root)
 	@$(INSTALL) $(DEMO_EXTRAS)
 	@$(VENV)/python -m dev.cluster install
-	@$(VENV)/python -m dev.cluster run sh -c \
-		'$(VENV)/python -m pipelines.taxi --backend kubernetes --workers 2 --root "$$TEST_CLUSTER_SHARED/taxi"'
+	@root=$$(mktemp -d -t taxi-XXXXXXXX) && $(VENV)/python -m dev.cluster run --share "$$root" \
+		$(VENV)/python -m pipelines.taxi --backend kubernetes --workers 2 --root "$$root"
 
 # Cluster tests mostly wait, so several run at a time on one cluster. Those that break it follow, one by one.
 test: install ## Run the tests; ARGS go to pytest

@@ -51,8 +51,13 @@ def down(state: Path) -> None:
 
 
 @main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option(
+    "--share",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Have the site file mount this folder, in place of the cluster's own, which goes with the cluster.",
+)
 @click.argument("command", nargs=-1, required=True)
-def run(command: tuple[str, ...]) -> None:
+def run(share: Path | None, command: tuple[str, ...]) -> None:
     """Run COMMAND with a cluster: the one in TEST_CLUSTER_STATE, or else a throw-away one."""
     with contextlib.ExitStack() as stack:
         if state := os.environ.get("TEST_CLUSTER_STATE"):
@@ -62,12 +67,12 @@ def run(command: tuple[str, ...]) -> None:
             click.echo("Starting a test cluster...", err=True)
             cluster = stack.enter_context(LocalCluster.temporary())
         path = f"{os.environ['PATH']}:{cluster.kubectl_program.parent}"
-        status = subprocess.call(command, env={**os.environ, **_variables(cluster), "PATH": path})
+        status = subprocess.call(command, env={**os.environ, **_variables(cluster, share), "PATH": path})
     sys.exit(status)
 
 
-def _variables(cluster: LocalCluster) -> dict[str, str]:
-    shared = str(cluster.shared)
+def _variables(cluster: LocalCluster, share: Path | None = None) -> dict[str, str]:
+    shared = str(share or cluster.shared)
     site_file = cluster.state.folder / "site.yaml"
     site_file.write_text(yaml.safe_dump({"image": cluster.image, "volumes": {shared: {"hostPath": {"path": shared}}}}))
     return {

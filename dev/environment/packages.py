@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import subprocess
+import sys
 from collections.abc import Collection
 from pathlib import Path
+from subprocess import PIPE
 
 from dev.environment import interpreter
 from dev.environment.tools import CHECKOUT, build_once, exclusive, uv
@@ -14,6 +16,8 @@ from dev.environment.tools import CHECKOUT, build_once, exclusive, uv
 VENV = CHECKOUT / ".venv"
 _LOCK = Path("dev", "requirements.lock")
 _TORCH = "torch==2.13.0"
+# uv's --quiet would hide its progress along with these hundreds of lines.
+_LINES_FOR_EACH_PACKAGE = (" + ", " ~ ", " Downloaded ")
 
 
 def install(extras: Collection[str]) -> None:
@@ -52,4 +56,14 @@ def _uv(*arguments: str, stdin: str = "", **variables: str) -> None:
     # uv reads none of pip's settings; a mirror that pip was given should serve here too.
     mirror = {"UV_DEFAULT_INDEX": os.environ["PIP_INDEX_URL"]} if os.environ.get("PIP_INDEX_URL") else {}
     environment = {"UV_HTTP_TIMEOUT": "300", **mirror, **os.environ, **variables}
-    subprocess.run([uv(), *arguments], cwd=CHECKOUT, env=environment, input=stdin, text=True, check=True)
+    command = [str(uv()), *arguments]
+    with subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdin=PIPE, stderr=PIPE, text=True) as process:
+        assert process.stdin
+        assert process.stderr
+        with process.stdin:
+            process.stdin.write(stdin)
+        for line in process.stderr:
+            if not line.startswith(_LINES_FOR_EACH_PACKAGE):
+                print(line, end="", file=sys.stderr, flush=True)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
