@@ -26,6 +26,7 @@ class WorkerStatus:
 @dataclasses.dataclass(frozen=True)
 class Queued:
     waiting: bool
+    reason: str = ""  # in the queue's words
 
 
 @dataclasses.dataclass(frozen=True)

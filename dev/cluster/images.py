@@ -25,7 +25,7 @@ from dev.environment.tools import CHECKOUT
 FULL = "worker:test"
 LEAN = "lean-worker:test"
 PIPELINE = "pipeline:test"
-SANDBOX = "docker.io/library/sandbox:test"
+SANDBOX = "sandbox.invalid/sandbox:test"
 
 _LEAN_PACKAGES = ("numpy", "protobuf", "pyarrow", "google-crc32c", "gcsfs", "jax", "optax", "orbax-checkpoint", "torch")
 _SITE = Path(sysconfig.get_path("purelib"))

@@ -96,6 +96,7 @@ def train(cluster, namespace, pods, tmp_path):
             claims={str(namespace.root): "ml"},
             kubernetes={
                 "imagePullSecret": [{"secretName": "registry"}],
+                "podMetadata": {"annotations": {"gke-gcsfuse/volumes": "true"}},
                 "secretAsEnv": [{"secretName": "store", "keyToEnv": [{"secretKey": "key", "envVar": "STORE_KEY"}]}],
             },
         )
@@ -136,6 +137,7 @@ def test_a_retry_replaces_the_job_of_a_killed_step_and_resumes_on_inherited_sett
         spec, (container,) = pod["spec"], pod["spec"]["containers"]
         assert (container["image"], spec["serviceAccountName"]) == (cluster.pipeline_image, ACCOUNT)
         assert spec["imagePullSecrets"] == [{"name": "registry"}]
+        assert pod["metadata"]["annotations"]["gke-gcsfuse/volumes"] == "true"
         assert "envFrom" not in container
         assert not [variable for variable in container["env"] if variable["name"].startswith(("KFP_", "ARGO_"))]
         assert not {"/kfp-launcher", "/minio", "/.cache"} & {mount["mountPath"] for mount in container["volumeMounts"]}

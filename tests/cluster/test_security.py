@@ -6,15 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 
-from tests.support import pods
+from tests.support import cli, pods
 from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-RULES = yaml.safe_load((DEPLOY / "role.yaml").read_text())["rules"]
+RULES = cli.ROLE["rules"]
 
 
 def security_of(namespace):

@@ -102,6 +102,14 @@ def test_storage_that_resembles_what_is_left_out_is_kept(path, source):
     assert inherit(pod_with({path: source})).pod_spec["volumes"] == [{"name": "v0", **source}]
 
 
+def test_of_the_annotations_only_those_that_mount_buckets_are_taken():
+    wanted = {"gke-gcsfuse/volumes": "true", "gke-gcsfuse/memory-limit": "4Gi"}
+    others = {"gke-gcsfuse/additional-volume-mounts": "ours:/ours", "workflows.argoproj.io/node-id": "1"}
+    pod = pod_with({"/data": CLAIM})
+    pod["metadata"]["annotations"] = wanted | others
+    assert inherit(pod).annotations == wanted
+
+
 def test_a_volume_mounted_twice_is_listed_once_with_the_variables_its_mounts_use():
     pod = pod_with({"/a": CLAIM}, env=[{"name": "TEAM", "value": "x"}])
     pod["spec"]["containers"][1]["volumeMounts"].append({"name": "v0", "mountPath": "/b", "subPathExpr": "$(TEAM)"})
@@ -123,6 +131,7 @@ def test_storage_settings_bring_the_variables_they_refer_to_in_order():
         (["istio-proxy", "notebook"], None, "notebook"),
         (["logger", "job"], "job", "job"),
         (["job", "logger"], "gone", "job"),
+        (["gke-gcsfuse-sidecar", "job"], None, "job"),
         (["envoy"], None, "envoy"),
     ],
 )

@@ -12,6 +12,8 @@ from tfx_k8s_trainer._backends.kubernetes import lease, manifests, preflight, qu
 from tfx_k8s_trainer._plan import run_name
 
 LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
+BUCKET = {"csi": {"driver": "gcsfuse.csi.storage.gke.io", "volumeAttributes": {"bucketName": "ml"}}}
+FUSE = "gke-gcsfuse/volumes"
 
 
 def made(**args):
@@ -94,6 +96,19 @@ def test_a_claim_that_is_mounted_twice_is_one_volume():
     mounts = [each for each in spec["containers"][0]["volumeMounts"] if each["name"] == volume["name"]]
     assert volume["persistentVolumeClaim"] == {"claimName": "ml"}
     assert [(each["mountPath"], each.get("readOnly")) for each in mounts] == [("/data", None), ("/datasets", True)]
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ({"volumes": {"/data": BUCKET}}, "true"),
+        ({"pod_template": {"spec": {"volumes": [{"name": "bucket", **BUCKET}]}}}, "true"),
+        ({"volumes": {"/data": BUCKET}, "pod_template": {"metadata": {"annotations": {FUSE: None}}}}, None),
+        ({"volumes": {"/data": {"csi": {"driver": "example.com/other"}}}}, None),
+    ],
+)
+def test_a_mounted_bucket_asks_for_its_sidecar(args, expected):
+    assert made(**args).pods()[0]["metadata"]["annotations"].get(FUSE) == expected
 
 
 def test_the_deadline_counts_from_the_jobs_current_start():

@@ -31,6 +31,13 @@ def test_an_end_is_told_by_its_reason_and_not_by_its_exit_code(ended, phase, kin
     assert (worker.index, worker.phase, worker.failure and worker.failure.kind) == (5, phase, kind)
 
 
+def test_a_claim_on_a_bucket_without_its_sidecar_is_hopeless_and_gets_the_annotation_as_cure():
+    message = "MountVolume.SetUp failed: code = FailedPrecondition desc = failed to find the sidecar container in Pod"
+    worker = status.of_pod(pod(), {"type": "Warning", "reason": "FailedMount", "message": message})
+    assert worker.trouble == "hopeless"
+    assert '"gke-gcsfuse/volumes": "true"' in worker.cure
+
+
 def test_the_last_output_of_a_dead_agent_is_shown_without_snapshots():
     output = 'null,"metrics":[]}\n[state] {"launch":\nWorkers need Python 3.9 or newer'
     failure = status.of_pod(pod(terminated(1, message=output))).failure

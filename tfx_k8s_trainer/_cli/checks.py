@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tfx_k8s_trainer._backends.kubernetes import quota
+from tfx_k8s_trainer._backends.kubernetes import kueue, quota
 from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError
 from tfx_k8s_trainer._backends.kubernetes.preflight import Preflight
 from tfx_k8s_trainer._cli import capacity, draft, probe
@@ -81,13 +81,12 @@ class Examination:
         return f"The cluster accepts the Job and its {self._preflight.placement.security} pods."
 
     def _queue(self) -> str:
-        try:
-            self._api.request("GET", "/apis/kueue.x-k8s.io")
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            raise ConfigError("The cluster has no Kueue to admit the Job. Install it, or leave queue out.") from None
-        return f"Kueue is installed. Whether it has the LocalQueue {self._plan.args.queue} was not checked."
+        queue = str(self._plan.args.queue)
+        if not (kueue_api := kueue.find_api(self._api)):
+            raise ConfigError("The cluster has no Kueue to admit the Job. Install it, or leave queue out.")
+        if not kueue.confirm_queue(self._api, kueue_api, queue):
+            raise _SkippedError(f"Kueue is installed, but this account may not list LocalQueues to look for {queue}.")
+        return f"Kueue has the LocalQueue {queue}."
 
     def _quota(self) -> str:
         self._preflight.check_quota()

@@ -57,7 +57,8 @@ class Display:
         statuses = (worker.status for worker in attempt.workers.values())
         reasons = {status.reason for status in statuses if status.phase == "pending" and status.reason}
         if attempt.queued_since is not None:
-            reasons = {f"the Job is suspended until the queue {record.args.get('queue') or 'controller'} admits it"}
+            held = f"the Job is suspended until the queue {record.args.get('queue') or 'controller'} admits it"
+            reasons = {f"{held}: {attempt.queue_reason}" if attempt.queue_reason else held}
         elif attempt.refusal and len(attempt.workers) < attempt.size:
             reasons = {attempt.refusal.message}
         for reason in sorted(reasons - self._reasons)[:_WORKERS_SHOWN]:

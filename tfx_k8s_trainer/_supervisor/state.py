@@ -28,6 +28,7 @@ class Attempt:
     heard_at: float = -math.inf
     queued_since: float | None = None
     queued_before: float = 0.0
+    queue_reason: str = ""
     suspended_at: float = math.inf  # when the queue took back workers that it had admitted
     refusal: Refused | None = None
     refused_at: float = math.inf
@@ -52,6 +53,7 @@ def observe(attempt: Attempt, event: Event, now: float) -> Attempt:
         if is_ours and (attempt.snapshot is None or event.sequence > attempt.snapshot.sequence):
             return dataclasses.replace(attempt, snapshot=event, heard_at=now)
     elif isinstance(event, Queued):
+        attempt = dataclasses.replace(attempt, queue_reason=event.reason)
         if event.waiting and attempt.queued_since is None:
             suspended_at = min(attempt.suspended_at, now if attempt.workers else math.inf)
             return dataclasses.replace(attempt, queued_since=now, suspended_at=suspended_at, refusal=None)

@@ -4,28 +4,19 @@ import json
 import uuid
 from pathlib import Path
 
+from tests.support import cli
 from tests.support.kubeflow import launcher
 from tests.support.kubeflow.servers import merge_output
 from tests.support.waiting import wait_for
 
 ACCOUNT = "pipeline-runner"
-_ROLE = Path(__file__).parents[3] / "deploy" / "role.yaml"
 _SCRATCH = ("kfp-launcher", "gcs", "s3", "minio", ".local", ".cache", ".config")
 
 
 class Pods:
     def __init__(self, namespace):
         self.namespace = namespace
-        namespace.kubectl("apply", "-f", str(_ROLE))
-        (role,) = namespace.get("roles")
-        namespace.kubectl("create", "serviceaccount", ACCOUNT)
-        namespace.kubectl(
-            "create",
-            "rolebinding",
-            ACCOUNT,
-            f"--role={role['metadata']['name']}",
-            f"--serviceaccount={namespace.name}:{ACCOUNT}",
-        )
+        namespace.service_account(ACCOUNT, cli.ROLE["rules"])
 
     def run_pipeline(self, server):
         waiting = dict(server.tasks)
@@ -102,5 +93,5 @@ def _pod(name, step, argv, uses_launcher):
     else:
         main["command"] = main.pop("args")
         spec["hostname"] = "not-the-pods-name"
-    metadata = {"name": name}
+    metadata = {"name": name, **step.settings.get("podMetadata", {})}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

@@ -12,10 +12,14 @@ import socket
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tfx_k8s_trainer._backends.kubernetes import gcs_fuse
 from tfx_k8s_trainer._config.pods import CONTAINER
 
 _API_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
-_SIDECARS = {"wait", "istio-proxy", "linkerd-proxy", "envoy", "consul-dataplane", "vault-agent", "cloud-sql-proxy"}
+_SIDECARS = {
+    *("wait", "istio-proxy", "linkerd-proxy", "envoy", "consul-dataplane", "vault-agent", "cloud-sql-proxy"),
+    gcs_fuse.SIDECAR,
+}
 
 # Judged by where they are mounted, since KFP names a user's volume after its claim, which may be called anything.
 _FOREIGN_MOUNTS = (
@@ -49,6 +53,8 @@ class Inheritance:
     service_account: str | None
     pod_spec: dict[str, Any]
     """A partial pod spec, to be merged under the user's settings."""
+    annotations: dict[str, str]
+    """Those without which its volumes would not mount."""
     owner: dict[str, Any]
     """An owner reference to the calling pod."""
 
@@ -70,7 +76,8 @@ def own_pod_name() -> str | None:
 def inherit(pod: dict[str, Any]) -> Inheritance:
     """Picks out of a pod what its workers need in order to run the same code on the same storage."""
     metadata, spec = pod["metadata"], copy.deepcopy(pod["spec"])
-    step = _step_container(spec["containers"], metadata.get("annotations") or {})
+    annotations = metadata.get("annotations") or {}
+    step = _step_container(spec["containers"], annotations)
     storage = {volume["name"]: volume for volume in spec.get("volumes") or [] if _is_storage(volume)}
     mounts = [
         mount
@@ -97,6 +104,7 @@ def inherit(pod: dict[str, Any]) -> Inheritance:
         image=step["image"],
         service_account=spec.get("serviceAccountName"),
         pod_spec=_without_blanks(pod_spec),
+        annotations=gcs_fuse.settings_among(annotations),
         # blockOwnerDeletion would need the right to update the pod's finalizers.
         owner={"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]},
     )

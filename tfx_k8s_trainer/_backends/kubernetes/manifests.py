@@ -36,7 +36,7 @@ class LeaseTerms:
 class Manifests:
     def __init__(self, plan: Plan, placement: Placement, launch: str) -> None:
         self._plan, self._placement, self._launch = plan, placement, launch
-        self.prefix = f"{plan.name}-{launch}"
+        self.prefix = pod.name_prefix(plan, launch)
         try:
             self.templates = [pod.template(plan, placement, pool, launch) for pool in plan.pools]
             self.grace_seconds = float(self.templates[0]["spec"].get("terminationGracePeriodSeconds", 30))

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from typing import Any, Literal
 
-from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER, merge
 from tfx_k8s_trainer._plan import Plan, Pool
@@ -30,13 +30,14 @@ class Placement:
     security: Security
     service_account: str | None = None
     inherited: Object = dataclasses.field(default_factory=dict)  # a partial pod spec
+    inherited_annotations: dict[str, str] = dataclasses.field(default_factory=dict)
     owner: Object | None = None
 
 
 def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Object:
     """The calling pod's settings, then ours and the arguments, then `pod_template`."""
-    prefix = f"{plan.name}-{launch}"
-    result: Object = {"metadata": _metadata(), "spec": _security(placement.security)}
+    prefix = name_prefix(plan, launch)
+    result: Object = {"metadata": _metadata(plan, placement), "spec": _security(placement.security)}
     for spec in (placement.inherited, _base(plan, placement, pool, prefix), _accelerators(plan, pool, prefix)):
         result = merge(result, {"spec": spec})
     for layer in ({"spec": _arguments(plan)}, plan.args.pod_template, {"metadata": identity(plan, launch, pool)}):
@@ -66,6 +67,11 @@ def _list_each_claim_once(spec: Object) -> None:
                 mount.update({"readOnly": True} if claim.get("readOnly") else {})
 
 
+def name_prefix(plan: Plan, launch: str) -> str:
+    """How the name of each of a launch's objects begins."""
+    return f"{plan.name}-{launch}"
+
+
 def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
     marks = {labels.MANAGED_BY: labels.MANAGER, labels.RUN: plan.name, labels.LAUNCH: launch}
     if pool is None:
@@ -76,7 +82,7 @@ def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
         labels.FIRST_WORKER: str(pool.first),
         labels.RANKS_PER_WORKER: str(plan.ranks_per_worker),
     }
-    return {"labels": {**marks, labels.POOL: f"{plan.name}-{launch}{pool.suffix}"}, "annotations": annotations}
+    return {"labels": {**marks, labels.POOL: name_prefix(plan, launch) + pool.suffix}, "annotations": annotations}
 
 
 def worker_container(spec: Object) -> Object:
@@ -92,7 +98,8 @@ def _in_worker(**fields: Any) -> Object:
     return {"containers": [{"name": CONTAINER, **fields}]}
 
 
-def _metadata() -> Object:
+def _metadata(plan: Plan, placement: Placement) -> Object:
+    volumes = [*plan.args.volumes.values(), *(plan.args.pod_template.get("spec", {}).get("volumes") or [])]
     # A mesh proxy never exits, and breaks the frameworks' pod-to-pod traffic. Autoscalers must not drain a worker.
     return {
         "labels": {"sidecar.istio.io/inject": "false"},
@@ -101,6 +108,8 @@ def _metadata() -> Object:
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
             "karpenter.sh/do-not-disrupt": "true",
             "kubectl.kubernetes.io/default-container": CONTAINER,
+            **placement.inherited_annotations,
+            **gcs_fuse.annotations_for(volumes),
         },
     }
 

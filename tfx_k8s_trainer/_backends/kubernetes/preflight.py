@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from decimal import Decimal
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._backends.kubernetes import calling_pod, permissions, pod, quota
+from tfx_k8s_trainer._backends.kubernetes import calling_pod, kueue, permissions, pod, quota
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement, Security
@@ -57,7 +57,7 @@ class Preflight:
             self.check_admission()
             self.check_quota()
             self.check_storage()
-            self._look_up_queue()
+            self._check_queue()
         except ApiError as error:
             raise self._api.unreachable(error) from None
         return self.placement
@@ -88,6 +88,7 @@ class Preflight:
                 self.placement,
                 service_account=args.service_account or inheritance.service_account,
                 inherited=self._without_private_claims(inheritance.pod_spec),
+                inherited_annotations=inheritance.annotations,
                 owner=inheritance.owner,
             )
 
@@ -196,20 +197,14 @@ class Preflight:
                     "on one node with a kubernetes.io/hostname nodeSelector in pod_template."
                 )
 
-    def _look_up_queue(self) -> None:
-        """Only a warning: the queue may be made later, and another controller may be the one to admit the Job."""
-        api, queue = self._api, self._plan.args.queue
-        for version in ("v1beta2", "v1beta1") if queue else ():
-            try:
-                api.request("GET", f"/apis/kueue.x-k8s.io/{version}/namespaces/{api.namespace}/localqueues/{queue}")
-                return
-            except ApiError as error:
-                if error.status != 404:  # the Role does not grant this
-                    return
-        if queue:
-            self._warn(
-                f"Namespace {api.namespace} has no LocalQueue {queue}, so the Job may wait for ever. Check queue."
-            )
+    def _check_queue(self) -> None:
+        """Without Kueue it only warns, as another controller may be the one to admit the Job."""
+        if not (queue := self._plan.args.queue):
+            return
+        if kueue_api := kueue.find_api(self._api):
+            kueue.confirm_queue(self._api, kueue_api, queue)
+        else:
+            self._warn("The cluster has no Kueue, so the Job may wait for ever. Install it, or leave queue out.")
 
     def _single_node_mode(self, volume: Object) -> str | None:
         name = volume.get("persistentVolumeClaim", {}).get("claimName")

@@ -7,7 +7,7 @@ import datetime as dt
 import re
 
 from tfx_k8s_trainer._backends import relay
-from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._events import WorkerStatus
@@ -138,6 +138,8 @@ def _pending(base: WorkerStatus, pod: Object, event: Object) -> WorkerStatus:
             return dataclasses.replace(pending, reason=reason, trouble=trouble, cure=_TROUBLES[waiting["reason"]])  # type: ignore[arg-type]
     if event.get("type") != "Warning" or event.get("reason") == "FailedScheduling":
         return pending
+    if event.get("reason") == "FailedMount" and gcs_fuse.NO_SIDECAR in said:
+        return dataclasses.replace(pending, reason=said, trouble="hopeless", cure=gcs_fuse.CURE)
     if event.get("reason") == "FailedMount" and _MISSING_SOURCE.search(said):
         return dataclasses.replace(pending, reason=said, trouble="doubtful", cure=_REFERENCE_CURE)
     return dataclasses.replace(pending, reason=said)

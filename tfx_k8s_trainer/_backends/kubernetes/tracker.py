@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from tfx_k8s_trainer._backends import Emit
-from tfx_k8s_trainer._backends.kubernetes import status
+from tfx_k8s_trainer._backends.kubernetes import kueue, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 from tfx_k8s_trainer._backends.kubernetes.preflight import is_over_quota
 from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower, Watch
@@ -27,6 +27,7 @@ class Tracker:
         self.withdrawn = False
         self.jobs_changed = threading.Event()
         self._seen_alive_at = time.time()
+        self._queue_reason = ""
         self._last_events: dict[str, Object] = {}
         self._log: LogFollower | None = None
         self._watches = [
@@ -83,7 +84,9 @@ class Tracker:
                 return
             suspended = self._is_suspended()
             self.was_suspended |= suspended and bool(self.members)
-            self._emit(Queued(suspended))
+            if before.get("spec", {}).get("suspend") and not suspended:
+                self._queue_reason = ""
+            self._emit(Queued(suspended, self._queue_reason))
             if job.get("status", {}).get("startTime") != before.get("status", {}).get("startTime"):
                 self.jobs_changed.set()
             self._changed.notify_all()
@@ -111,12 +114,15 @@ class Tracker:
     def _on_event(self, event: Object, gone: bool) -> None:
         subject = event.get("involvedObject", {})
         name, reason, message = subject.get("name", ""), event.get("reason", ""), event.get("message", "")
-        if gone or not name.startswith(self._prefix):
+        if gone or not name.startswith((self._prefix, kueue.subject_prefix(self._prefix))):
             return
         with self._changed:
             self._emit(ClusterNote(f"{subject.get('kind')} {name}", reason, message))
             if reason == "FailedCreate":
                 self._emit(refusal(message))
+            elif kueue.explains_waiting(event):
+                self._queue_reason = message
+                self._emit(Queued(self._is_suspended(), message))
             elif subject.get("kind") == "Pod":
                 self._last_events[name] = event
                 if name in self.pods:

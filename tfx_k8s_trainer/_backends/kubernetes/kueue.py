@@ -1,0 +1,46 @@
+"""What can be learnt from Kueue: whether a queue exists, and why a Job waits in it."""
+
+from __future__ import annotations
+
+from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._errors import ConfigError
+
+_QUEUES_NAMED = 20
+
+
+def find_api(api: Api) -> str | None:
+    """The path of Kueue's API, which any account may ask for. None if Kueue is not installed."""
+    try:
+        return f"/apis/{api.request('GET', '/apis/kueue.x-k8s.io')['preferredVersion']['groupVersion']}"
+    except ApiError as error:
+        if error.is_transient:
+            raise
+        return None
+
+
+def confirm_queue(api: Api, kueue_api: str, queue: str) -> bool:
+    """Raises ConfigError if there is no such LocalQueue. False if this account may not look, as with our Role alone."""
+    try:
+        listing = api.request("GET", f"{kueue_api}/namespaces/{api.namespace}/localqueues")
+    except ApiError as error:
+        if error.is_transient:
+            raise
+        return False
+    names = [item["metadata"]["name"] for item in listing["items"]]
+    if queue not in names:
+        others = f". Use one of {', '.join(names[:_QUEUES_NAMED])}." if names else ". Create it, or leave queue out."
+        hint = values.suggestion(queue, names) or others
+        raise ConfigError(f"Namespace {api.namespace} has no LocalQueue {queue}, so the Job would wait for ever{hint}")
+    return True
+
+
+def subject_prefix(job_prefix: str) -> str:
+    """How the names of those Jobs' Workloads begin."""
+    return f"job-{job_prefix}"
+
+
+def explains_waiting(event: Object) -> bool:
+    """Kueue warns on the Workload when it cannot admit it, and says on the Job why it has stopped that."""
+    kind = event.get("involvedObject", {}).get("kind")
+    return (kind, event.get("type")) == ("Workload", "Warning") or (kind, event.get("reason")) == ("Job", "Stopped")
