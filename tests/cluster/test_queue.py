@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support import cli, pods
+from tests.support import cli, pods, suspending_webhook
 from tests.support.training import Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
@@ -81,6 +81,19 @@ def test_a_quick_suspend_and_resume_never_mixes_old_and_new_pods(namespace):
     assert training.started(0, attempt=2)["first_step"] == training.started(1, attempt=2)["first_step"] > 0
     training.finish().result()
     assert training.outcomes() == ["preempted", "succeeded"]
+    namespace.assert_empty()
+
+
+def test_a_namespace_that_queues_every_job_gets_the_group_whole(cluster, namespace):
+    with suspending_webhook.installed(cluster, namespace):
+        assert "admitted in part" in Training.on(namespace, num_ps=1).start().error(ConfigError)
+        training = Training.on(namespace, max_preemptions=0).start().finish()
+        wait_for(lambda: namespace.get("secrets"), "the last of its objects", 120)
+        (job,) = namespace.get("jobs")
+        assert (job["spec"]["suspend"], job["spec"]["parallelism"]) == (True, 2)
+        assert job["metadata"]["annotations"]["parallelism-when-made"] == "2", "Kueue takes back a Job that grows"
+        suspend(namespace, job, False)
+        training.result()
     namespace.assert_empty()
 
 

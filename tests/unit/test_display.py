@@ -51,6 +51,15 @@ def test_a_log_file_gets_a_few_plain_lines_an_hour(clock, caplog):
     assert caplog.messages[1] == "training, attempt 1; step 11 of 10,000, 2 h 46 min left; [bold]loss 0.25"
 
 
+def test_no_time_left_is_promised_while_the_next_attempt_waits(clock, caplog):
+    caplog.set_level(logging.INFO, "tfx_k8s_trainer")
+    shown = display.Display()
+    train(shown, clock, seconds=5)
+    clock.now += 100
+    shown.update(record_of(2).model_copy(update={"step": 5}), Attempt("ab12", 2, 2, started=0, queued_since=0))
+    assert caplog.messages[-1] == "queued; step 5 of 10,000"
+
+
 def test_each_change_in_why_workers_wait_is_said_once(clock, caplog):
     caplog.set_level(logging.INFO, "tfx_k8s_trainer")
     shown, attempt = display.Display(), Attempt("ab12", 1, 2, started=0)

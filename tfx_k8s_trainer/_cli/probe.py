@@ -137,7 +137,6 @@ class Probe:
         api, (job,), seconds = self._api, self._manifests.jobs(), math.ceil(self._seconds)
         _without_devices(job["spec"]["template"]["spec"])
         spec = {
-            "parallelism": 0,  # until the Secret that it owns exists
             "activeDeadlineSeconds": seconds + 2,
             "ttlSecondsAfterFinished": _KEPT_SECONDS,
             "template": {"spec": {"terminationGracePeriodSeconds": 1}},
@@ -147,7 +146,6 @@ class Probe:
         secret["data"][briefing.ARCHIVE_FILE] = _archive()
         created = api.request("POST", api.path("jobs"), job)
         api.request("POST", api.path("secrets"), owned_by(created, secret))
-        api.request("PATCH", api.path("jobs", job["metadata"]["name"]), {"spec": {"parallelism": 1}})
 
     def _await_findings(self, tracker: Tracker, events: queue.SimpleQueue[Event], give_up_at: float) -> list[Finding]:
         worker, told_at, unplaced_since = WorkerStatus(0, "pending"), time.monotonic(), math.inf
@@ -161,7 +159,8 @@ class Probe:
             if isinstance(event, Withdrawn):
                 return [Finding("probe", "failed", "Somebody deleted its Job. Try again.")]
             worker = event if isinstance(event, WorkerStatus) else worker
-            if worker.trouble or worker.phase in ("exited", "lost"):
+            lacks_our_secret = f'"{self._manifests.prefix}" not found' in worker.reason  # it is made just after the Job
+            if (worker.trouble and not lacks_our_secret) or worker.phase in ("exited", "lost"):
                 return self._judge(worker, tracker.pods.get(worker.pod, {}))
             unplaced_since = min(unplaced_since, now) if worker.reason and not worker.node else math.inf
             if now - unplaced_since > _UNSCHEDULABLE_SECONDS and not self._autoscaling:

@@ -39,8 +39,10 @@ class Display:
     def update(self, record: RunRecord, attempt: Attempt) -> None:
         now = time.monotonic()
         self._explain_waiting(attempt, record)
-        if attempt.trained and self._training_attempt != attempt.number:
-            self._training_attempt, self._first_step, self._pace, self._line_at = attempt.number, None, None, now
+        if not attempt.trained:
+            self._first_step = self._pace = None  # nobody knows the time left until it trains again
+        elif self._training_attempt != attempt.number:
+            self._training_attempt, self._line_at = attempt.number, now
             _log.info("All workers are up; attempt %d is training.", attempt.number)
         if attempt.snapshot and attempt.snapshot.step is not None:
             self._time(attempt.snapshot.step, attempt.heard_at)
@@ -57,7 +59,8 @@ class Display:
         statuses = (worker.status for worker in attempt.workers.values())
         reasons = {status.reason for status in statuses if status.phase == "pending" and status.reason}
         if attempt.queued_since is not None:
-            held = f"the Job is suspended until the queue {record.args.get('queue') or 'controller'} admits it"
+            queue = f"the queue {record.args['queue']}" if record.args.get("queue") else "its queue"
+            held = f"the Job is suspended until {queue} admits it"
             reasons = {f"{held}: {attempt.queue_reason}" if attempt.queue_reason else held}
         elif attempt.refusal and len(attempt.workers) < attempt.size:
             reasons = {attempt.refusal.message}

@@ -31,7 +31,7 @@ class KubernetesLaunch:
     def __init__(self, plan: Plan, placement: Placement, api: Api, threads: Executor, name: str, emit: Emit) -> None:
         self.name, self._plan, self._api, self._threads, self._emit = name, plan, api, threads, emit
         self._manifests, self._lease = Manifests(plan, placement, name), LeaseTerms(plan)
-        self.grace_seconds = self._manifests.grace_seconds
+        self.grace_seconds, self._is_queued = self._manifests.grace_seconds, placement.is_queued
         self._patience = max(values.seconds(plan.args.startup_timeout), self._lease.ahead)  # with the API server
         self._selector = labels.selector(plan.name, name)
         self._tracker = Tracker(api, self._manifests.prefix, self._selector, emit, self._lease.kept_after_finish)
@@ -53,7 +53,7 @@ class KubernetesLaunch:
 
         A queue decides by itself when pods are made, so there they wait for the Secret, and there is no pause.
         """
-        is_queued = bool(self._plan.args.queue)
+        is_queued = self._is_queued
         self._tracker.start()
         self._renewer.start()
         wanted = self._manifests.jobs()
@@ -97,7 +97,7 @@ class KubernetesLaunch:
         """A suspended Job is kept, and so is its place in the queue."""
         tracker = self._tracker
         # The pods' watch may have been quicker than the Job's.
-        if not tracker.wait_until(lambda: tracker.was_suspended, 1 if self._plan.args.queue else 0):
+        if not tracker.wait_until(lambda: tracker.was_suspended, 1 if self._is_queued else 0):
             return False
         old = set(tracker.members.values())
         if not tracker.wait_until(lambda: not old & tracker.pods.keys(), self.grace_seconds + 10):

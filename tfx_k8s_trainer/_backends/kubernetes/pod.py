@@ -29,6 +29,7 @@ class Placement:
     image: str
     security: Security
     service_account: str | None = None
+    is_queued: bool = False  # a controller decides when the Job starts
     inherited: Object = dataclasses.field(default_factory=dict)  # a partial pod spec
     inherited_annotations: dict[str, str] = dataclasses.field(default_factory=dict)
     owner: Object | None = None

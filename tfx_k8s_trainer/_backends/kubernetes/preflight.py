@@ -30,7 +30,8 @@ _LEVELS: dict[bool | None, tuple[Security, ...]] = {
 def default_placement(plan: Plan, namespace: str) -> Placement:
     """As far as it can be known without a cluster."""
     args = plan.args
-    return Placement(namespace, args.image or plan.default_image, _LEVELS[args.privileged][0], args.service_account)
+    image, security = args.image or plan.default_image, _LEVELS[args.privileged][0]
+    return Placement(namespace, image, security, args.service_account, is_queued=bool(args.queue))
 
 
 def is_over_quota(message: str) -> bool:
@@ -111,13 +112,14 @@ class Preflight:
         for level in _LEVELS[self._plan.args.privileged]:
             placement = self._secured(level)
             try:
-                self.admitted = self._dry_run(placement)
+                jobs, self.admitted = self._dry_run(placement)
             except ApiError as error:
                 if error.is_transient:
                     raise
                 refusals.append(error)
                 continue
             self.placement = placement
+            self._follow_imposed_queue(jobs)
             if refusals:
                 self._warn(
                     f"Namespace {placement.namespace} does not admit privileged pods, so the workers are {level}. "
@@ -126,20 +128,34 @@ class Preflight:
             return
         raise ConfigError(self._explain(refusals[-1] if "PodSecurity" in str(refusals[0]) else refusals[0]))
 
+    def _follow_imposed_queue(self, jobs: list[Object]) -> None:
+        """Kueue suspends every Job of a namespace that has a LocalQueue called default."""
+        if self.placement.is_queued or not any(job["spec"].get("suspend") for job in jobs):
+            return
+        if len(jobs) > 1:
+            raise ConfigError(
+                f"Namespace {self._api.namespace} puts every Job in a queue, which admits each by itself. Parameter "
+                "servers or several TPU slices need several Jobs, so the group could be admitted in part. "
+                "Use another namespace, or train with one slice and no num_ps."
+            )
+        self.placement = dataclasses.replace(self.placement, is_queued=True)
+
     def _secured(self, level: Security) -> Placement:
         inherited = self.placement.inherited
         if level == "restricted" and inherited.get("securityContext", {}).get("runAsUser") == 0:
             inherited = {name: value for name, value in inherited.items() if name != "securityContext"}
         return dataclasses.replace(self.placement, security=level, inherited=inherited)
 
-    def _dry_run(self, placement: Placement) -> list[Object]:
+    def _dry_run(self, placement: Placement) -> tuple[list[Object], list[Object]]:
+        """The Jobs, and a pod of each, as the server would store them."""
         manifests = Manifests(self._plan, placement, EXAMPLE_LAUNCH)
         manifests.secret(token="")  # for its size limit
-        jobs = self._threads.map(lambda job: self._try("jobs", job), manifests.jobs())
+        tried = self._threads.map(lambda job: self._try("jobs", job), manifests.jobs())
         pods = list(self._threads.map(lambda each: self._try("pods", each), manifests.pods()))
+        jobs = list(tried)
         if any("backoffLimitPerIndex" not in job["spec"] for job in jobs):
             raise ApiError(400, 'unknown field "spec.backoffLimitPerIndex"')
-        return pods
+        return jobs, pods
 
     def _try(self, resource: str, manifest: Object) -> Object:
         try:

@@ -27,7 +27,7 @@ class Tracker:
         self.withdrawn = False
         self.jobs_changed = threading.Event()
         self._seen_alive_at = time.time()
-        self._queue_reason = ""
+        self._queue_reasons: dict[str, str] = {}  # the latest about the Job, and about its Workload
         self._last_events: dict[str, Object] = {}
         self._log: LogFollower | None = None
         self._watches = [
@@ -85,8 +85,8 @@ class Tracker:
             suspended = self._is_suspended()
             self.was_suspended |= suspended and bool(self.members)
             if before.get("spec", {}).get("suspend") and not suspended:
-                self._queue_reason = ""
-            self._emit(Queued(suspended, self._queue_reason))
+                self._queue_reasons.clear()
+            self._emit_queued()
             if job.get("status", {}).get("startTime") != before.get("status", {}).get("startTime"):
                 self.jobs_changed.set()
             self._changed.notify_all()
@@ -111,6 +111,9 @@ class Tracker:
     def _is_suspended(self) -> bool:
         return any(job["spec"].get("suspend") for job in self.jobs.values())
 
+    def _emit_queued(self) -> None:
+        self._emit(Queued(self._is_suspended(), "; ".join(self._queue_reasons.values())))
+
     def _on_event(self, event: Object, gone: bool) -> None:
         subject = event.get("involvedObject", {})
         name, reason, message = subject.get("name", ""), event.get("reason", ""), event.get("message", "")
@@ -121,8 +124,8 @@ class Tracker:
             if reason == "FailedCreate":
                 self._emit(refusal(message))
             elif kueue.explains_waiting(event):
-                self._queue_reason = message
-                self._emit(Queued(self._is_suspended(), message))
+                self._queue_reasons[subject["kind"]] = message
+                self._emit_queued()
             elif subject.get("kind") == "Pod":
                 self._last_events[name] = event
                 if name in self.pods:
