@@ -33,7 +33,7 @@ def numbered_files(sizes, file_format):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(tfrecord, "_CHUNK_BYTES", 150),
         mock.patch.object(order, "_BLOCK_ROWS", 8),
-        mock.patch.object(example_source, "_PIECE_BYTES_A_FEATURE", 400),
+        mock.patch.object(example_source, "_PIECE_BYTES", 400),
         mock.patch.object(api, "checked", lambda *args, **more: checked(*args, **more)._replace(shuffle_bytes=200)),
     ):
         yield write_numbered(Path(folder), sizes, file_format)

@@ -28,6 +28,7 @@ VALUES = {
 PADDING = {"ints": 0, "floats": np.nan, "text é/:": b""}
 any_row = st.fixed_dictionaries({}, optional={name: st.lists(value, max_size=4) for name, value in VALUES.items()})
 in_any_key_order = any_row.flatmap(lambda row: st.permutations(list(row.items()))).map(dict)
+single_values = st.fixed_dictionaries({name: st.lists(value, max_size=1) for name, value in VALUES.items()})
 all_formats = pytest.mark.parametrize("file_format", FORMATS)
 
 
@@ -41,8 +42,11 @@ def of_records(tmp_path, *serialized):
     return only_batch(tmp_path / "data", len(serialized))
 
 
-@settings(max_examples=80)
-@given(st.lists(in_any_key_order, min_size=1, max_size=12), st.sampled_from(FORMATS))
+@settings(max_examples=160)
+@given(
+    st.one_of(*(st.lists(row, min_size=1, max_size=12) for row in (in_any_key_order, single_values))),
+    st.sampled_from(FORMATS),
+)
 def test_any_rows_come_back_padded_with_their_lengths(rows, file_format):
     widths = {name: max(len(row.get(name, [])) for row in rows) for name in VALUES}
     assume(any(widths.values()))
@@ -87,6 +91,12 @@ class TestBeyondTheSample:
         with pytest.raises(ValueError, match=rf"{files[1]}: 'tags' has 3 values.*features={{'tags': 3"):
             list(worker.batches(files, 1, features=["tags"]))
 
+    def test_a_longer_row_does_not_pass_for_the_value_that_another_lacks(self, files, tmp_path, file_format):
+        write(tmp_path / "a", [{"tags": [1]}] * 2, file_format)
+        write(tmp_path / "b", [{"tags": [1, 2]}, {"tags": []}], file_format)
+        with pytest.raises(ValueError, match=f"{files[1]}: 'tags' has 2 values"):
+            list(worker.batches(files, 2))
+
     def test_a_named_feature_is_searched_for(self, files):
         assert [batch["rare"].tolist() for batch in worker.batches(files, 1, features="rare")] == [[0], [5]]
 
@@ -113,17 +123,34 @@ def test_every_legal_encoding_of_an_example_is_read(tmp_path):
     np.testing.assert_equal(batch, {"i": [5, 0, 0, 0, 9, 7], "f": [1.5, np.nan, np.nan, np.nan, 2.5, np.nan]})
 
 
+def test_a_repeated_key_counts_once_where_all_rows_are_alike(tmp_path):
+    serialized = [records.example({"i": [0]}) + records.example({"i": [number]}) for number in (1, 2)]
+    assert of_records(tmp_path, *serialized) == {"i": [1, 2]}
+
+
+def test_packed_and_unpacked_numbers_keep_their_order(tmp_path):
+    cell = field(3, field(1, b"\x01") + b"\x08\x02" + field(1, b"\x03"))
+    assert of_records(tmp_path, records.example_of_cells({"i": cell})) == {"i": [[1, 2, 3]]}
+
+
+@pytest.mark.parametrize("cell", [field(3, field(1, b"\x80")), field(2, field(1, b"\x00"))])
+def test_a_number_that_is_cut_short_is_an_error(tmp_path, cell):
+    with pytest.raises(ValueError, match=r"not a tf\.Example"):
+        of_records(tmp_path, records.example_of_cells({"x": cell}))
+
+
 def test_a_value_that_equals_the_row_marker_is_kept(tmp_path):
-    marker, _ = tf_example._marker("ints")
+    marker = int(tf_example._marker("ints")[0])
     batch = of_records(tmp_path, records.example({"i": [marker, 1]}), records.example({"i": [marker]}))
     assert batch == {"i": [[marker, 1], [marker, 0]]}
 
 
-def test_integers_of_every_encoded_length(tmp_path):
-    numbers = [sign * 2**bits + step for bits in range(63) for sign in (1, -1) for step in (-1, 0)] + [
-        -(2**63),
-        2**63 - 1,
-    ]
+SMALL = [2**bits - step for bits in range(28) for step in (0, 1)] + [2**28 - 1]
+ANY_SIZE = [sign * 2**bits - step for bits in range(63) for sign in (1, -1) for step in (0, 1)] + [-(2**63), 2**63 - 1]
+
+
+@pytest.mark.parametrize("numbers", [SMALL, ANY_SIZE], ids=["four bytes", "ten bytes"])
+def test_integers_of_every_encoded_length(tmp_path, numbers):
     assert of_records(tmp_path, records.example({"i": numbers})) == {"i": [numbers]}
 
 

@@ -12,8 +12,8 @@ from tfx_k8s_trainer.worker._input.order import Rows
 from tfx_k8s_trainer.worker._input.tf_example import Examples
 
 _ROW_OVERHEAD_BYTES = 64  # a bytes object, and its place in the arrays
-# Decoded at a time: enough to spread the cost of a feature's calls, little enough to stay in the processor's cache.
-_PIECE_BYTES_A_FEATURE = 64 << 10
+# Decoded at a time: enough to spread the cost of a feature's calls, little enough that malloc reuses its memory.
+_PIECE_BYTES = 600 << 10
 
 
 def samples(path: str, names: Collection[str] | None) -> Iterator[Sample]:
@@ -37,7 +37,7 @@ def rows(path: str, layout: Layout) -> Iterator[Rows]:
 def decode(block: Rows, layout: Layout) -> Arrays:
     records, paths = block.arrays["record"], block.arrays["path"]
     try:
-        count = min(1 + int(block.sizes.sum()) // (_PIECE_BYTES_A_FEATURE * len(layout.features)), len(block))
+        count = min(1 + int(block.sizes.sum()) // _PIECE_BYTES, len(block))
         pieces = [_decode(piece.tolist(), layout) for piece in np.array_split(records, count)]
     except DataError:
         for record, path in zip(records, paths):
@@ -54,5 +54,8 @@ def _decode(records: list[bytes], layout: Layout) -> Arrays:
     for name in layout.unexpected(examples.names):
         if examples.column(name) is not None:
             layout.leave_out(name)
-    columns = {name: examples.column(name, feature.dtype) for name, feature in layout.features.items()}
+    columns = {
+        name: examples.column(name, feature.dtype, likely_single=not feature.shape)
+        for name, feature in layout.features.items()
+    }
     return layout.fit(columns, len(records))

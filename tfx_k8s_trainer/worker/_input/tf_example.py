@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import functools
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
+from tfx_k8s_trainer.worker._input import varints
 from tfx_k8s_trainer.worker._input.layout import Column, DataError, type_conflict
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -28,6 +31,7 @@ _MESSAGES: dict[str, dict[str, Any]] = {
     "SeparateFeatures": {"entries": ["Entry"]},
     "Entry": {"keys": [_Field.TYPE_BYTES], "cells": [_Field.TYPE_BYTES]},
     "Feature": {"bytes": "Bytes", "floats": "Floats", "ints": "Ints"},
+    "PackedFeature": {"bytes": "Bytes", "floats": "Bytes", "ints": "Bytes"},
     "Bytes": {"values": [_Field.TYPE_BYTES]},
     "Floats": {"values": [_Field.TYPE_FIXED32]},  # their bits, so that a NaN can serve as a marker
     "Ints": {"values": [_Field.TYPE_INT64]},
@@ -36,12 +40,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {"bytes": np.dtype("O"), "floats": np.dtype(
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 _MARKER_TRIES = 20
 _NAN = 0x7FC00000
-# Closes the gaps between groups of 7 bits, then of 14, then of 28: the bits that stay, those that move, and how far.
-_SQUEEZES = [
-    (0x007F007F007F007F, 0x7F007F007F007F00, 1),
-    (0x00003FFF00003FFF, 0x3FFF00003FFF0000, 2),
-    (0x000000000FFFFFFF, 0x0FFFFFFF00000000, 4),
-]
+_EMPTY_CELL_BYTES = {"bytes": 2, "floats": 4, "ints": 4}  # at most: the headers of a list and of its packed numbers
 _random = random.Random()  # of our own, to leave the user's seeded sequence alone
 
 
@@ -74,34 +73,54 @@ class Examples:
 
     def __init__(self, records: list[bytes]) -> None:
         entries = _entries(_ROW_MARKER.join(records))
-        cells = entries.cells[:]
-        cells.append(b"")
-        self._cells = np.fromiter(cells, object, len(cells))
-
-        # Most rows have the same keys in the same order, so each such list is decoded only once.
+        self._cells: list[bytes] = entries.cells[:]
         entries.ClearField("cells")
         entries.DiscardUnknownFields()
-        key_lists, list_of_row = _distinct(entries.SerializeToString().split(_ENCODED_ROW_KEY))
-        if len(list_of_row) != len(records):
-            raise _not_examples()
-        keys, features = _distinct(_parsed("Entry", _ENCODED_ROW_KEY.join([b"", *key_lists])).keys[:])
-        self.names = {key.decode(errors="backslashreplace"): number for number, key in enumerate(keys) if number}
+        key_lists = entries.SerializeToString()
+        first = key_lists.partition(_ENCODED_ROW_KEY)[0]
+        self._places: Mapping[bytes, slice | NDArray[Any]]
+        if key_lists == _ENCODED_ROW_KEY.join([first] * len(records)):  # as most writers leave them
+            keys = _parsed("Entry", first).keys
+            self._places = {key: slice(offset, None, len(keys) + 1) for offset, key in enumerate(keys)}
+        else:
+            self._cells.append(b"")
+            self._places = _locate(key_lists.split(_ENCODED_ROW_KEY), len(records))
+        self.names = {key.decode(errors="backslashreplace"): key for key in self._places}
 
-        list_starts = np.flatnonzero(features == 0)
-        lists = np.cumsum(features == 0) - 1
-        offsets = np.full((len(keys), len(key_lists)), -len(cells), np.int32)
-        offsets[features, lists] = np.arange(len(features)) - list_starts[lists] - 1
-        row_sizes = np.bincount(lists)[list_of_row]
-        # Where a row lacks a feature, -1 picks the empty cell at the end.
-        self._places = np.maximum(offsets[:, list_of_row] + (np.cumsum(row_sizes) - row_sizes), -1)
-
-    def column(self, name: str, dtype: np.dtype[Any] | None = None) -> Column | None:
-        """None if no row has the feature, or if its type is neither given nor shown."""
+    def column(self, name: str, dtype: np.dtype[Any] | None = None, *, likely_single: bool = False) -> Column | None:
+        """None if no row has the feature, or if its type is neither given nor shown. The hint only saves time."""
         if name not in self.names:
             return None
-        cells = self._cells.take(self._places[self.names[name]]).tolist()
-        kind = _kind_of(cells) if dtype is None else _KINDS[dtype]
-        return None if kind is None else _decoded(name, kind, cells)
+        place = self._places[self.names[name]]
+        cells = self._cells[place] if isinstance(place, slice) else self._cell_array.take(place).tolist()
+        kind = None if dtype is None else _KINDS[dtype]
+        if kind is None:
+            fullest = _parsed("Feature", max(cells, key=len))
+            counts = {each: len(getattr(fullest, each).values) for each in _DTYPES if fullest.HasField(each)}
+            if not counts:
+                return None
+            kind = max(counts, key=counts.__getitem__)
+            likely_single = counts[kind] <= 1
+        return (_singles(name, kind, cells) if likely_single else None) or _lists(name, kind, cells)
+
+    @functools.cached_property
+    def _cell_array(self) -> NDArray[Any]:
+        return np.fromiter(self._cells, object, len(self._cells))
+
+
+def _locate(key_lists: list[bytes], rows: int) -> dict[bytes, NDArray[Any]]:
+    """For each key, the place of its cell in each row. Where a row lacks it, -1 picks the empty cell at the end."""
+    if len(key_lists) != rows:
+        raise _not_examples()
+    distinct, list_of_row = _distinct(key_lists)
+    keys, features = _distinct(_parsed("Entry", _ENCODED_ROW_KEY.join([b"", *distinct])).keys[:])
+    list_starts = np.flatnonzero(features == 0)
+    lists = np.cumsum(features == 0) - 1
+    offsets = np.full((len(keys), len(distinct)), np.iinfo(np.int32).min, np.int32)
+    offsets[features, lists] = np.arange(len(features)) - list_starts[lists] - 1
+    row_sizes = np.bincount(lists)[list_of_row]
+    places = np.maximum(offsets[:, list_of_row] + (np.cumsum(row_sizes) - row_sizes), -1)
+    return dict(zip(keys[1:], places[1:]))
 
 
 def _entries(data: bytes) -> Any:
@@ -122,70 +141,56 @@ def _distinct(items: list[bytes]) -> tuple[list[bytes], NDArray[Any]]:
     return list(places), np.fromiter(map(places.__getitem__, items), np.intp, len(items))
 
 
-def _kind_of(cells: list[bytes]) -> str | None:
-    feature = _parsed("Feature", b"".join(cells))
-    kinds = [kind for kind in _DTYPES if feature.HasField(kind)]
-    return max(kinds, key=lambda kind: len(getattr(feature, kind).values), default=None)
+def _singles(name: str, kind: str, cells: list[bytes]) -> Column | None:
+    """Without markers, which double the work. None unless each cell that is not empty holds exactly one value."""
+    values = _values(name, kind, b"".join(cells))
+    filled = np.fromiter(map(len, cells), np.int32, len(cells)) > _EMPTY_CELL_BYTES[kind]
+    return Column(values, filled.astype(np.int32)) if np.count_nonzero(filled) == len(values) else None
 
 
-def _decoded(name: str, kind: str, cells: list[bytes]) -> Column:
+def _lists(name: str, kind: str, cells: list[bytes]) -> Column:
     for _ in range(_MARKER_TRIES):
         marker, separator = _marker(kind)
-        feature = _parsed("Feature", separator.join([*cells, b""]))
-        for other, dtype in _DTYPES.items():
-            if other != kind and getattr(feature, other).values:
-                raise type_conflict(name, dtype, _DTYPES[kind])
-        values = _as_array(kind, getattr(feature, kind))
-        is_marker = values == (np.array(marker, object) if kind == "bytes" else marker)
+        values = _values(name, kind, separator.join([*cells, b""]))
+        is_marker = (values.view(np.uint32) if kind == "floats" else values) == marker
         ends = np.flatnonzero(is_marker)
         if len(ends) == len(cells):
             lengths = ends.copy()
             lengths[1:] -= ends[:-1] + 1
-            values = values[~is_marker]
-            return Column(values.view(np.float32) if kind == "floats" else values, lengths)
+            return Column(values[~is_marker], lengths)
         _marker.cache_clear()  # too many: the marker occurs in the data as well
     raise _not_examples()
 
 
 @functools.cache
-def _marker(kind: str) -> tuple[bytes | int, bytes]:
+def _marker(kind: str) -> tuple[NDArray[Any], bytes]:
     """An unlikely value, and a cell that holds it."""
     values: dict[str, bytes | int] = {
         "bytes": _random.randbytes(8),
         "floats": _NAN | _random.getrandbits(22),
-        "ints": _random.getrandbits(49),
+        "ints": _random.getrandbits(28),  # larger ones are slower to decode
     }
-    return values[kind], _CLASSES["Feature"](**{kind: {"values": [values[kind]]}}).SerializeToString()
+    cell = _CLASSES["Feature"](**{kind: {"values": [values[kind]]}}).SerializeToString()
+    return np.array(values[kind], object if kind == "bytes" else np.uint32), cell
 
 
-def _as_array(kind: str, message: Any) -> NDArray[Any]:
-    """Numbers come from the message's packed encoding, which spares a Python object for each."""
-    count = len(message.values)
+def _values(name: str, kind: str, cells: bytes) -> NDArray[Any]:
+    """Numbers stay packed as they are stored, which spares a Python object for each."""
+    feature = _parsed("PackedFeature", cells)
+    if any(len(UnknownFieldSet(getattr(feature, each))) for each in ("floats", "ints")):  # numbers stored one by one
+        feature = _parsed("PackedFeature", _parsed("Feature", cells).SerializeToString())
+    for other, dtype in _DTYPES.items():
+        if other != kind and (items := getattr(feature, other).values) and (other == "bytes" or any(items)):
+            raise type_conflict(name, dtype, _DTYPES[kind])
+    items = getattr(feature, kind).values[:]
     if kind == "bytes":
-        return np.fromiter(message.values[:], object, count)
-    message.DiscardUnknownFields()
-    packed = message.SerializeToString()  # a short header, then the values
-    if kind == "floats":
-        return np.frombuffer(packed, "<u4", count, len(packed) - 4 * count)
-    return _varints(packed, count)
-
-
-def _varints(packed: bytes, count: int) -> NDArray[Any]:
-    """The last `count` of them. Each has seven bits a byte, lowest first, and only its last byte is below 128."""
-    data = np.frombuffer(packed + bytes(9), np.uint8)
-    starts = np.flatnonzero(data[: len(packed) - 1] < 128)[-count:] + 1
-    words = np.ndarray((len(packed),), "<u8", data, strides=(1,))[starts]
-    last_bytes = ~words & 0x8080808080808080
-    words &= last_bytes ^ (last_bytes - 1)  # drops what follows the first of those
-    for low, high, gap in _SQUEEZES:
-        moved = words & high
-        moved >>= gap
-        words &= low
-        words |= moved
-    if not last_bytes.all():  # numbers of nine or ten bytes, such as all negative ones
-        longer = np.flatnonzero(last_bytes == 0)
-        words[longer] |= data[starts[longer] + 8].astype(np.uint64) << 56  # its top bit stands for a tenth byte
-    return words.view(np.int64)
+        return np.fromiter(items, object, len(items))
+    packed = b"".join(items)
+    if kind == "ints":
+        return varints.decode(packed)
+    if len(packed) % 4:
+        raise _not_examples()
+    return np.frombuffer(packed, "<f4")
 
 
 def _parsed(message: str, data: bytes) -> Any:

@@ -43,7 +43,7 @@ def read(path: str) -> Iterator[tuple[list[bytes], NDArray[Any]]]:
 
 def _chunks(path: str, read_bytes: Callable[[int], bytes]) -> Iterator[tuple[list[bytes], NDArray[Any]]]:
     rest, lacking, count = b"", 0, 0
-    while fresh := read_bytes(max(_CHUNK_BYTES, lacking)):
+    while fresh := read_bytes(lacking or _CHUNK_BYTES):  # a cut record is finished alone, which spares a large copy
         data = rest + fresh
         records, end = _split(data)
         rest, lacking = data[end:], 0

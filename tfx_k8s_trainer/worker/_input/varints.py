@@ -1,0 +1,40 @@
+"""Turns packed integers into an array. Protobuf's runtime would make a Python object of each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# For words of 4 and 8 bytes, closes the gaps between groups of 7 bits, then of 14, then of 28.
+# Each gives the bits that stay, those that move, and how far.
+_SQUEEZES = {
+    4: [(0x007F007F, 0x7F007F00, 1), (0x00003FFF, 0x3FFF0000, 2)],
+    8: [
+        (0x007F007F007F007F, 0x7F007F007F007F00, 1),
+        (0x00003FFF00003FFF, 0x3FFF00003FFF0000, 2),
+        (0x000000000FFFFFFF, 0x0FFFFFFF00000000, 4),
+    ],
+}
+
+
+def decode(packed: bytes) -> NDArray[Any]:
+    """Each has seven bits a byte, lowest first, and only its last byte is below 128."""
+    data = np.frombuffer(b"\0" + packed + b"\xff" * 9, np.uint8)
+    starts = np.flatnonzero(data < 128)[:-1]  # in `packed`, as `data` begins with one more end
+    words = np.ndarray((len(packed),), "<u4", data, 1, (1,)).take(starts)
+    last_bytes = ~words & 0x80808080
+    if not last_bytes.all():  # some number takes more than four bytes
+        words = np.ndarray((len(packed),), "<u8", data, 1, (1,)).take(starts)
+        last_bytes = ~words & 0x8080808080808080
+    words &= last_bytes ^ (last_bytes - 1)  # drops what follows the first of those
+    for low, high, gap in _SQUEEZES[words.itemsize]:
+        moved = words & high
+        moved >>= gap
+        words &= low
+        words |= moved
+    if not last_bytes.all():  # numbers of nine or ten bytes, such as all negative ones
+        longer = np.flatnonzero(last_bytes == 0)
+        words[longer] |= data[starts[longer] + 9].astype(np.uint64) << 56  # its top bit stands for a tenth byte
+    return words.astype(np.int64)
