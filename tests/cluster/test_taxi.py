@@ -12,9 +12,8 @@ from pipelines.taxi import EXAMPLES_FOLDER, MIN_ACCURACY
 from tests.support import taxi
 
 
-@pytest.mark.parametrize(("runner", "example"), [("local", "keras_fit"), ("beam", "keras3_loop")])
-def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(cluster, namespace, tmp_path, runner, example):
-    root = taxi.prepared_root(cluster.shared)
+def run_pipeline(root, namespace, tmp_path, runner, example):
+    """Returns the summary, and what was shown on the way."""
     (tmp_path / "site.yaml").write_text(yaml.safe_dump(taxi.arguments(namespace, root)))
     options = f"--runner {runner} --example {example} --backend kubernetes --workers 2 --steps 100".split()
     result = subprocess.run(
@@ -26,19 +25,32 @@ def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(cluster, names
         check=False,
     )
     assert result.returncode == 0, result.stderr
+    return dict(line.split(maxsplit=1) for line in result.stdout.strip().splitlines()), result.stderr
 
-    summary = dict(line.split(maxsplit=1) for line in result.stdout.strip().splitlines())
+
+@pytest.mark.parametrize(("runner", "example"), [("local", "keras_fit"), ("beam", "keras3_loop")])
+def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(cluster, namespace, tmp_path, runner, example):
+    root = taxi.prepared_root(cluster.shared)
+    summary, shown = run_pipeline(root, namespace, tmp_path, runner, example)
     assert summary["Blessed"] == "yes"
     assert Path(summary["Pushed"], "saved_model.pb").is_file()
     assert Path(summary["Report"]).is_file()
     assert float(summary["eval_accuracy"]) > MIN_ACCURACY
-    assert "Running Evaluator" in result.stderr
-    assert len(result.stderr.splitlines()) < 60, result.stderr
+    assert "Running Evaluator" in shown
+    assert len(shown.splitlines()) < 60, shown
 
     model = taxi.properties(taxi.latest(root, "Model"))
     assert (model["num_workers"], model["framework"], model["attempts"]) == (2, "tensorflow", 1)
     started = [event for event in namespace.get("events") if event["reason"] == "Started"]
     assert len({event["involvedObject"]["name"] for event in started}) == 2
+    namespace.assert_empty()
+
+
+def test_a_model_of_another_framework_is_pushed_without_the_evaluator(cluster, namespace, tmp_path):
+    summary, shown = run_pipeline(taxi.prepared_root(cluster.shared), namespace, tmp_path, "local", "jax")
+    assert "Running Evaluator" not in shown
+    assert Path(summary["Pushed"], "params", "_METADATA").is_file()
+    assert float(summary["eval_accuracy"]) > MIN_ACCURACY
     namespace.assert_empty()
 
 

@@ -144,8 +144,15 @@ def _distinct(items: list[bytes]) -> tuple[list[bytes], NDArray[Any]]:
 def _singles(name: str, kind: str, cells: list[bytes]) -> Column | None:
     """Without markers, which double the work. None unless each cell that is not empty holds exactly one value."""
     values = _values(name, kind, b"".join(cells))
-    filled = np.fromiter(map(len, cells), np.int32, len(cells)) > _EMPTY_CELL_BYTES[kind]
+    filled = _sizes(cells) > _EMPTY_CELL_BYTES[kind]
     return Column(values, filled.astype(np.int32)) if np.count_nonzero(filled) == len(values) else None
+
+
+def _sizes(cells: list[bytes]) -> NDArray[Any]:
+    try:
+        return np.frombuffer(bytes(map(len, cells)), np.uint8)  # the quicker way, for sizes below 256
+    except ValueError:
+        return np.fromiter(map(len, cells), np.int64, len(cells))
 
 
 def _lists(name: str, kind: str, cells: list[bytes]) -> Column:
