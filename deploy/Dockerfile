@@ -2,7 +2,8 @@
 #
 #   docker build --platform linux/amd64 -f deploy/Dockerfile -t REGISTRY/tfx-k8s-trainer:0.1.0 .
 #
-# This file has not been built yet. It installs no CUDA libraries; for GPUs, see docs/kubeflow.md.
+# Its commands have run on a bare Debian 13, but Docker has not built it.
+# It installs no CUDA libraries; for GPUs, see docs/kubeflow.md.
 
 # Debian 13, because ML Metadata's wheels need glibc 2.39. Python 3.11, because TFX brings kfp only below 3.12.
 FROM python:3.11-slim-trixie
@@ -14,8 +15,11 @@ ARG PACKAGES=""
 RUN pip install --no-cache-dir uv
 COPY pyproject.toml setup.py LICENSE README.md /tmp/source/
 COPY tfx_k8s_trainer /tmp/source/tfx_k8s_trainer
+# The compiler is for pyfarmhash, which TFX needs and which has no wheel.
 # Without bytecode, every step would spend half a minute more on importing TFX.
-RUN uv pip install --system --no-cache --compile-bytecode "/tmp/source[${EXTRAS}]" ${PACKAGES} && rm -r /tmp/source
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
+    && uv pip install --system --no-cache --compile-bytecode "/tmp/source[${EXTRAS}]" ${PACKAGES} \
+    && apt-get purge --yes --auto-remove g++ && rm -r /tmp/source /var/lib/apt/lists/*
 
 # A number, so that runAsNonRoot can be checked. The pipeline root must be writable by this user or its group.
 RUN useradd --create-home --uid 1000 --gid 100 trainer
