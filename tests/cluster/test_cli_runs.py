@@ -95,8 +95,9 @@ def test_render_prints_what_the_executor_creates_and_gc_waits_for_its_death(name
 
     marks = created[0]["metadata"]["labels"]
     printed = cli.invoke("render", "--pipeline-root", training.root, *cli.settings(args)).stdout
-    printed = printed.replace("trainer-xxxxxxxx", marks[labels.RUN]).replace("xxxx", marks[labels.LAUNCH])
-    for rendered, real in zip(yaml.safe_load_all(printed), created, strict=True):
+    quoted = json.dumps(list(yaml.safe_load_all(printed)))  # in YAML, a launch name of digits would turn into a number
+    quoted = quoted.replace("trainer-xxxxxxxx", marks[labels.RUN]).replace("xxxx", marks[labels.LAUNCH])
+    for rendered, real in zip(json.loads(quoted), created, strict=True):
         assert rendered.pop("stringData", {}).keys() == real.get("data", {}).keys()
         assert is_part_of(rendered, real)
 
