@@ -11,21 +11,14 @@ _QUEUES_NAMED = 20
 
 def find_api(api: Api) -> str | None:
     """The path of Kueue's API, which any account may ask for. None if Kueue is not installed."""
-    try:
-        return f"/apis/{api.request('GET', '/apis/kueue.x-k8s.io')['preferredVersion']['groupVersion']}"
-    except ApiError as error:
-        if error.is_transient:
-            raise
-        return None
+    group = _look_up(api, "/apis/kueue.x-k8s.io")
+    return None if group is None else f"/apis/{group['preferredVersion']['groupVersion']}"
 
 
 def confirm_queue(api: Api, kueue_api: str, queue: str) -> bool:
     """Raises ConfigError if there is no such LocalQueue. False if this account may not look, as with our Role alone."""
-    try:
-        listing = api.request("GET", f"{kueue_api}/namespaces/{api.namespace}/localqueues")
-    except ApiError as error:
-        if error.is_transient:
-            raise
+    listing = _look_up(api, f"{kueue_api}/namespaces/{api.namespace}/localqueues")
+    if listing is None:
         return False
     names = [item["metadata"]["name"] for item in listing["items"]]
     if queue not in names:
@@ -33,6 +26,16 @@ def confirm_queue(api: Api, kueue_api: str, queue: str) -> bool:
         hint = values.suggestion(queue, names) or others
         raise ConfigError(f"Namespace {api.namespace} has no LocalQueue {queue}, so the Job would wait for ever{hint}")
     return True
+
+
+def _look_up(api: Api, path: str) -> Object | None:
+    """None if it is missing or forbidden."""
+    try:
+        return api.request("GET", path)
+    except ApiError as error:
+        if error.is_transient:
+            raise
+        return None
 
 
 def subject_prefix(job_prefix: str) -> str:

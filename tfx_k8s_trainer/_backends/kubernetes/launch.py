@@ -53,18 +53,21 @@ class KubernetesLaunch:
 
         A queue decides by itself when pods are made, so there they wait for the Secret, and there is no pause.
         """
-        is_queued = self._is_queued
         self._tracker.start()
         self._renewer.start()
         wanted = self._manifests.jobs()
-        held = wanted if is_queued else [{**job, "spec": {**job["spec"], "parallelism": 0}} for job in wanted]
-        if is_queued:
+        held = wanted if self._is_queued else [{**job, "spec": {**job["spec"], "parallelism": 0}} for job in wanted]
+        if self._is_queued:
             self._tracker.await_events(5)
         jobs = [self._create_job(job) for job in held]
         rest = [("services", owned_by(jobs[0], service)) for service in self._manifests.services()]
         secret = owned_by(jobs[0], self._manifests.secret(secrets.token_hex(16)))
-        list(self._threads.map(lambda pair: self._create(*pair), rest if is_queued else [("secrets", secret), *rest]))
-        if is_queued:
+        list(
+            self._threads.map(
+                lambda pair: self._create(*pair), rest if self._is_queued else [("secrets", secret), *rest]
+            )
+        )
+        if self._is_queued:
             self._create("secrets", secret)
             return
         self._tracker.await_events(5)

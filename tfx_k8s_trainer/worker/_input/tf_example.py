@@ -2,7 +2,7 @@
 
 Walking messages in Python is ten times too slow. But protobuf parses concatenated messages as one, appending their
 repeated fields. So one parse gives all keys and undecoded values of many rows, and one more for each feature gives
-its numbers. Markers put between the rows show where each ends.
+its numbers. Where a row may hold several, markers put between the rows show where each ends.
 """
 
 from __future__ import annotations
@@ -93,8 +93,9 @@ class Examples:
             return None
         place = self._places[self.names[name]]
         cells = self._cells[place] if isinstance(place, slice) else self._cell_array.take(place).tolist()
-        kind = None if dtype is None else _KINDS[dtype]
-        if kind is None:
+        if dtype is not None:
+            kind = _KINDS[dtype]
+        else:
             fullest = _parsed("Feature", max(cells, key=len))
             counts = {each: len(getattr(fullest, each).values) for each in _DTYPES if fullest.HasField(each)}
             if not counts:
