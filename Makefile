@@ -5,7 +5,7 @@ VENV := .venv/bin
 JOBS ?= 3
 NO_TESTS_SELECTED := 5
 DEMO_EXTRAS := examples
-ALL_EXTRAS := dev examples gcs jax kubeflow pytorch
+ALL_EXTRAS := dev examples gcs jax kubeflow pytorch s3
 
 # Google's libraries otherwise probe the cloud metadata address.
 export NO_GCE_CHECK ?= true

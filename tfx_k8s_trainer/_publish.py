@@ -26,11 +26,16 @@ def model(plan: Plan, ticket: Ticket, target: str) -> None:
         raise TrainingError(f"run_fn returned without saving a model. {cure}\n{where}")
     try:
         _storage.remove(target)  # a retried step may find half of an earlier copy
-        _storage.move_contents(staged, target)
+        _place_all(staged, target)
     except OSError as error:
         with contextlib.suppress(OSError):
             _storage.remove(target)
         raise TrainingError(f"The model was trained, but cannot be moved from {staged}: {error}") from error
+
+
+def _place_all(source: str, target: str) -> None:
+    for name in _storage.list_files(source):
+        _storage.link_or_copy(_storage.join(source, name), _storage.join(target, name))
 
 
 def report(plan: Plan, record: RunRecord) -> None:
@@ -51,7 +56,7 @@ def evidence(plan: Plan, record: RunRecord, target: str) -> None:
                 copy.write(chunk)
 
     try:
-        _storage.move_contents(folder.model_run, target)
+        _place_all(folder.model_run, target)
         _storage.write(RunFolder(target).record, record.encode())
         folders = [folder.logs(attempt.number) for attempt in record.attempts]
         logs = [log for each in folders for log in _storage.glob(_storage.join(each, "*.log"))]

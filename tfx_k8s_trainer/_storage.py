@@ -1,6 +1,6 @@
 """All access to the pipeline root, whether it is a path or a URI such as gs://bucket/root.
 
-URIs go through fsspec, or through TensorFlow where fsspec lacks the scheme. Failures are OSErrors.
+URIs go through fsspec, or through TensorFlow where fsspec lacks the driver. Failures are OSErrors.
 """
 
 from __future__ import annotations
@@ -10,12 +10,15 @@ import functools
 import glob as local_glob
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
+from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._errors import ConfigError
 
+_Result = TypeVar("_Result")
 _FSSPEC_PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
 
 
@@ -35,7 +38,8 @@ def open_file(path: str, mode: str = "rb") -> IO[bytes]:
     """Opens a binary file with mode "rb" or "wb". Writing makes the missing folders."""
     if is_uri(path):
         with _remote(path) as store:
-            return cast("IO[bytes]", store.open(path, mode))
+            opening = functools.partial(store.open, path, mode)
+            return cast("IO[bytes]", opening() if mode == "rb" else _with_parent(store, path, opening))
     if mode != "rb":
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     return open(path, mode)
@@ -53,13 +57,34 @@ def write(path: str, content: bytes) -> None:
     """Replaces the file in one step, so that a reader never sees half of it."""
     if is_uri(path):
         with _remote(path) as store:
-            store.pipe_file(path, content)
+            _with_parent(store, path, lambda: store.pipe_file(path, content))
         return
     draft = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
-    with open_file(draft, "wb") as file:
-        file.write(content)
-    _set_mode(draft, 0o644)  # the executor and the workers may be different users
-    os.replace(draft, path)
+    try:
+        with open_file(draft, "wb") as file:
+            file.write(content)
+        _set_mode(draft, 0o644)  # the executor and the workers may be different users
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.remove(draft)
+
+
+def create(path: str, content: bytes) -> bool:
+    """Writes a new file. Of several callers only one gets True. A reader may find the file still empty."""
+    try:
+        if is_uri(path):
+            with _remote(path) as store:
+                if not store.exists(path):  # not every store knows the mode
+                    _with_parent(store, path, lambda: store.pipe_file(path, content, mode="create"))
+        else:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "xb") as file:
+                file.write(content)
+            _set_mode(path, 0o644)
+    except FileExistsError as error:
+        passed_over(error)
+    return read(path) == content
 
 
 def size(path: str) -> int:
@@ -82,7 +107,7 @@ def glob(pattern: str) -> list[str]:
     if is_uri(pattern):
         with _remote(pattern) as store:
             found = store.glob(pattern, detail=True)
-        return sorted(_as_uri(pattern, path) for path, info in found.items() if _is_file(path, info))
+        return sorted(_as_uri(pattern, path, store) for path, info in found.items() if _is_file(path, info))
     if os.path.isfile(pattern):
         return [pattern]
     if os.path.isdir(folder):  # a real folder's name is text, even with brackets in it
@@ -92,14 +117,38 @@ def glob(pattern: str) -> list[str]:
 
 def list_files(folder: str) -> list[str]:
     """Every file below the folder, relative to it and sorted; none if it does not exist."""
-    if is_uri(folder):
-        with _remote(folder) as store:
-            found = store.find(folder, detail=True)
-        prefix = join(folder, "")
-        uris = (_as_uri(folder, path) for path, info in found.items() if _is_file(path, info))
-        return sorted(uri[len(prefix) :] for uri in uris if uri.startswith(prefix))
-    walk = os.walk(folder, followlinks=True)
-    return sorted(os.path.relpath(os.path.join(base, name), folder) for base, _, names in walk for name in names)
+    return sorted(sizes(folder))
+
+
+def sizes(folder: str) -> dict[str, int]:
+    """The same files, with their sizes. A link counts as a file. A folder that cannot be listed is an error."""
+    if not is_uri(folder):
+        entries = (entry for entry in walk(folder) if not entry.is_dir(follow_symlinks=False))
+        return {os.path.relpath(entry.path, folder): entry.stat(follow_symlinks=False).st_size for entry in entries}
+    with _remote(folder) as store:
+        found, prefix = store.find(folder, detail=True), join(store._strip_protocol(folder), "")
+    files = {path: info for path, info in found.items() if _is_file(path, info) and path.startswith(prefix)}
+    return {path[len(prefix) :]: int(info["size"]) for path, info in files.items()}
+
+
+def walk(folder: str) -> Iterator[os.DirEntry[str]]:
+    """All that is below a local folder, parents first. Links are not followed."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+    except FileNotFoundError:
+        return
+    for entry in entries:
+        yield entry
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(entry.path)
+
+
+def refresh(folder: str) -> None:
+    """NFS remembers for up to a minute that a file was missing, unless its folder is opened again."""
+    if not is_uri(folder) and os.path.isdir(folder):
+        with swallowed(OSError):
+            os.close(os.open(folder, os.O_RDONLY))
 
 
 def make_folder(path: str, mode: int = 0o755) -> None:
@@ -112,47 +161,45 @@ def make_folder(path: str, mode: int = 0o755) -> None:
 
 
 def _set_mode(path: str, mode: int) -> None:
-    with contextlib.suppress(OSError):  # mounted buckets and SMB shares have no modes
+    with swallowed(OSError):  # mounted buckets and SMB shares have no modes
         os.chmod(path, mode)
 
 
 def copy(source: str, target: str) -> None:
-    if is_uri(source) and _scheme(source) == _scheme(target):
+    if is_uri(source) and _server(source) == _server(target):
         with _remote(source) as store:
-            store.cp_file(source, target)
+            _with_parent(store, target, lambda: store.cp_file(source, target))
         return
-    with open_file(source) as reader, open_file(target, "wb") as writer:
+    with _as_os_error(target), open_file(source) as reader, open_file(target, "wb") as writer:
         shutil.copyfileobj(reader, writer, 1 << 20)
 
 
-def move_contents(source: str, target: str) -> None:
-    """Moves what is in one folder into another. The source stays whole until the target is."""
-    both_local = not is_uri(source) and not is_uri(target)
+def link_or_copy(source: str, target: str) -> None:
+    """For a file that never changes again."""
+    if not is_uri(source) and not is_uri(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with swallowed(OSError):  # another file system, another owner, or no hard links
+            return os.link(source, target, follow_symlinks=False)
+    return copy(source, target)
 
-    def place(name: str) -> None:
-        if both_local:
-            with contextlib.suppress(OSError):  # another file system, another owner, or no hard links
-                return os.link(os.path.realpath(join(source, name)), join(target, name))
-        return copy(join(source, name), join(target, name))
 
-    for folder, _, _ in os.walk(source, followlinks=True) if both_local else ():
-        os.makedirs(join(target, os.path.relpath(folder, source)), exist_ok=True)
-    for_each(place, list_files(source))
-    with contextlib.suppress(OSError):
-        remove(source)
+def remove_file(path: str) -> None:
+    try:
+        if is_uri(path):
+            with _remote(path) as store:
+                store.rm_file(path)
+        else:
+            os.remove(path)
+    except FileNotFoundError:
+        return
 
 
 def remove(folder: str) -> None:
     """Removes a folder, as far as this user may."""
-    if not is_uri(folder):
-        shutil.rmtree(folder, ignore_errors=True)
-        return
-
-    def remove_file(name: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _remote(folder) as store:
-            store.rm_file(join(folder, name))
-
-    for_each(remove_file, list_files(folder))
+    if is_uri(folder):
+        for_each(lambda name: remove_file(join(folder, name)), list_files(folder))
+    elif os.path.lexists(folder):
+        shutil.rmtree(folder, onerror=lambda _, __, failure: passed_over(failure[1]))
 
 
 def for_each(action: Callable[[str], None], names: list[str]) -> None:
@@ -163,43 +210,73 @@ def for_each(action: Callable[[str], None], names: list[str]) -> None:
         list(threads.map(action, names))
 
 
-def _scheme(path: str) -> str:
-    return path.partition("://")[0] if is_uri(path) else ""
+def filesystem(uri: str) -> tuple[Any, str]:
+    """fsspec's file system for a path or a URI, and the path in it. ImportError or ValueError if there is no driver."""
+    import fsspec
+
+    store, path = fsspec.url_to_fs(uri)
+    return store, path
 
 
-def _as_uri(like: str, path: str) -> str:
-    return path if is_uri(path) else f"{_scheme(like)}://{path}"
+def _server(path: str) -> str:
+    """The scheme, with the bucket or the host."""
+    return "/".join(path.split("/", 3)[:3]) if is_uri(path) else ""
+
+
+def _as_uri(like: str, path: str, store: Any) -> str:
+    """A store's listing leaves out the scheme, and the host if there is one."""
+    server = _server(like)
+    return server + "/" + path.removeprefix(store._strip_protocol(server + "/").rstrip("/")).lstrip("/")
 
 
 def _is_file(path: str, info: dict[str, Any]) -> bool:
     return info["type"] == "file" and not path.endswith("/")  # TensorFlow marks folders with empty objects
 
 
-@contextlib.contextmanager
-def _remote(uri: str) -> Iterator[Any]:
-    store = _store(_scheme(uri))
-    store.invalidate_cache()  # other machines write here too
+def _with_parent(store: Any, uri: str, action: Callable[[], _Result]) -> _Result:
+    """Object stores need no folders, and making one there may cost a right that the user lacks."""
     try:
-        yield store
-    except OSError:
+        return action()
+    except FileNotFoundError:
+        if getattr(store, "async_impl", False):  # it is the bucket that is missing
+            raise
+        store.makedirs(uri.rpartition("/")[0], exist_ok=True)
+        return action()
+
+
+@contextlib.contextmanager
+def _as_os_error(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ConfigError):
         raise
     except Exception as error:  # each store has error classes of its own
         kind = FileNotFoundError if type(error).__name__ == "NotFoundError" else OSError
         raise kind(f"{uri}: {error}") from error
 
 
+@contextlib.contextmanager
+def _remote(uri: str) -> Iterator[Any]:
+    with _as_os_error(uri):
+        store = _store(_server(uri))
+        store.invalidate_cache()  # other machines write here too
+        yield store
+
+
 @functools.cache
-def _store(scheme: str) -> Any:
-    with contextlib.suppress(ImportError, ValueError):
+def _store(server: str) -> Any:
+    with swallowed(ImportError, ValueError):
         import fsspec
 
-        return fsspec.filesystem(scheme, skip_instance_cache=True)
-    try:
-        import tensorflow as tf
-    except ImportError:
-        package = _FSSPEC_PACKAGES.get(scheme, f"fsspec and its driver for {scheme}://")
-        raise ConfigError(f"{scheme}:// paths need fsspec or TensorFlow. Install {package} in the image.") from None
-    return _TensorFlowStore(tf.io.gfile)
+        return fsspec.url_to_fs(server + "/", skip_instance_cache=True)[0]
+    scheme = server.partition(":")[0]
+    with swallowed(ImportError):
+        if scheme == "gs" or "tensorflow" in sys.modules:  # for any other it needs a plug-in, which imports it
+            import tensorflow as tf
+
+            return _TensorFlowStore(tf.io.gfile)
+    package = _FSSPEC_PACKAGES.get(scheme, f"fsspec and its driver for {scheme}://")
+    raise ConfigError(f"{scheme}:// paths need a driver. Install {package} in the image, and where the run is started.")
 
 
 def reconnect() -> None:
@@ -218,6 +295,12 @@ class _TensorFlowStore:
         self.exists = gfile.exists
         self.rm_file = gfile.remove
 
+    def _strip_protocol(self, uri: str) -> str:
+        return uri
+
+    def makedirs(self, uri: str, exist_ok: bool) -> None:
+        self._gfile.makedirs(uri)
+
     def invalidate_cache(self) -> None:
         """gfile lists afresh each time."""
 
@@ -232,7 +315,7 @@ class _TensorFlowStore:
         with self.open(uri, "rb") as file:
             return bytes(file.read())
 
-    def pipe_file(self, uri: str, content: bytes) -> None:
+    def pipe_file(self, uri: str, content: bytes, mode: str = "overwrite") -> None:
         with self.open(uri, "wb") as file:
             file.write(content)
 
@@ -246,5 +329,6 @@ class _TensorFlowStore:
     def glob(self, pattern: str, detail: bool) -> dict[str, dict[str, str]]:
         return {uri: {"type": "directory" if self._gfile.isdir(uri) else "file"} for uri in self._gfile.glob(pattern)}
 
-    def find(self, uri: str, detail: bool) -> dict[str, dict[str, str]]:
-        return {join(base, name): {"type": "file"} for base, _, names in self._gfile.walk(uri) for name in names}
+    def find(self, uri: str, detail: bool) -> dict[str, dict[str, Any]]:
+        files = (join(base, name) for base, _, names in self._gfile.walk(uri) for name in names)
+        return {file: {"type": "file", "size": self.size(file)} for file in files}

@@ -1,0 +1,78 @@
+"""The debug log: every error that is passed over, and every exception of a background thread."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+LOGGER = "tfx_k8s_trainer.debug"
+_MAX_LINES, _MAX_LINE = 2000, 4000
+
+_recent: collections.deque[tuple[float, str]] = collections.deque(maxlen=_MAX_LINES)
+_sinks: list[Callable[[str], None]] = []
+
+
+def redirect(sink: Callable[[str], None]) -> None:
+    """Workers pass their lines on, and so spare themselves the import of `logging`."""
+    _sinks[:] = [sink]
+
+
+def note(text: str) -> None:
+    if _recent and _recent[-1][1] == text[:_MAX_LINE]:  # a retry loop says the same many times a second
+        return
+    _recent.append((time.time(), text[:_MAX_LINE]))
+    if _sinks:
+        _sinks[0](text)
+    else:
+        import logging
+
+        logging.getLogger(LOGGER).debug("%s", text)
+
+
+def lines_since(moment: float) -> list[str]:
+    return [f"{time.strftime('%FT%TZ', time.gmtime(at))} {text}" for at, text in list(_recent) if at >= moment]
+
+
+def passed_over(error: BaseException) -> None:
+    """Names the innermost place in this package that the error went through."""
+    frames, place = error.__traceback__, ""
+    while frames:
+        code = frames.tb_frame.f_code
+        if not place or f"{__package__}{os.sep}" in code.co_filename:
+            place = f"{os.path.basename(code.co_filename)}:{frames.tb_lineno} in {code.co_name}"
+        frames = frames.tb_next
+    note(f"{place}: {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def swallowed(*kinds: type[BaseException]) -> Iterator[None]:
+    """contextlib.suppress, with a line in the debug log."""
+    try:
+        yield
+    except kinds as error:
+        passed_over(error)
+
+
+def describe(error: BaseException) -> str:
+    import traceback
+
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__)).rstrip()
+
+
+def start_thread(work: Callable[[], object], on_error: Callable[[Exception], None]) -> threading.Thread:
+    """A daemon thread that cannot die in silence."""
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            note(describe(error))
+            on_error(error)
+
+    thread = threading.Thread(target=run, name="tfx-k8s-trainer", daemon=True)
+    thread.start()
+    return thread
