@@ -10,12 +10,13 @@ from tfx_k8s_trainer._errors import ConfigError, TrainingError
 if TYPE_CHECKING:
     from tfx_k8s_trainer._component import Trainer
     from tfx_k8s_trainer._config.args import TrainingArgs
+    from tfx_k8s_trainer._direct import Result, run
 
-__all__ = ["ConfigError", "Trainer", "TrainingArgs", "TrainingError"]
+__all__ = ["ConfigError", "Result", "Trainer", "TrainingArgs", "TrainingError", "run"]
 __version__ = "0.1.0"
 
 # This file also runs in workers, whose image may have neither TFX nor pydantic.
-_LAZY = {"Trainer": "_component", "TrainingArgs": "_config.args"}
+_LAZY = {"Trainer": "_component", "TrainingArgs": "_config.args", "Result": "_direct", "run": "_direct"}
 
 if not TYPE_CHECKING:
 

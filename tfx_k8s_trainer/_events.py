@@ -1,24 +1,26 @@
-"""What a backend tells the supervisor. Each event states how things are now, so a repeated one does no harm."""
+"""What the engine learns of a launch. Each event states how things are now, so a repeated one does no harm."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Literal
 
-from tfx_k8s_trainer._pod.failure import Failure
-from tfx_k8s_trainer._pod.snapshot import Snapshot
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.snapshot import Snapshot
 
 
 @dataclasses.dataclass(frozen=True)
-class WorkerStatus:
-    index: int
-    phase: Literal["pending", "running", "exited", "lost"]
-    pod: str = ""
+class PodStatus:
+    """On the local backend a pod is an agent's process."""
+
+    worker: int
+    pod: str
+    phase: Literal["pending", "running", "terminating", "ended"]
     node: str = ""
-    reason: str = ""  # why it is pending, or how it was lost
-    trouble: Literal["hopeless", "doubtful"] | None = None  # of a pending worker
+    failure: Failure | None = None  # why it is terminating or has ended; None if the hub dismissed it
+    reason: str = ""  # why it is pending
+    trouble: Literal["permanent", "transient"] | None = None  # that keeps it pending
     cure: str = ""
-    failure: Failure | None = None  # of a worker that exited without telling the hub
     unreachable: bool = False
     image_digest: str = ""
 
@@ -31,15 +33,22 @@ class Queued:
 
 @dataclasses.dataclass(frozen=True)
 class Refused:
-    """The cluster will not make some of the workers."""
+    """The cluster will not make some of the pods."""
 
     message: str
     for_now: bool  # it may pass: a full quota, or a webhook that is down
 
 
 @dataclasses.dataclass(frozen=True)
-class Withdrawn:
-    """Somebody deleted the job."""
+class Expired:
+    """The launch will make no more pods: its lease has run out, or its Job has finished."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Halted:
+    """The run must end here, whatever its workers do."""
+
+    failure: Failure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,4 +60,6 @@ class ClusterNote:
     message: str
 
 
-Event = WorkerStatus | Snapshot | Queued | Refused | Withdrawn | ClusterNote
+Event = PodStatus | Snapshot | Queued | Refused | Expired | Halted | ClusterNote
+
+CANCELLED = Failure("cancelled", "Training was stopped: its Job was deleted.")

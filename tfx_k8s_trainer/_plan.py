@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import re
 import unicodedata
 from typing import Any
 
+from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._config.tpu import Tpu
-from tfx_k8s_trainer._pod.briefing import Briefing, Task
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol import timeouts
+from tfx_k8s_trainer._protocol.briefing import Briefing, Task
+from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
+from tfx_k8s_trainer._protocol.membership import Membership
+from tfx_k8s_trainer._protocol.policy import Budgets
 
 _LONGEST_TITLE = 28  # leaves room, within 63 characters, for the hash, the launch, the pool and the pod's suffix
 
@@ -37,8 +42,8 @@ class Plan:
     args: TrainingArgs  # resolved
     task: Task
     run_dir: str
-    default_image: str
-    lineage: str = ""  # a run resumes from an earlier one's checkpoint only if this is the same
+    cache_dir: str = ""
+    is_standalone: bool = False  # one worker, whose run folder is in its own pod
     uninherited: tuple[str, ...] = ()  # variables of this process that local workers must not get
 
     @property
@@ -63,6 +68,22 @@ class Plan:
         return self.args.processes_per_worker or 1
 
     @property
+    def budgets(self) -> Budgets:
+        args = self.args
+        return Budgets(args.max_restarts, args.max_preemptions, "max_preemptions" not in args.model_fields_set)
+
+    @property
+    def checkpoint_key(self) -> str:
+        """The same for all runs that write to one checkpoint folder. Two claims can be mounted at the same path."""
+        mounted = self.args.volumes if self.args.backend != "local" else {}
+        return digest(
+            [self.checkpoint_dir, [it for path, it in mounted.items() if is_within(self.checkpoint_dir, path)]]
+        )
+
+    def membership(self, workers: tuple[int, ...] = ()) -> Membership:
+        return Membership(0, workers or tuple(range(self.size)), self.ranks_per_worker, self.args.num_ps)
+
+    @property
     def pools(self) -> list[Pool]:
         tpu, workers = self.tpu, self.args.num_workers
         if tpu and tpu.num_slices > 1:
@@ -73,6 +94,7 @@ class Plan:
     def briefing(self, launch: str, token: str, **placement: Any) -> Briefing:
         """`placement` holds the fields that only a backend knows."""
         args = self.args
+        devices = 0 if _frameworks.load(args.framework).rank_per_gpu else args.num_gpus_per_worker
         return Briefing(
             name=self.name,
             launch=launch,
@@ -81,10 +103,19 @@ class Plan:
             framework=args.framework,
             run_dir=self.run_dir,
             checkpoint_dir=self.checkpoint_dir,
+            budgets=self.budgets,
+            cache_dir=self.cache_dir,
+            min_workers=args.min_workers,
             num_ps=args.num_ps,
+            shares_per_worker=max(self.ranks_per_worker, devices),
             ranks_per_worker=self.ranks_per_worker,
             gpus_per_worker=args.num_gpus_per_worker,
             gpu_resource=args.gpu_resource,
+            startup_timeout=values.seconds(args.startup_timeout),
+            timeout=None if args.timeout is None else values.seconds(args.timeout),
+            stall_warning=timeouts.STALL_WARNING,
+            quiet_helper=timeouts.QUIET_HELPER,
+            ticket=Ticket(launch) if self.is_standalone else None,
             stall_timeout=None if args.stall_timeout is None else values.seconds(args.stall_timeout),
             **placement,
         )
@@ -94,7 +125,11 @@ def run_name(title: str, identity: str) -> str:
     """A DNS label that people can read, and that is the same whenever `identity` is."""
     plain = unicodedata.normalize("NFKD", title).encode("ascii", "ignore").decode().lower()
     slug = re.sub(r"[^a-z0-9]+", "-", plain)[-_LONGEST_TITLE:].strip("-").lstrip("-0123456789")
-    return f"{slug or 'trainer'}-{hashlib.sha256(identity.encode(errors='backslashreplace')).hexdigest()[:8]}"
+    return f"{slug or 'trainer'}-{digest(identity)[:8]}"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -40,6 +40,8 @@ class RankRecord(_Part):
     rank: int
     step: int | None = None
     seconds_per_step: float | None = None
+    samples: int = 0
+    waiting: int = 0
 
 
 class EventRecord(_Part):
@@ -49,13 +51,39 @@ class EventRecord(_Part):
     message: str
 
 
+class StepsRecord(_Part):
+    first: int
+    first_at: float
+    last: int
+    last_at: float
+
+
+class Goodput(_Part):
+    """Seconds, which add up to the run's wall clock."""
+
+    waiting: float = 0
+    starting: float = 0
+    kept: float = 0
+    redone: float = 0
+    recovery: float = 0
+
+    @property
+    def share(self) -> float:
+        return self.kept / (sum(seconds for _, seconds in self) or 1)
+
+
 class AttemptRecord(_Part):
     number: int
     started: float
     ended: float | None = None
     outcome: Literal["succeeded", "crashed", "preempted", "failed", "stopped"] | None = None
     cause: str = ""
+    reason: str = ""
     failed_rank: int | None = None
+    members: list[int] = []
+    training_since: float | None = None
+    steps: StepsRecord | None = None
+    orderly: bool = False
     workers: list[WorkerRecord] = []
     ranks: list[RankRecord] = []
     curves: dict[str, list[tuple[int, float]]] = {}
@@ -81,6 +109,7 @@ class RunRecord(_Part):
     train_steps: int | None = None
     step: int | None = None
     metrics: dict[str, float] = {}
+    goodput: Goodput | None = None
     attempts: list[AttemptRecord] = []
 
     def encode(self) -> bytes:

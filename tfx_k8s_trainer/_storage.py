@@ -31,6 +31,7 @@ def join(path: str, *names: str) -> str:
 
 
 def absolute(path: str) -> str:
+    path = path.removeprefix("file://")
     return path.rstrip("/") if is_uri(path) else os.path.abspath(path)
 
 

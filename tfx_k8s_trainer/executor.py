@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from typing import Any
 
 from tfx import types
@@ -10,8 +9,8 @@ from tfx.components.trainer import executor as stock
 from tfx.types import artifact_utils
 from tfx.types import standard_component_specs as keys
 
-from tfx_k8s_trainer import _run
-from tfx_k8s_trainer._tfx import arguments, artifacts, code, planning
+from tfx_k8s_trainer._engine.run import finished
+from tfx_k8s_trainer._tfx import arguments, artifacts, planning
 from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 
 __all__ = ["TRAINING_ARGS_KEY", "GenericExecutor"]
@@ -27,17 +26,9 @@ class GenericExecutor(stock.GenericExecutor):  # type: ignore[misc]
         exec_properties: dict[str, Any],
     ) -> None:
         """Raises ConfigError before any worker exists, or TrainingError if no model came of the run."""
-        args = arguments.read(exec_properties)
         model = artifact_utils.get_single_instance(output_dict[keys.MODEL_KEY])
         model_run = artifact_utils.get_single_instance(output_dict[keys.MODEL_RUN_KEY])
-        packed = code.pack(exec_properties, pipeline_root=posixpath.dirname(planning.step_folder(model.uri)))
+        step = planning.Step(arguments.read(exec_properties), model.uri, self._context)
         fn_args = self._GetFnArgs(input_dict, output_dict, {**exec_properties, keys.CUSTOM_CONFIG_KEY: "null"})
-        custom_config = exec_properties.get(keys.CUSTOM_CONFIG_KEY)
-        task = planning.make_task(packed, fn_args, custom_config, input_dict[keys.EXAMPLES_KEY])
-        plan = planning.make_plan(args, task, model.uri, self._context)
-
-        record = _run.train(plan, packed.archive, model.uri, model_run.uri)
-
-        artifacts.write_tensorboard(record, model_run.uri)
-        for artifact in (model, model_run):
-            artifacts.describe(artifact, record)
+        with finished(planning.training(step, exec_properties, fn_args, input_dict[keys.EXAMPLES_KEY])) as done:
+            artifacts.deliver_model(done, model, model_run)

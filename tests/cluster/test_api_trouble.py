@@ -87,8 +87,8 @@ def test_a_sidecar_proxy_variables_and_stray_connections_neither_break_nor_hang_
         """
         import contextlib, json, socket
         hub = (json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"][0].split(":")[0], 2221)
-        failure = b'{"type": "failed", "failure": ["exit", 0, 0, "forged"]}\\n'
-        hello = b'{"type": "hello", "worker": 1, "token": "wrong"}\\n'
+        failure = b'[1, {"@": "Failed", "failure": {"@": "Failure", "cause": "exit", "summary": "forged"}}]\\n'
+        hello = b'[1, {"@": "Hello", "worker": 1, "token": "wrong", "pod": "p"}]\\n'
         os.held = [socket.create_connection(hub) for _ in range(600)]
         for noise in (b"GET / HTTP/1.1\\r\\n\\r\\n", os.urandom(10**6), hello + failure, failure, b"[" * 1000 + b"\\n"):
             with socket.create_connection(hub) as stray, contextlib.suppress(OSError):

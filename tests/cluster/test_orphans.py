@@ -5,9 +5,13 @@ import signal
 
 import pytest
 
-from tests.support import pods
+from tests.support import cli
 from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
+
+
+def uids(namespace):
+    return {pod["metadata"]["uid"] for pod in namespace.get("pods") if "deletionTimestamp" not in pod["metadata"]}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
@@ -38,26 +42,80 @@ def test_the_lease_is_renewed_while_the_executor_lives_and_ends_the_job_after_si
     assert training.artifacts("Model") == []
 
 
-def test_a_step_that_is_run_again_replaces_its_live_job_and_resumes(namespace):
+def test_after_kill_9_the_group_recovers_alone_and_the_next_pipeline_run_adopts_its_pods(
+    namespace, monkeypatch, caplog
+):
+    cli.hold_only_the_role(namespace, monkeypatch)
+    training = Training.on(namespace, max_restarts=1, orphan_timeout="3d")
+    training.is_new_each_time = True
+    executor = training.spawn()
+    training.started(0), training.started(1)
+    before = uids(namespace)
+    assert [run["attached"] for run in cli.data("list")] == [True]
+    executor.kill()
+    executor.join()
+    rank = training.order(1, "raise ValueError('with nobody attached')").started(1, attempt=2)
+    wait_for(
+        lambda: [
+            run["step"] for run in cli.data("list") if not run["attached"] and run["attempt"] == 2 and run["step"]
+        ],
+        "list",
+    )
+    reached = training.step()
+    training.start()
+    wait_for(lambda: "Adopting" in caplog.text, "the adoption", PATIENCE)
+    assert uids(namespace) == before
+    training.finish().result()
+    assert (training.saved()["attempt"], training.saved()["step"] >= reached) == (rank["attempt"], True)
+    assert training.outcomes() == ["crashed", "succeeded"]
+    namespace.assert_empty()
+
+
+def test_a_pipeline_run_after_training_has_ended_only_delivers(namespace, caplog):
+    training = Training.on(namespace)
+    training.is_new_each_time = True
+    executor = training.spawn()
+    training.started(0), training.started(1)
+    executor.kill()
+    executor.join()
+    training.finish()
+    wait_for((training.run_dir / "group" / "result.json").exists, "the result")
+    training.run()
+    assert "has already trained" in caplog.text
+    assert (training.saved()["attempt"], training.outcomes()) == (1, ["succeeded"])
+    assert training.properties()["metric.loss"] > 0
+    namespace.assert_empty()
+
+
+def test_a_pipeline_run_leaves_alone_one_that_still_lives(namespace, caplog):
+    training = Training.on(namespace, num_workers=1)
+    training.is_new_each_time = True
+    executor = training.spawn()
+    training.started(0)
+    before = uids(namespace)
+    training.start()
+    wait_for(lambda: len(uids(namespace)) == 2, "a second group", PATIENCE)
+    assert before < uids(namespace)
+    assert "Leaving it alone" in caplog.text
+    training.finish()
+    executor.join(PATIENCE)
+    wait_for(lambda: not training.is_running(), "the second run", PATIENCE)
+    assert (executor.exitcode, len(training.artifacts("Model"))) == (0, 2)
+    namespace.assert_empty()
+
+
+def test_other_placement_replaces_the_live_workers_and_resumes_from_their_checkpoint(namespace):
     training = Training.on(namespace)
     executor = training.spawn()
     training.started(0), training.started(1)
-    old = pods.name_of(namespace.get("jobs")[0])
+    before = uids(namespace)
     executor.kill()
     executor.join()
-    training.start()
-    assert training.started(0, attempt=2)["first_step"] > 0
-    assert (
-        {
-            pod["metadata"]["labels"]["job-name"]
-            for pod in namespace.get("pods")
-            if "deletionTimestamp" not in pod["metadata"]
-        }
-        == {pods.name_of(job) for job in namespace.get("jobs")}
-        != {old}
-    )
+    training.args["memory_per_worker"] = "300Mi"
+    assert training.start().started(0, attempt=2)["first_step"] > 0
+    assert not before & uids(namespace)
     training.finish().result()
-    assert training.outcomes() == ["stopped", "succeeded"]
+    assert training.outcomes() == ["preempted", "succeeded"]
     namespace.assert_empty()
 
 

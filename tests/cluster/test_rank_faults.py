@@ -49,7 +49,7 @@ def test_the_rank_that_raised_is_named_and_not_its_peers_in_the_collective(names
     [
         (1, "hoard = [b'x' * 10**7 for _ in range(200)]", ["out of memory at its 200Mi limit", "memory_per_worker"]),
         (0, "import ctypes; ctypes.string_at(0)", ["killed by SIGSEGV", "order.py"]),
-        (1, "import sys; sys.exit(0)", ["called sys.exit(0) before run_fn returned"]),
+        (1, "import sys; sys.exit(0)", ["called sys.exit(0) before it returned"]),
         (1, "os.kill(os.getpid(), 9)", ["was killed by SIGKILL"]),
     ],
     ids=["memory", "segfault", "exit", "killed"],
@@ -87,7 +87,7 @@ def test_an_evicted_group_checkpoints_at_one_step_and_publishes_only_the_finishe
     resumed_at = {training.started(rank, attempt=2)["first_step"] for rank in range(4)}
     assert len(resumed_at) == 1
     assert resumed_at.pop() > 0
-    assert list(training.run_dir.glob("attempt-1/model-*/Format-Serving/model.json")), "it saved, then returned"
+    assert list(training.run_dir.glob("attempt-1/output-*/Format-Serving/model.json")), "it saved, then returned"
     training.finish().result()
     assert (training.saved()["attempt"], training.saved()["rank"]) == (2, 0)
     assert training.properties()["attempts"] == 2

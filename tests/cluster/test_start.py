@@ -8,7 +8,7 @@ from tests.support import pods
 from tests.support.training import Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
-from tfx_k8s_trainer._supervisor import verdict
+from tfx_k8s_trainer._engine import controller
 
 MISSING_SECRET = {"TOKEN": {"secretKeyRef": {"name": "absent", "key": "token"}}}
 
@@ -31,7 +31,7 @@ def assert_nothing_was_made(namespace):
     ids=["bad name", "absent", "no python"],
 )
 def test_a_hopeless_image_fails_at_once(namespace, monkeypatch, args, expected):
-    monkeypatch.setattr(verdict, "TROUBLE_SECONDS", 10_000)
+    monkeypatch.setattr(controller, "TROUBLE_SECONDS", 10_000)
     training = start(namespace, max_restarts=3, **args)
     assert expected in training.error()
     assert training.outcomes() == ["failed"]
@@ -48,7 +48,7 @@ def test_a_hopeless_image_fails_at_once(namespace, monkeypatch, args, expected):
     ids=["pull", "secret", "config map"],
 )
 def test_what_may_mend_itself_fails_in_the_kubelets_words_after_a_grace(namespace, monkeypatch, args, expected):
-    monkeypatch.setattr(verdict, "TROUBLE_SECONDS", 1)  # the unit tests check the real 60 s
+    monkeypatch.setattr(controller, "TROUBLE_SECONDS", 1)  # the unit tests check the real 60 s
     args["volumes"] = {**namespace.args["volumes"], **args.get("volumes", {})}
     assert re.search(f"cannot start: .*({expected})", start(namespace, **args).error())
     namespace.assert_empty()
@@ -82,7 +82,7 @@ def test_no_rank_starts_its_rendezvous_while_a_peer_waits_for_a_node(namespace):
         namespace.kubectl("patch", "pod", pod, "--type=merge", '--patch={"spec": {"schedulingGates": null}}')
 
     admit(0)
-    state = training.run_dir / "attempt-1" / "state.json"
+    state = training.run_dir / "group" / "state.json"
     wait_for(lambda: state.exists() and '"absent":[1]' in state.read_text(), "worker 0 to wait alone", 120)
     assert list(training.control.glob("started-*")) == []
     admit(1)

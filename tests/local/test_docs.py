@@ -54,7 +54,7 @@ def test_python_is_an_excerpt_of_a_tested_example_or_runs(code, tmp_path, monkey
         "examples": source.outputs["result"],
     }
     given["root"] = str(tmp_path)
-    names = dict(given)
+    names = {**given, "__name__": "__main__"}
     exec(code, names)
 
     if "compile_pipeline" in names:
@@ -63,10 +63,12 @@ def test_python_is_an_excerpt_of_a_tested_example_or_runs(code, tmp_path, monkey
         store = tfx.orchestration.metadata.sqlite_metadata_connection_config("metadata.db")
         tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("docs", "root", store, [source, names["trainer"]]))
         assert [path.read_text() for path in Path("root").glob("Trainer/model/*/Format-Serving")] == ["x"]
+    elif "result" in names:
+        assert Path(names["result"].run_dir, "report.html").exists()
     elif "run_fn" in names:
         names["run_fn"](types.SimpleNamespace(train_files=["trips.parquet"], eval_files=["trips.parquet"]))
     else:
-        arguments = [value for name, value in names.items() if name not in given and name != "__builtins__"]
+        arguments = [value for name, value in names.items() if name not in given and name[0] != "_"]
         assert arguments
         for value in arguments:
             resolve(parse(value))

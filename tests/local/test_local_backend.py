@@ -7,12 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import direct
+from tests.support import cli, direct
 from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
 
-START_A_CHILD = "import subprocess; os.child = subprocess.Popen(['sleep', '600'])"
+START_A_CHILD = "import subprocess; os.child = subprocess.Popen(['sleep', '600'], start_new_session=True)"
 
 
 def local(root, source=None, **args):
@@ -52,8 +52,8 @@ def test_cluster_arguments_are_ignored_and_no_process_is_left(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda number: number.name)
-def test_no_process_or_temporary_file_outlives_the_executor(tmp_path, number):
-    training = local(tmp_path)
+def test_no_process_or_temporary_file_outlives_the_executor_and_orphan_timeout(tmp_path, number):
+    training = local(tmp_path, orphan_timeout=2)
     executor = training.spawn()
     processes = processes_of(training)
     os.kill(executor.pid, number)
@@ -69,7 +69,10 @@ def test_a_signal_restarts_the_group(tmp_path, victim, number, outcome):
     processes = processes_of(training)
     processes[victim].send_signal(number)
     assert (training.started(0, attempt=2)["first_step"] > 0) == (outcome == "preempted")
-    wait_until_gone(processes)
+    wait_until_gone([processes[victim], *processes[2:]])
+    assert [agent.is_running() for index, agent in enumerate(processes[:2]) if index != victim] == [True] * (
+        1 + (victim > 1)
+    )
     training.finish().result()
     assert training.outcomes() == [outcome, "succeeded"]
 
@@ -95,16 +98,50 @@ def test_a_handler_of_the_users_gets_sigterm_on_every_rank(tmp_path):
     assert [training.log(rank) for rank in (0, 1)] == ["told\n", "told\n"]
 
 
-def test_a_second_executor_of_the_same_output_stops_the_first(tmp_path):
-    training = local(tmp_path)
-    first = training.spawn()
+def orphaned(tmp_path, **args):
+    training = local(tmp_path, **args)
+    training.is_new_each_time = True
+    executor = training.spawn()
     processes = processes_of(training)
-    training.start().started(0, attempt=2)
-    assert not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
-    first.join(PATIENCE)
-    assert "stopped" in (training.control / "error").read_text()
+    executor.kill()
+    executor.join()
+    return training, processes
+
+
+def test_the_next_pipeline_run_adopts_the_workers_and_replaces_one_that_died_meanwhile(tmp_path, caplog):
+    training, processes = orphaned(tmp_path, max_restarts=1)
+    processes[1].kill()
+    training.start().started(1, attempt=2)
+    assert "Adopting" in caplog.text
+    assert psutil.Process(training.started(0, attempt=2)["pid"]).parent() == processes[0]
     training.finish().result()
-    assert training.saved()["attempt"] == 2
+    assert training.outcomes() == ["crashed", "succeeded"]
+    assert "[rank 1] rank 1 starts" in caplog.text
+    wait_until_gone(processes)
+
+
+@pytest.mark.parametrize("change", [{"env": {"A": "1"}}, {"resume": False}], ids=["other work", "resume"])
+def test_a_run_that_is_not_taken_over_is_named_and_can_be_listed_and_stopped(tmp_path, caplog, change):
+    training, processes = orphaned(tmp_path)
+    name = training.run_dir.name
+    training.args.update(change)
+    training.start()
+    wait_for(lambda: f"The earlier run {name} still holds machines" in caplog.text, "the warning", PATIENCE)
+    (listed,) = [run for run in cli.data("list") if run["name"] == name]
+    assert (listed["attached"], listed["running"]) == (False, 2)
+    assert cli.invoke("stop", name).stdout == f"{name} stopped\n"
+    wait_until_gone(processes)
+    training.finish().result()
+
+
+def test_a_checkpoint_folder_has_one_writer(tmp_path):
+    first = local(tmp_path, checkpoint_dir=str(tmp_path / "checkpoints")).start()
+    first.started(0)
+    error = local(tmp_path, checkpoint_dir=str(tmp_path / "checkpoints")).start().error(ConfigError)
+    assert f"The run {first.run_dir.name} is still writing" in error
+    cli.invoke("stop", first.run_dir.name)
+    assert "stopped" in first.error()
+    assert (tmp_path / "checkpoints" / "step-0").exists()
 
 
 def test_a_finished_runs_checkpoint_is_not_resumed_by_the_next_use_of_its_output(tmp_path):

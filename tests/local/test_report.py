@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from tests.support.run_records import START, attempt, run
 from tests.support.training import Training
 from tfx_k8s_trainer import _report, _storage
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._record import EventRecord, WorkerRecord
 
 MARKUP = (

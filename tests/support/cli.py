@@ -1,4 +1,4 @@
-"""Runs the command line, and makes an account that holds deploy/role.yaml and nothing else."""
+"""Runs the command line, and makes an account that holds the first release's Role and nothing else."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from tfx_k8s_trainer._cli import main
 
-ROLE = yaml.safe_load((Path(__file__).parents[2] / "deploy" / "role.yaml").read_text())
+ROLE = yaml.safe_load((Path(__file__).parents[1] / "released" / "role.yaml").read_text())
 
 
 def invoke(*words, status=0):

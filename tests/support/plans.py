@@ -3,16 +3,16 @@
 from tfx_k8s_trainer._config.args import parse
 from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._plan import Plan
-from tfx_k8s_trainer._pod.briefing import Task
+from tfx_k8s_trainer._protocol.briefing import Task
 
 
 def plan(name="taxi-1234abcd", custom_config="null", **args):
-    task = Task("module", "run_fn", {}, custom_config, [])
-    return Plan(name, resolve(parse(args)), task, f"/data/Trainer/runs/{name}", "tensorflow/tfx:1.21.0")
+    task = Task("trainer", custom_config)
+    return Plan(name, resolve(parse(args)), task, f"/data/Trainer/runs/{name}")
 
 
 def briefing(placement=None, **args):
     made = plan(**args)
-    ports = list(range(2222, 2222 + made.ranks_per_worker))
-    defaults = {"hosts": [f"host-{i}" for i in range(made.size)], "ports": ports, "hub_port": 2221}
+    ports = tuple(range(2222, 2222 + made.ranks_per_worker))
+    defaults = {"hosts": tuple(f"host-{i}" for i in range(made.size)), "ports": ports, "hub_port": 2221}
     return made.briefing("ab12", "token", **{**defaults, **(placement or {})})

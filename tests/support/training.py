@@ -9,6 +9,7 @@ import threading
 import uuid
 from concurrent.futures import Future
 from pathlib import Path
+from unittest import mock
 
 import ml_metadata
 from ml_metadata.proto import metadata_store_pb2
@@ -40,6 +41,7 @@ class Training:
             (self.root / "code" / "module.py").write_text(textwrap.dedent(source))
             self._code = {"module_file": str(self.root / "code" / "module.py")}
         self._outcome = None
+        self.is_new_each_time = False  # a pipeline run, as when a user starts it again
 
     @classmethod
     def on(cls, namespace, source=None, **args):
@@ -69,6 +71,10 @@ class Training:
         pipeline = tfx.dsl.Pipeline(
             "test", str(self.root), components=[examples, trainer], metadata_connection_config=self._connection()
         )
+        if self.is_new_each_time:
+            with mock.patch("sys.argv", ["pytest"]):
+                tfx.orchestration.LocalDagRunner().run(pipeline)
+            return self.model()
         trainer._resolve_pip_dependencies(str(self.root))
         compiled = compiler.Compiler().compile(pipeline)
         runtime_parameter_utils.substitute_runtime_parameter(compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: "1"})
@@ -90,11 +96,7 @@ class Training:
 
     def spawn(self, uid=None):
         """Runs in a multiprocessing.Process, to send signals to. If it raises, `control / "error"` has the text."""
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "tfx_k8s_trainer._component", "kubernetes"])
-        process = context.Process(target=_run_alone, args=(self, dict(os.environ), uid), daemon=True)
-        process.start()
-        return process
+        return spawn(_run_alone, self, dict(os.environ), uid)
 
     def result(self):
         return self._outcome.result(PATIENCE)
@@ -125,6 +127,11 @@ class Training:
         draft.write_text(textwrap.dedent(source))
         draft.rename(self.control / f"order-{rank}")
         return self
+
+    def step(self):
+        """The last that the hub has stored."""
+        steps = json.loads((self.run_dir / "group" / "state.json").read_text())[1]["steps"]
+        return steps["last"] if steps else 0
 
     def finish(self):
         (self.control / "finish").touch()
@@ -168,6 +175,15 @@ class Training:
 
     def _connection(self):
         return tfx.orchestration.metadata.sqlite_metadata_connection_config(str(self.root / "metadata.db"))
+
+
+def spawn(function, *arguments):
+    """A process that has TFX imported already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "tests.support.direct", "tfx_k8s_trainer._component", "kubernetes"])
+    process = context.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process
 
 
 def _run_alone(training, environment, uid):

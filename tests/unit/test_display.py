@@ -6,11 +6,12 @@ import pytest
 from rich.console import Console
 from rich.live import Live
 
-from tfx_k8s_trainer._events import WorkerStatus
-from tfx_k8s_trainer._pod.snapshot import Snapshot
-from tfx_k8s_trainer._record import AttemptRecord, RunRecord, Span, WorkerRecord
-from tfx_k8s_trainer._supervisor import display
-from tfx_k8s_trainer._supervisor.state import Attempt, observe
+from tfx_k8s_trainer._engine import display
+from tfx_k8s_trainer._engine.view import View
+from tfx_k8s_trainer._events import PodStatus, Queued
+from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.snapshot import Snapshot, Steps
+from tfx_k8s_trainer._record import RunRecord
 
 
 @pytest.fixture
@@ -20,19 +21,18 @@ def clock(monkeypatch):
     return clock
 
 
-def record_of(size):
-    workers = [WorkerRecord(index=index, spans=[Span(state="training", start=0, end=0)]) for index in range(size)]
-    attempts = [AttemptRecord(number=1, started=0, workers=workers)]
-    return RunRecord(name="taxi", started=0, run_dir="/runs/taxi", args={}, train_steps=10_000, attempts=attempts)
+def new_record():
+    return RunRecord(name="taxi", started=0, run_dir="/runs/taxi", args={}, train_steps=10_000)
 
 
 def train(shown, clock, seconds, size=2):
     """One step a second."""
-    record, attempt = record_of(size), Attempt("ab12", 1, size, started=0)
+    record, view, members = new_record(), View(Ticket("ab12"), size), tuple(range(size))
     for step in range(1, seconds + 1):
         clock.now, record.step, record.metrics = float(step), step, {"[bold]loss": 0.25}
-        attempt = observe(attempt, Snapshot("ab12", 1, step, "training", trained=True, step=step), clock.now)
-        shown.update(record, attempt)
+        steps = Steps(1, 1, step, step)
+        view.observe(Snapshot("ab12", 1, step, "training", 1, workers=members, started=1, steps=steps), clock.now)
+        shown.update(record, view)
 
 
 @pytest.mark.parametrize(("size", "workers"), [(2, "worker 0 training  worker 1 training"), (1000, "1000 training")])
@@ -56,14 +56,16 @@ def test_no_time_left_is_promised_while_the_next_attempt_waits(clock, caplog):
     shown = display.Display()
     train(shown, clock, seconds=5)
     clock.now += 100
-    shown.update(record_of(2).model_copy(update={"step": 5}), Attempt("ab12", 2, 2, started=0, queued_since=0))
+    view = View(Ticket("cd34", attempt=2), 2)
+    view.observe(Queued(True), clock.now)
+    shown.update(new_record().model_copy(update={"step": 5}), view)
     assert caplog.messages[-1] == "queued; step 5 of 10,000"
 
 
 def test_each_change_in_why_workers_wait_is_said_once(clock, caplog):
     caplog.set_level(logging.INFO, "tfx_k8s_trainer")
-    shown, attempt = display.Display(), Attempt("ab12", 1, 2, started=0)
+    shown, view = display.Display(), View(Ticket("ab12"), 2)
     for worker, reason in [(0, "no node"), (1, "no node"), (0, "no node"), (0, "pulling"), (1, "pulling")]:
-        attempt = observe(attempt, WorkerStatus(worker, "pending", reason=reason), clock.now)
-        shown.update(record_of(2), attempt)
+        view.observe(PodStatus(worker, f"pod-{worker}", "pending", reason=reason), clock.now)
+        shown.update(new_record(), view)
     assert caplog.messages == ["Waiting: no node", "Waiting: pulling"]

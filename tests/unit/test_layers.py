@@ -44,7 +44,11 @@ def test_the_architecture_page_lists_every_part_and_imports_run_one_way():
 
 def test_the_shipped_code_imports_with_the_standard_library_alone(tmp_path):
     (tmp_path / "agent.zip").write_bytes(archive.build())
-    shipped = [path for folder in ("_pod", "_frameworks") for path in (PACKAGE / folder).glob("[a-z]*.py")]
+    shipped = [
+        path
+        for folder in ("_protocol", "_runtime", "_tasks", "_frameworks")
+        for path in (PACKAGE / folder).glob("[a-z]*.py")
+    ]
     modules = ["tfx_k8s_trainer.worker", *(f"tfx_k8s_trainer.{path.parent.name}.{path.stem}" for path in shipped)]
     script = (
         f"import sys; sys.path.insert(0, 'agent.zip'); import {', '.join(modules)}; print(tfx_k8s_trainer.__file__)"

@@ -44,7 +44,7 @@ def test_each_worker_has_one_service_that_selects_it_alone(workers, servers):
     selected = [[pod for pod in pods if each["spec"]["selector"].items() <= pod.items()] for each in launch.services()]
     assert selected == [[pod] for pod in pods]
     assert len(pods) == workers + servers
-    for item in (*launch.jobs(), *launch.services(), launch.secret("token")):
+    for item in (*launch.jobs(), *launch.services(), *launch.secrets("token")):
         assert item["metadata"]["labels"]["app.kubernetes.io/managed-by"] == "tfx-k8s-trainer"
 
 
@@ -55,12 +55,12 @@ def test_a_large_group_adds_one_cluster_address_to_its_namespace():
     assert (addresses(32), addresses(1000)) == (32, 1)
 
 
-def test_the_secret_of_the_largest_run_fits():
-    custom_config = base64.b64encode(os.urandom(manifests.MAX_BRIEFING_BYTES - 30_000)).decode()
-    files = made(num_workers=1024, custom_config=custom_config).secret("token")["data"].values()
-    assert sum(len(base64.b64decode(file)) for file in files) < 2**20
+@pytest.mark.parametrize("size", [149_000, manifests.MAX_BRIEFING_BYTES - 30_000])
+def test_the_secrets_of_the_largest_run_fit(size):
+    for secret in made(num_workers=1024, custom_config=base64.b64encode(os.urandom(size)).decode()).secrets("token"):
+        assert sum(len(base64.b64decode(file)) for file in secret["data"].values()) < 2**20
     with pytest.raises(ConfigError, match="Put large values in a file"):
-        made(custom_config=base64.b64encode(os.urandom(manifests.MAX_BRIEFING_BYTES)).decode()).secret("token")
+        made(custom_config=base64.b64encode(os.urandom(manifests.MAX_BRIEFING_BYTES)).decode()).secrets("token")
 
 
 def test_gpus_go_to_workers_and_not_to_parameter_servers():

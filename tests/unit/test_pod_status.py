@@ -16,29 +16,30 @@ def terminated(code, reason="Error", message=""):
 
 
 @pytest.mark.parametrize(
-    ("ended", "phase", "kind"),
+    ("ended", "cause"),
     [
-        (pod(terminated(137, "OOMKilled")), "exited", "memory"),
-        (pod(terminated(137)), "exited", "signal"),
-        (pod(terminated(255, "Unknown")), "exited", "lost"),
-        (pod(terminated(137), conditions=[{"type": "DisruptionTarget", "status": "True"}]), "lost", None),
-        (pod(phase="Failed", reason="UnexpectedAdmissionError"), "lost", None),
-        (pod(phase="Failed", reason="Evicted", message="Usage of EmptyDir volume exceeds the limit"), "exited", "exit"),
+        (pod(terminated(137, "OOMKilled")), "out_of_memory"),
+        (pod(terminated(137)), "signal"),
+        (pod(terminated(255, "Unknown")), "preempted"),
+        (pod(terminated(78, message="has Python 3.8")), "setup"),
+        (pod(terminated(137), conditions=[{"type": "DisruptionTarget", "status": "True"}]), "preempted"),
+        (pod(phase="Failed", reason="UnexpectedAdmissionError"), "bad_node"),
+        (pod(phase="Failed", reason="Evicted", message="Usage of EmptyDir volume exceeds the limit"), "exit"),
     ],
 )
-def test_an_end_is_told_by_its_reason_and_not_by_its_exit_code(ended, phase, kind):
-    worker = status.of_pod(ended)
-    assert (worker.index, worker.phase, worker.failure and worker.failure.kind) == (5, phase, kind)
+def test_an_end_is_told_by_its_reason_and_not_by_its_exit_code(ended, cause):
+    seen = status.of_pod(ended)
+    assert (seen.worker, seen.phase, seen.failure.cause) == (5, "ended", cause)
 
 
-def test_a_claim_on_a_bucket_without_its_sidecar_is_hopeless_and_gets_the_annotation_as_cure():
+def test_a_claim_on_a_bucket_without_its_sidecar_fails_at_once_and_gets_the_annotation_as_cure():
     message = "MountVolume.SetUp failed: code = FailedPrecondition desc = failed to find the sidecar container in Pod"
     worker = status.of_pod(pod(), {"type": "Warning", "reason": "FailedMount", "message": message})
-    assert worker.trouble == "hopeless"
+    assert worker.trouble == "permanent"
     assert '"gke-gcsfuse/volumes": "true"' in worker.cure
 
 
 def test_the_last_output_of_a_dead_agent_is_shown_without_snapshots():
-    output = 'null,"metrics":[]}\n[state] {"launch":\nWorkers need Python 3.9 or newer'
+    output = 'null,"endings":[]}]\n[state] {"launch":\nWorkers need Python 3.9 or newer'
     failure = status.of_pod(pod(terminated(1, message=output))).failure
     assert failure.detail == "Its last output:\nWorkers need Python 3.9 or newer"

@@ -3,12 +3,19 @@ import json
 import pytest
 
 from tests.support import plans
-from tfx_k8s_trainer._pod import devices, environment
-from tfx_k8s_trainer._pod.devices import Hardware
+from tfx_k8s_trainer._protocol.messages import Start
+from tfx_k8s_trainer._runtime import devices, environment
+from tfx_k8s_trainer._runtime.devices import Hardware
 
 
-def variables(rank, gpus=None, inherited=None, placement=None, **args):
-    return environment.for_rank(plans.briefing(placement, **args), rank, inherited or {}, gpus)
+def variables(rank, gpus=None, inherited=None, placement=None, members=None, **args):
+    briefing, inherited = plans.briefing(placement, **args), inherited or {}
+    return inherited | environment.for_rank(briefing, Start(briefing.membership(1, members), ""), rank, inherited, gpus)
+
+
+def test_ranks_are_numbered_among_the_members_and_keep_their_workers_addresses():
+    config = json.loads(variables(1, members=(0, 3), num_workers=4, min_workers=2)["TF_CONFIG"])
+    assert config == {"cluster": {"worker": ["host-0:2222", "host-3:2222"]}, "task": {"type": "worker", "index": 1}}
 
 
 def test_tf_config_lists_every_rank():

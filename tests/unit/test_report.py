@@ -1,6 +1,5 @@
 import math
 import re
-import types
 from pathlib import Path
 
 import pytest
@@ -8,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.run_records import START, attempt, run, worker
-from tfx_k8s_trainer import _publish, _record, _report
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer import _record, _report
+from tfx_k8s_trainer._engine import delivery
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._record import EventRecord, RankRecord
 from tfx_k8s_trainer._report import curves, figures, tails, timeline
 
@@ -119,12 +119,10 @@ def test_nan_survives_the_record(tmp_path):
     assert b"<b>NaN</b>" in _report.render(_record.read(str(tmp_path / "run.json")), RunFolder(str(tmp_path)))
 
 
-def test_a_report_that_cannot_be_written_is_only_a_warning(tmp_path, monkeypatch):
+def test_a_report_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
-    warnings = []
-    monkeypatch.setattr(_publish._log, "warning", lambda text, *values: warnings.append(text % values))
-    _publish.report(types.SimpleNamespace(folder=RunFolder(str(tmp_path / "file")), run_dir="there"), run(attempt()))
-    assert "tfx-k8s-trainer report there" in warnings[0]
+    delivery.write_report(RunFolder(str(tmp_path / "file")), run(attempt()))
+    assert "Cannot write the report" in caplog.text
 
 
 def test_the_manual_names_every_field_of_the_record():

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfx_k8s_trainer._backends import relay
-from tfx_k8s_trainer._pod import logfile, output, snapshot, wire
+from tfx_k8s_trainer._protocol import codec, logfile, messages, wire
+from tfx_k8s_trainer._runtime import output
 
 
 def cut(data, size):
@@ -17,15 +18,23 @@ def cut(data, size):
 
 @given(st.lists(st.text()), st.integers(1, 50))
 def test_messages_survive_any_fragmentation(texts, size):
-    decoder, data = wire.Decoder(), b"".join(wire.encode("note", text=text) for text in texts)
-    assert [message["text"] for piece in cut(data, size) for message in decoder.feed(piece)] == texts
+    decoder, data = wire.Decoder(), b"".join(wire.encode(messages.Warn(text)) for text in texts)
+    assert [message.text for piece in cut(data, size) for message in decoder.feed(piece)] == texts
 
 
 @given(st.binary(), st.sampled_from([b"", b"\n"]))
-def test_noise_is_never_a_message_or_a_snapshot(noise, end):
+def test_noise_is_never_a_message(noise, end):
     with contextlib.suppress(ValueError):
         assert wire.Decoder(limit=20).feed(noise + end) == []
-    assert snapshot.decode(noise) is None
+    with pytest.raises(codec.ProtocolError):
+        codec.decode(noise)
+
+
+def test_a_new_field_is_passed_over_and_another_version_or_kind_is_refused():
+    assert codec.decode('[1, {"@": "Warn", "text": "a", "new": 1}]') == messages.Warn("a")
+    for foreign in ('[2, {"@": "Warn", "text": "a"}]', '[1, {"@": "Absent"}]', '[1, {"@": "Warn"}]'):
+        with pytest.raises(codec.ProtocolError):
+            codec.decode(foreign)
 
 
 @given(st.lists(st.binary().map(lambda line: line.replace(b"\n", b""))), st.integers(1, 50))
@@ -40,7 +49,7 @@ def test_an_endless_line_takes_bounded_memory():
 
 @given(st.binary().map(lambda line: line.replace(b"\n", b"")))
 def test_a_shown_line_is_one_line_without_control_codes(line):
-    text = output.readable(line)
+    text = logfile.readable(line)
     assert len(text.splitlines()) <= 1
     assert "\x1b" not in text
 
@@ -62,11 +71,10 @@ def test_a_secret_is_masked_wherever_the_pipe_cuts_it(tmp_path_factory, offset, 
     source, sink = os.pipe()
     mask = output.Mask({"HF_TOKEN": "hf_0123456789", "TOKENIZERS_PARALLELISM": "padding"}, [])
     pump = output.Pump(source, logfile.LogFile(path), mask, lambda lines: None)
-    pump.start()
     padding = b"." * max(0, line_length - offset)
     with open(sink, "wb") as pipe:
         pipe.write(padding + b"hf_0123456789 padding")
-    pump.join()
+    pump.finish(60)
     assert b"".join(logfile.read(path)) == padding + b"*** padding"
 
 

@@ -1,41 +1,76 @@
-"""A backend starts a plan, emits events and stops."""
+"""A backend makes, replaces and removes workers, and emits what it sees of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
-from tfx_k8s_trainer._events import Event
+from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer._events import Event, Halted
+from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._protocol import causes
 
 Emit = Callable[[Event], None]
 
 
+class Found(NamedTuple):
+    """A launch that may still train."""
+
+    run: str
+    launch: str
+    is_whole: bool  # all of it was made, and none has been removed
+    run_dir: str
+    checkpoint_key: str
+
+
 class Launch(Protocol):
-    """One set of workers."""
+    """One set of workers. With `patiently`, a method waits out an outage, as new workers are to follow."""
 
-    name: str
-    grace_seconds: float
+    def start(self, pause: float, bad_nodes: Collection[str]) -> None: ...
 
-    def start(self, pause: float) -> None:
-        """Starts the workers after `pause` seconds."""
+    def adopt(self) -> None:
+        """Instead of `start`, for workers that an earlier engine has made."""
 
-    def carry_over(self, emit: Emit) -> bool:
-        """After a preemption: whether these workers will come back by themselves, as a suspended Job's do."""
+    def replace(self, worker: int, pod: str, bad_nodes: Collection[str]) -> None:
+        """Returns at once. Asking twice about one pod makes one successor."""
 
-    def stop(self, finished: set[int], restarting: bool) -> bool:
-        """Removes everything; `finished` workers have no rank left. Returns whether somebody else had already.
+    def terminate(self, patiently: bool) -> bool:
+        """Sends every worker SIGTERM, and makes no more. False if they cannot be reached."""
 
-        When restarting, it returns only once no rank of this launch can still be training.
-        """
+    def remove(self, patiently: bool) -> None: ...
+
+    def detach(self) -> None:
+        """Leaves the workers to another engine."""
 
 
 class Backend(Protocol):
+    @property
+    def grace_seconds(self) -> float:
+        """From SIGTERM to SIGKILL."""
+
     def prepare(self, warn: Callable[[str], None]) -> tuple[str, str]:
         """Checks what can be checked without creating anything. Returns the namespace and the image."""
 
-    def evict_earlier_run(self) -> None:
-        """Ends any workers that an earlier execution of the same step has left."""
+    def find(self) -> list[Found]: ...
 
-    def new_launch(self, name: str, emit: Emit) -> Launch: ...
+    def launch(self, plan: Plan, name: str, emit: Emit) -> Launch: ...
+
+    def remove_all(self) -> None:
+        """What is left of a run that has its result."""
 
     def close(self) -> None: ...
+
+
+def for_plan(plan: Plan) -> Backend:
+    if plan.args.backend == "local":
+        from tfx_k8s_trainer._backends.local.backend import LocalBackend
+
+        return LocalBackend(plan)
+    from tfx_k8s_trainer._backends.kubernetes.backend import KubernetesBackend
+
+    return KubernetesBackend(plan)
+
+
+def halt_on_error(emit: Emit) -> Callable[[Exception], None]:
+    """For a background thread, without which the engine would be blind."""
+    return lambda error: emit(Halted(causes.internal_error(error, _debug.describe(error))))

@@ -10,18 +10,23 @@ import marshal
 import zipfile
 from pathlib import Path
 
+from tfx_k8s_trainer._protocol.briefing import EXIT_UNFIT_IMAGE
+
 _PACKAGE = Path(__file__).parent.parent
 _MAIN = """\
 import sys
 
 if sys.version_info < (3, 9):
-    sys.exit("Workers need Python 3.9 or newer, and this image has %d.%d. Use another image." % sys.version_info[:2])
+    sys.stderr.write("has Python %d.%d in its image, and needs 3.9 or newer" % sys.version_info[:2])
+    sys.exit({})
 if __name__ == "__main__":
-    from tfx_k8s_trainer._pod.main import main
+    from tfx_k8s_trainer._runtime.main import main
 
     main()
 """
-_LOADED_BY_EVERY_WORKER = ("__init__.py", "_errors.py", "_storage.py", "_pod", "_frameworks", "worker")
+_LOADED_BY_EVERY_WORKER = (
+    "__init__.py", "_debug.py", "_errors.py", "_storage.py", "_frameworks", "_protocol", "_runtime", "_tasks", "worker"
+)  # fmt: skip
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
@@ -30,11 +35,11 @@ def build() -> bytes:
     """All but the command line, as a module file that also defines the pipeline imports the executor."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
-        archive.writestr("__main__.py", _MAIN)
+        archive.writestr("__main__.py", _MAIN.format(EXIT_UNFIT_IMAGE))
         for path in sorted(set(_PACKAGE.rglob("*.py")) - set(_PACKAGE.glob("_cli/*.py"))):
             name, source = path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes()
             archive.writestr(name, source)
-            if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER:
+            if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER and path.parent.name != "_input":
                 archive.writestr(f"{name}c", _bytecode(path, source))
     return content.getvalue()
 

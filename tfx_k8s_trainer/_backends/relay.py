@@ -1,17 +1,18 @@
-"""Reads what an agent leaves for the executor: worker 0's output, and any worker's termination message."""
+"""Reads what an agent leaves for the engine: worker 0's output, and any worker's termination message."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import logging
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 
+from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit
-from tfx_k8s_trainer._pod import output, snapshot, wire
-from tfx_k8s_trainer._pod.failure import Failure
+from tfx_k8s_trainer._protocol import codec, logfile, wire
+from tfx_k8s_trainer._protocol.briefing import EXIT_UNFIT_IMAGE
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.snapshot import Snapshot
 
 _log = logging.getLogger("tfx_k8s_trainer.output")
 _MAX_LINE_BYTES = 8 << 20  # Kubernetes stores no object as large
@@ -23,12 +24,16 @@ class Relay:
         self.complete = threading.Event()
 
     def take(self, line: bytes) -> None:
-        if not line.startswith(wire.STATE_PREFIX.encode()):
-            _log.info("%s", output.readable(line))
-        elif state := snapshot.decode(line[len(wire.STATE_PREFIX) :]):
-            if state.phase == "ended":
-                self.complete.set()
-            self._emit(state)
+        if line.startswith(wire.STATE_PREFIX.encode()):
+            with _debug.swallowed(codec.ProtocolError):  # log rotation can cut a line
+                state = codec.decode_as(Snapshot, line[len(wire.STATE_PREFIX) :])
+                if state.phase == "ended":
+                    self.complete.set()
+                self._emit(state)
+        elif line.startswith(wire.DEBUG_PREFIX.encode()):
+            _debug.note(logfile.readable(line[len(wire.DEBUG_PREFIX) :]))
+        else:
+            _log.info("%s", logfile.readable(line))
 
 
 def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -44,15 +49,17 @@ def explain_exit(worker: int, code: int, message: str) -> Failure | None:
     """`message` is the agent's termination message or, if it left none, the end of its output."""
     if code == 0:
         return None
-    with contextlib.suppress(ValueError, TypeError):
-        return Failure(*json.loads(message))
+    if code == EXIT_UNFIT_IMAGE:
+        return Failure("setup", message.strip(), worker, cure="Use another image.")
+    with _debug.swallowed(codec.ProtocolError):
+        return codec.decode_as(Failure, message)._replace(worker=worker)
     # The first line may be the end of a snapshot, without its prefix.
-    lines = [line for line in message.splitlines() if not line.endswith("]}") and wire.STATE_PREFIX not in line]
+    lines = [line for line in message.splitlines() if not line.endswith("]}]") and wire.STATE_PREFIX not in line]
     tail = "\n".join(lines[-30:])
     detail = f"Its last output:\n{tail}" if tail else ""
     number = -code if code < 0 else code - 128
     if number == signal.SIGTERM:
-        return Failure("lost", worker, None, "received SIGTERM while it was starting")
+        return Failure("preempted", "received SIGTERM while it was starting", worker)
     if number in list(signal.Signals):
-        return Failure("signal", worker, None, f"was killed by {signal.Signals(number).name}", detail)
-    return Failure("exit", worker, None, f"lost its agent, which exited with code {code}", detail)
+        return Failure("signal", f"was killed by {signal.Signals(number).name}", worker, detail=detail)
+    return Failure("exit", f"lost its agent, which exited with code {code}", worker, detail=detail)

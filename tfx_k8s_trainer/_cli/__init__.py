@@ -14,7 +14,27 @@ from tfx_k8s_trainer._cli.options import Session, common_options, timeout_option
 @click.version_option(__version__, message="tfx-k8s-trainer %(version)s")
 @common_options
 def main(session: Session) -> None:
-    """Check, inspect and stop TFX Trainers that run on Kubernetes."""
+    """Start, check, inspect and stop distributed training on Kubernetes."""
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@training_options
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@common_options
+def run(session: Session, script: str, arguments: tuple[str, ...], pipeline_root: str | None, **given: Any) -> None:
+    """Run a script on every rank, as torchrun would, and print the folder of its output.
+
+    Options come before SCRIPT; all that follows it is the script's.
+    """
+    from tfx_k8s_trainer import _direct
+    from tfx_k8s_trainer._cli import draft
+
+    if not pipeline_root:
+        raise click.UsageError("Give --root: a folder or a URI that this machine and the workers share.")
+    session.choose_cluster()
+    result = _direct.run_script(script, arguments, pipeline_root, draft.arguments(session.namespace, **given))
+    session.print_data(vars(result)) if session.output else click.echo(result.output_dir)
 
 
 @main.command()
@@ -57,10 +77,10 @@ def rbac(session: Session, **subjects: tuple[str, ...]) -> None:
 @main.command("list")
 @common_options
 def list_runs(session: Session) -> None:
-    """List the runs in the namespace."""
-    from tfx_k8s_trainer._cli import runs
+    """List the live runs, in the namespace and on this machine."""
+    from tfx_k8s_trainer._cli import listing
 
-    runs.show(session)
+    listing.show(session)
 
 
 @main.command()

@@ -36,9 +36,10 @@ def of_run(plan: Plan) -> list[Object]:
     plan = dataclasses.replace(plan, args=plan.args.model_copy(update=_record.without_secrets(plan.args)))
     placement = preflight.default_placement(plan, plan.args.namespace or "default")
     manifests = Manifests(plan, placement, preflight.EXAMPLE_LAUNCH)
-    secret = manifests.secret(token="")
-    secret["stringData"] = dict.fromkeys(secret.pop("data"), _record.HIDDEN)
-    return [*manifests.jobs(), *manifests.services(), secret]
+    secrets = manifests.secrets(token="")
+    for secret in secrets:
+        secret["stringData"] = dict.fromkeys(secret.pop("data"), _record.HIDDEN)
+    return [*manifests.jobs(), *manifests.services(), *secrets]
 
 
 def of_role(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -15,25 +14,23 @@ from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan
-from tfx_k8s_trainer._pod.briefing import Task
+from tfx_k8s_trainer._protocol.briefing import Task
 
 NAME = "trainer-xxxxxxxx"
 _UNKNOWN_ROOT = "/PIPELINE_ROOT"
 _BELOW_ROOT = f"/Trainer/runs/{NAME}"
 
 
-def plan(namespace: str | None, files: Iterable[str], settings: Iterable[str], pipeline_root: str | None) -> Plan:
+def arguments(namespace: str | None, files: Iterable[str], settings: Iterable[str]) -> TrainingArgs:
     layers = [site.read_site_file(), *map(site.read_file, files), parse_settings(settings)]
-    args = resolve(*layers, parse({"namespace": namespace} if namespace else {}))
+    return resolve(*layers, parse({"namespace": namespace} if namespace else {}))
+
+
+def plan(namespace: str | None, files: Iterable[str], settings: Iterable[str], pipeline_root: str | None) -> Plan:
+    args = arguments(namespace, files, settings)
     if args.backend == "local":
         raise ConfigError("backend is local, which uses no cluster. Add --set backend=kubernetes.")
-    return Plan(
-        name=NAME,
-        args=args,
-        task=Task("module", "run_fn", {}, "null", []),
-        run_dir=absolute(pipeline_root or _UNKNOWN_ROOT).rstrip("/") + _BELOW_ROOT,
-        default_image=f"tensorflow/tfx:{importlib.metadata.version('tfx')}",
-    )
+    return Plan(NAME, args, Task("trainer"), absolute(pipeline_root or _UNKNOWN_ROOT).rstrip("/") + _BELOW_ROOT)
 
 
 def root_of(drafted: Plan) -> str | None:

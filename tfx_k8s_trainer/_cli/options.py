@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._backends.kubernetes.api import Api
@@ -36,7 +36,9 @@ _COMMON = {
 _TRAINING = (
     click.option("-f", "--file", "files", multiple=True, metavar="FILE", help="Training arguments, as YAML or JSON."),
     click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="One argument; it wins over files."),
-    click.option("--pipeline-root", metavar="PATH", help="The pipeline's root, a path or a URI."),
+    click.option(
+        "--root", "--pipeline-root", "pipeline_root", metavar="PATH", help="Where runs are kept: a path or a URI."
+    ),
 )
 
 
@@ -48,6 +50,13 @@ class Session:
     output: str | None = None
     debug: bool = False
     api: Api | None = None
+
+    def choose_cluster(self) -> None:
+        """For the rest of this process."""
+        from tfx_k8s_trainer._backends.kubernetes.access import CONTEXT_VARIABLE
+
+        chosen = {"KUBECONFIG": self.kubeconfig, CONTEXT_VARIABLE: self.context}
+        os.environ.update({name: value for name, value in chosen.items() if value})
 
     def connect(self, namespace: str | None = None) -> Api:
         from tfx_k8s_trainer._backends.kubernetes.api import Api
@@ -107,7 +116,7 @@ def explain(error: Exception, api: Api | None) -> str:
         if error.status == 403:
             return f"{str(error).rstrip('.')}. Bind this account to the Role that `tfx-k8s-trainer rbac` prints."
         return str(api.unreachable(error))
-    if isinstance(error, ConfigError):
+    if isinstance(error, (ConfigError, TrainingError)):
         return str(error)
     if isinstance(error, OSError):
         return f"{error}. Check the path, and your access to it."

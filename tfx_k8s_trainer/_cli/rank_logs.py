@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import os
 import queue
@@ -14,15 +13,17 @@ import click
 
 from tfx_k8s_trainer import _record, _storage
 from tfx_k8s_trainer._backends import relay
-from tfx_k8s_trainer._backends.kubernetes import labels, status
-from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes.api import Api
 from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower
+from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs, saved
 from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._config.pods import CONTAINER
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._pod import logfile, wire
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol import logfile, wire
+from tfx_k8s_trainer._protocol.folder import RunFolder
 
 _POLL_SECONDS = 1.0
 _ABANDONED_SECONDS = 600.0  # an executor saves its record every minute
@@ -48,12 +49,14 @@ def _choose_source(session: Session, target: str, pipeline_root: str | None, wan
     name = runs.checked_name(target)
     if pipeline_root:
         return _from_folder(saved.search(pipeline_root, name), wanted)
+    if here := next((entry for entry in registry.live() if entry.run == name), None):
+        return _from_folder(here.run_dir, wanted)
     api = session.connect()
     found = runs.find(api, name)
     if not found:
         raise runs.unknown(api, name, "For a run that has ended, add --pipeline-root or name its folder.")
     run_dir = found[0].annotation(labels.RUN_DIR)
-    with contextlib.suppress(OSError, ConfigError):
+    with swallowed(OSError, ConfigError):
         if _storage.exists(RunFolder(run_dir).record):
             return _from_folder(run_dir, wanted)
     if wanted.attempt:
@@ -74,10 +77,11 @@ def _last(lines: Iterable[bytes], count: int | None) -> Iterable[bytes]:
 def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
     folder, path = saved.locate(target)
     record = _record.read(path)
-    number = wanted.attempt or max(1, len(record.attempts))
-    if number > len(record.attempts):
-        raise ConfigError(f"There is no attempt {number}: this run has had {len(record.attempts)}.")
-    _check_rank(wanted.rank, len(record.attempts[number - 1].workers) * record.ranks_per_worker)
+    latest = _latest_attempt(folder, record)
+    number = wanted.attempt or latest
+    if number > latest:
+        raise ConfigError(f"There is no attempt {number}: this run has had {latest}.")
+    _check_rank(wanted.rank, max((len(it.workers) for it in record.attempts), default=1) * record.ranks_per_worker)
     offset = 0 if wanted.tail is None else _start_of_tail(folder.log(number, wanted.rank), wanted.tail)
     changed_at = time.monotonic()
     while True:
@@ -85,7 +89,7 @@ def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
         for chunk in logfile.read(folder.log(number, wanted.rank), offset):
             offset, changed_at = offset + len(chunk), time.monotonic()
             yield chunk
-        is_superseded = number < len(record.attempts)
+        is_superseded = number < latest
         if not wanted.follow or (wanted.attempt if is_superseded else record.status != "running"):
             break
         if is_superseded:
@@ -94,12 +98,23 @@ def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
             continue
         time.sleep(_POLL_SECONDS)
         earlier, record = record, _record.read(path)
+        latest = _latest_attempt(folder, record)
         if record.encode() != earlier.encode():
             changed_at = time.monotonic()
         elif time.monotonic() - changed_at > _ABANDONED_SECONDS:
-            raise click.ClickException("The run has not changed for 10 minutes, so its executor must be gone.")
+            raise click.ClickException(
+                "The run has not changed for 10 minutes, so its workers and its executor must be gone."
+            )
     if not offset:
         note(f"Rank {wanted.rank} has printed nothing in attempt {number}.")
+
+
+def _latest_attempt(folder: RunFolder, record: _record.RunRecord) -> int:
+    """With nobody attached, the workers get ahead of the record."""
+    number = max((attempt.number for attempt in record.attempts), default=1)
+    while record.status == "running" and _storage.exists(folder.log(number + 1, 0)):
+        number += 1
+    return number
 
 
 def _start_of_tail(path: str, lines: int) -> int:
@@ -118,7 +133,7 @@ def _from_pods(api: Api, run: runs.Run, wanted: Wanted) -> Iterator[bytes]:
     ranks_per_worker = int(run.annotation(labels.RANKS_PER_WORKER))
     _check_rank(wanted.rank, run.workers * ranks_per_worker)
     worker, prefix = wanted.rank // ranks_per_worker, wire.RANK_PREFIX.format(wanted.rank).encode()
-    pod, so_far = _started_pod([run], worker), []
+    pod, so_far = runs.started_pod([run], worker), []
     if pod:
         stream = api.stream(api.path("pods", pod, "log"), {"container": CONTAINER}, silence=60)
         so_far = [line for line in relay.split_lines(stream.chunks()) if line.startswith(prefix)]
@@ -132,12 +147,6 @@ def _from_pods(api: Api, run: runs.Run, wanted: Wanted) -> Iterator[bytes]:
                 yield line.removeprefix(prefix) + b"\n"
 
 
-def _started_pod(found: list[runs.Run], worker: int) -> str | None:
-    pods = (pod for run in found for pod in run.pods if status.worker_index(pod) == worker)
-    started: list[Object] = [pod for pod in pods if status.has_started(pod)]
-    return max(started, key=lambda pod: pod["metadata"]["creationTimestamp"])["metadata"]["name"] if started else None
-
-
 def _follow_worker(api: Api, name: str, worker: int) -> Iterator[tuple[str, bytes]]:
     """Each line with its pod's name, through all of the worker's pods, until the run is gone."""
     lines: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
@@ -145,18 +154,20 @@ def _follow_worker(api: Api, name: str, worker: int) -> Iterator[tuple[str, byte
 
     def follow(pod: str) -> LogFollower:
         started = LogFollower(api, pod, lambda line: lines.put((pod, line)))
-        started.start()
+        started.start(lambda error: note(f"The log of {pod} is lost: {error}"))
         return started
 
     while misses < _POLLS_WITHOUT_A_JOB:
         found = runs.find(api, name)
         misses = 0 if found else misses + 1
-        if (pod := _started_pod(found, worker)) and pod != followed:
+        if (pod := runs.started_pod(found, worker)) and pod != followed:
             if follower:
                 follower.close()
                 note(f"The group has restarted; this is pod {pod}.")
             followed, follower = pod, follow(pod)
         until = time.monotonic() + _POLL_SECONDS
-        with contextlib.suppress(queue.Empty):
-            while True:
-                yield lines.get(timeout=max(0, until - time.monotonic()))
+        while time.monotonic() < until or not lines.empty():
+            try:
+                yield lines.get(timeout=_POLL_SECONDS / 10)
+            except queue.Empty:
+                continue

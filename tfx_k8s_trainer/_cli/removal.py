@@ -9,6 +9,7 @@ import click
 
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs
 from tfx_k8s_trainer._cli.options import Session, note
 
@@ -57,10 +58,7 @@ def _why_stuck(pod: Object, now: float) -> str:
 
 
 def _delete(api: Api, garbage: Garbage) -> None:
-    """As a collection of one, which is all that the Role allows."""
-    options = {"propagationPolicy": "Background", "gracePeriodSeconds": 0 if garbage.force else None}
-    which = {"labelSelector": labels.selector(garbage.run), "fieldSelector": f"metadata.name={garbage.name}"}
-    api.request("DELETE", api.path(f"{garbage.kind}s"), options, which)
+    api.delete_all(f"{garbage.kind}s", labels.selector(garbage.run), 0 if garbage.force else None, name=garbage.name)
 
 
 def collect(session: Session, dry_run: bool) -> None:
@@ -78,8 +76,30 @@ def collect(session: Session, dry_run: bool) -> None:
 
 
 def stop(session: Session, name: str, timeout: float) -> None:
-    """The executor takes the deletion of its Job as the request."""
-    name, api = runs.checked_name(name), session.connect()
+    if not _stop_here(runs.checked_name(name), timeout):
+        _stop_in_cluster(session.connect(), name, timeout)
+    if session.output:
+        session.print_data({"name": name, "state": "stopped"})
+    else:
+        click.echo(f"{name} stopped")
+
+
+def _stop_here(name: str, timeout: float) -> bool:
+    deadline, was_found = time.monotonic() + timeout, False
+    while launches := [launch for entry, launch in registry.live().items() if entry.run == name]:
+        if not was_found:
+            note("Waiting for the workers to end.")
+        if time.monotonic() > deadline:
+            raise click.ClickException(f"{name} was told to stop, but still runs. Run this again to go on waiting.")
+        for launch in launches:
+            launch.stop()
+        was_found = True
+        time.sleep(_POLL_SECONDS)
+    return was_found
+
+
+def _stop_in_cluster(api: Api, name: str, timeout: float) -> None:
+    """The engine takes the deletion of its Job as the request."""
     started = seen_at = told_at = time.monotonic()
     was_found = False
     while (found := runs.find(api, name)) or time.monotonic() - seen_at < _BETWEEN_ATTEMPTS_SECONDS:
@@ -98,10 +118,6 @@ def stop(session: Session, name: str, timeout: float) -> None:
         time.sleep(_POLL_SECONDS)
     if not was_found:
         raise runs.unknown(api, name, "`tfx-k8s-trainer list` shows the runs.")
-    if session.output:
-        session.print_data({"name": name, "state": "stopped"})
-    else:
-        click.echo(f"{name} stopped")
 
 
 def _end(api: Api, run: runs.Run) -> None:

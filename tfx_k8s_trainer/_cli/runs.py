@@ -6,13 +6,9 @@ import dataclasses
 import math
 import re
 
-import click
-
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
-from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._errors import ConfigError
 
 
@@ -42,7 +38,7 @@ class Run:
             return "abandoned"
         if any(job["spec"].get("suspend") for job in self.jobs):
             return "queued"
-        started = sum(map(status.has_started, self.pods))
+        started = len({status.worker_index(pod) for pod in self.pods if status.has_started(pod)})
         return "running" if started >= self.workers else "starting"
 
 
@@ -72,32 +68,8 @@ def unknown(api: Api, name: str, advice: str) -> ConfigError:
     return ConfigError(f"There is no run {name} in namespace {api.namespace}{hint} {advice}")
 
 
-def show(session: Session) -> None:
-    api = session.connect()
-    rows = [_describe(run, api) for run in find(api)]
-    if session.output:
-        session.print_data(rows)
-    elif not rows:
-        note(f"No runs in namespace {api.namespace}.")
-    else:
-        table = [("NAME", "STATE", "WORKERS", "FRAMEWORK", "AGE")]
-        for row in rows:
-            age = describe_duration(max(0, api.now() - status.seconds_of(row["created"])))
-            table.append((row["name"], row["state"], f"{row['running']}/{row['workers']}", row["framework"], age))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for cells in table:
-            click.echo("   ".join(map(str.ljust, cells, widths)).rstrip())
-
-
-def _describe(run: Run, api: Api) -> Object:
-    return {
-        "name": run.name,
-        "namespace": api.namespace,
-        "state": run.state(api.now()),
-        "workers": run.workers,
-        "running": run.running,
-        "framework": run.annotation(labels.FRAMEWORK),
-        "created": min(item["metadata"]["creationTimestamp"] for item in run.jobs or run.pods),
-        "run_dir": run.annotation(labels.RUN_DIR),
-        "jobs": [job["metadata"]["name"] for job in run.jobs],
-    }
+def started_pod(found: list[Run], worker: int) -> str | None:
+    pods = (pod for run in found for pod in run.pods if status.has_started(pod))
+    started = [pod for pod in pods if status.worker_index(pod) == worker]
+    newest = max(started, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
+    return newest["metadata"]["name"] if newest else None

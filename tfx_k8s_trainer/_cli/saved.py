@@ -11,7 +11,7 @@ import click
 from tfx_k8s_trainer import _record, _storage
 from tfx_k8s_trainer._cli.draft import absolute
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol.folder import RunFolder
 
 _DEEPEST_STEP = 5  # folders between the pipeline root and `runs`: one under TFX's runners, more under Kubeflow
 

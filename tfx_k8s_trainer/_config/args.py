@@ -71,6 +71,8 @@ class TrainingArgs(pydantic.BaseModel):
     timeout: _Duration | None = None
     stall_timeout: _Duration | None = None
     orphan_timeout: _Duration = 600.0
+    min_workers: Annotated[_Count, Field(ge=1, le=MAX_WORKERS)] | None = None
+    resume: bool = True
 
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 
@@ -80,6 +82,7 @@ class TrainingArgs(pydantic.BaseModel):
             except pydantic.ValidationError as error:
                 # Without the cause, which would print the values of `env`.
                 raise ConfigError("\n".join(_explain(problem) for problem in error.errors())) from None
+            _check_elastic(self)
 
     def given(self) -> dict[str, Any]:
         """The arguments that were set, as JSON data."""
@@ -93,6 +96,20 @@ def parse(given: object) -> TrainingArgs:
     if not isinstance(given, Mapping):
         raise ConfigError(f'Training arguments are a mapping, like {{"num_workers": 4}}, not a {type(given).__name__}.')
     return TrainingArgs(**{str(name): value for name, value in given.items()})
+
+
+def _check_elastic(args: TrainingArgs) -> None:
+    """Here rather than in `resolve`, so that a pipeline is refused as it is defined."""
+    if args.min_workers is None:
+        return
+    if "num_workers" in args.model_fields_set and args.min_workers > args.num_workers:
+        raise ConfigError(
+            f"min_workers ({args.min_workers}) is above num_workers ({args.num_workers}), which is the most."
+        )
+    if args.tpu:
+        raise ConfigError("A TPU slice works only with all of its hosts. Leave min_workers out.")
+    if args.num_ps:
+        raise ConfigError("A group with parameter servers has one size. Leave min_workers or num_ps out.")
 
 
 def _tidy(given: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,10 @@ def _check_fit(args: TrainingArgs) -> None:
     framework = _frameworks.load(args.framework)
     several_jobs = bool(args.num_ps or (args.tpu and Tpu(**args.tpu).num_slices > 1))
     rules = [
+        (
+            (args.min_workers or 0) > args.num_workers,
+            f"min_workers is {args.min_workers}, and num_workers is not set. Set it to the most workers to train on.",
+        ),
         (args.tpu and gpus, "tpu and num_gpus_per_worker are both set. Keep one."),
         (args.tpu and processes > 1, "A TPU host runs one process. Leave processes_per_worker out."),
         (args.tpu and args.num_ps, "Parameter servers do not work with tpu. Leave num_ps out."),

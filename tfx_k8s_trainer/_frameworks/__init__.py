@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._pod.briefing import Briefing
+    from tfx_k8s_trainer._protocol.briefing import Briefing
+    from tfx_k8s_trainer._protocol.membership import Membership
 
 
 class Framework:
@@ -20,20 +20,30 @@ class Framework:
     has_parameter_servers = False
     read_on_start: tuple[str, ...] = ()  # prefixes of variables that the user's module is too late to set
     hears_sigterm = False  # it acts on SIGTERM in a way that Python cannot see
+    starts_first = False  # `start` fails if a library has already used the framework
+    leaves_alone = False  # a rank may exit before its peers, which then fail if they wait for it
+    waiting_in: tuple[str, ...] = ()  # parts of the paths of files in which a rank waits for its peers or its device
 
-    def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:
+    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
         """The variables that tell the framework where its peers are."""
         raise NotImplementedError
 
-    def warm_up(self, import_dependencies: Callable[[], None]) -> None:
-        """Work that needs no peer, done while the workers wait for each other."""
-        import_dependencies()
+    def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
+        """The import statements for the warm parent, given those that lead the user's code, and all its text."""
+        return leading
 
-    def start(self, briefing: Briefing, rank: int) -> None:
+    def has_started(self) -> bool:
+        """Whether this process has a runtime or a device, and so cannot be forked."""
+        raise NotImplementedError
+
+    def after_fork(self) -> None:
+        """Undoes what a rank would otherwise have in common with those of earlier attempts."""
+
+    def start(self, briefing: Briefing, members: Membership, rank: int) -> None:
         """Runs once all workers are up, before the user's module is imported."""
 
     def serve(self) -> object:
-        """Starts the server of a rank that does not run `run_fn`. It lives as long as the result."""
+        """Starts the server of a rank that does not run the task. It lives as long as the result."""
         raise NotImplementedError
 
     def count_accelerators(self, kind: str) -> int | None:
@@ -41,7 +51,7 @@ class Framework:
         raise NotImplementedError
 
     def missed_group(self) -> str | None:
-        """After `run_fn`: what it should have called, if it never joined the other ranks."""
+        """After the task: what it should have called, if it never joined the other ranks."""
         return None
 
     def cure(self, traceback: str) -> str:

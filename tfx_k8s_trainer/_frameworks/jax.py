@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._pod.briefing import Briefing
+    from tfx_k8s_trainer._protocol.briefing import Briefing
+    from tfx_k8s_trainer._protocol.membership import Membership
 
 
 class _Jax(Framework):
     module = "jax"
     read_on_start = ("JAX_",)
     hears_sigterm = True  # orbax checkpoints on JAX's own preemption notice
+    starts_first = True
+    waiting_in = ("/jax/_src/array.py", "/jax/_src/api.py", "/pxla.py", "/pjit.py", "/multihost_utils.py")
 
-    def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:
-        count = str(briefing.num_ranks)
+    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
+        count = str(len(members.ranks))
         return {
             # Kubeflow Trainer's names
-            "JAX_COORDINATOR_ADDRESS": briefing.address(0),
+            "JAX_COORDINATOR_ADDRESS": briefing.address(members, 0),
             "JAX_NUM_PROCESSES": count,
             "JAX_PROCESS_ID": str(rank),
             # JAXJob's names
@@ -32,20 +33,22 @@ class _Jax(Framework):
             "PROCESS_ID": str(rank),
         }
 
-    def warm_up(self, import_dependencies: Callable[[], None]) -> None:
-        # Nothing else: a library that touches a device on import would fix the device list too early.
-        with contextlib.suppress(ImportError):
-            import jax  # noqa: F401
+    def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
+        return ["import jax", *leading]
 
-    def start(self, briefing: Briefing, rank: int) -> None:
+    def has_started(self) -> bool:
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        return bool(bridge and bridge.backends_are_initialized())
+
+    def start(self, briefing: Briefing, members: Membership, rank: int) -> None:
         import jax
 
         jax.distributed.initialize(
-            coordinator_address=briefing.address(0),
-            num_processes=briefing.num_ranks,
+            coordinator_address=briefing.address(members, 0),
+            num_processes=len(members.ranks),
             process_id=rank,
             cluster_detection_method="deactivate",  # or it asks the Kubernetes API and cloud metadata
-            coordinator_bind_address=briefing.address(0) if briefing.local else None,
+            coordinator_bind_address=briefing.address(members, 0) if briefing.local else None,
         )
         jax.distributed.initialize = _already_initialized
 

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._pod.briefing import Briefing
+    from tfx_k8s_trainer._protocol.briefing import Briefing
+    from tfx_k8s_trainer._protocol.membership import Membership
 
 
 class _PyTorch(Framework):
     module = "torch"
     rank_per_gpu = True
+    leaves_alone = True
+    waiting_in = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")
 
-    def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:
-        worker, local_rank = divmod(rank, briefing.ranks_per_worker)
+    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
+        worker, local_rank = members.position(rank), members.local_rank(rank)
         variables = {
             "RANK": rank,
-            "WORLD_SIZE": briefing.num_ranks,
+            "WORLD_SIZE": len(members.ranks),
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": briefing.ranks_per_worker,
             "GROUP_RANK": worker,
             "NODE_RANK": worker,
-            "GROUP_WORLD_SIZE": briefing.num_workers,
+            "GROUP_WORLD_SIZE": members.num_workers,
             "ROLE_RANK": rank,
-            "ROLE_WORLD_SIZE": briefing.num_ranks,
+            "ROLE_WORLD_SIZE": len(members.ranks),
             "MASTER_ADDR": briefing.hosts[0],
             "MASTER_PORT": briefing.ports[0],
             "TORCHELASTIC_RUN_ID": briefing.name,  # tells Lightning not to start processes of its own
-            "PET_NNODES": briefing.num_workers,
+            "PET_NNODES": members.num_workers,
             "PET_NODE_RANK": worker,
             "PET_NPROC_PER_NODE": briefing.ranks_per_worker,
             "PET_MASTER_ADDR": briefing.hosts[0],
@@ -39,6 +43,21 @@ class _PyTorch(Framework):
         if briefing.local:
             variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         return {name: str(value) for name, value in variables.items()}
+
+    def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
+        # An optimizer and DistributedDataParallel both import this when first used, and it takes as long as torch.
+        needs_dynamo = any(sign in sources for sign in ("optim", "DistributedDataParallel", "torch.compile"))
+        has_torch = any(re.search(r"\btorch\b", statement) for statement in leading)
+        return [*leading, "import torch._dynamo"] if needs_dynamo and has_torch else leading
+
+    def has_started(self) -> bool:
+        cuda, distributed = sys.modules.get("torch.cuda"), sys.modules.get("torch.distributed")
+        has_group = distributed and distributed.is_available() and distributed.is_initialized()
+        return bool(has_group or (cuda and cuda.is_initialized()))
+
+    def after_fork(self) -> None:
+        if "torch" in sys.modules:
+            sys.modules["torch"].default_generator.seed()
 
     def count_accelerators(self, kind: str) -> int | None:
         if "torch" not in sys.modules or kind != "gpu":

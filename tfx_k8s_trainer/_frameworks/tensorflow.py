@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from tfx_k8s_trainer._frameworks import Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._pod.briefing import Briefing
+    from tfx_k8s_trainer._protocol.briefing import Briefing
+    from tfx_k8s_trainer._protocol.membership import Membership
 
 
 class _TensorFlow(Framework):
@@ -17,17 +18,21 @@ class _TensorFlow(Framework):
     shares_model_dir = False
     dials_every_worker = True
     has_parameter_servers = True
+    waiting_in = ("/tensorflow/python/eager/execute.py", "/gen_collective_ops.py")
 
-    def environment(self, briefing: Briefing, rank: int) -> dict[str, str]:
-        addresses = [briefing.address(peer) for peer in range(briefing.num_ranks)]
+    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
+        addresses = [briefing.address(members, peer) for peer in members.ranks]
         cluster, variables = {"worker": addresses}, {}
         if briefing.num_ps:
-            workers = briefing.num_workers
+            workers = members.num_workers
             cluster = {"chief": addresses[:1], "worker": addresses[1:workers], "ps": addresses[workers:]}
             variables["GRPC_FAIL_FAST"] = "use_caller"  # ParameterServerStrategy asks for it
         role = next(role for role, members in cluster.items() if addresses[rank] in members)
         task = {"type": role, "index": cluster[role].index(addresses[rank])}
         return {**variables, "TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
+
+    def has_started(self) -> bool:
+        return bool((context := _context()) and getattr(context, "_initialized", True))
 
     def serve(self) -> object:
         import tensorflow as tf
@@ -43,8 +48,7 @@ class _TensorFlow(Framework):
         return len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
 
     def missed_group(self) -> str | None:
-        eager = sys.modules.get("tensorflow.python.eager.context")
-        context = eager.context_safe() if eager else None
+        context = _context()
         # No public call says so. Should these fields go, the default keeps us quiet rather than wrong.
         if context and any(getattr(context, name, True) for name in ("_collective_ops_server_def", "_server_def")):
             return None
@@ -59,6 +63,11 @@ class _TensorFlow(Framework):
         if "Collective ops must be configured at program startup" in traceback:
             return "Create the strategy before any other TensorFlow operation, first thing in run_fn."
         return ""
+
+
+def _context() -> object:
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    return eager.context_safe() if eager else None
 
 
 FRAMEWORK = _TensorFlow()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from typing import Any
@@ -12,6 +11,7 @@ from tfx.orchestration.pipeline import Pipeline
 
 from tfx_k8s_trainer._component import refuse_nested_parameters
 from tfx_k8s_trainer._config.args import parse
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer.executor import TRAINING_ARGS_KEY
 
@@ -41,7 +41,7 @@ def compile_job(pipeline: Pipeline, image: str, spec_version: str) -> dict[str, 
 
 def _check_property(text: str, where: str) -> None:
     value: object = text
-    with contextlib.suppress(ValueError):
+    with swallowed(ValueError):
         value = json.loads(text)
     refuse_nested_parameters(value, where)
     if isinstance(value, dict) and value.get(TRAINING_ARGS_KEY) is not None:

@@ -9,7 +9,7 @@ import yaml
 
 from tfx_k8s_trainer import __version__
 from tfx_k8s_trainer._config.values import describe_duration
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._record import RunRecord
 from tfx_k8s_trainer._report import curves, figures, tails, timeline
 
@@ -32,6 +32,7 @@ def render(record: RunRecord, folder: RunFolder) -> bytes:
         seconds=figures.elapsed(record),
         usage=figures.usage(record),
         pace=figures.pace(record),
+        straggler=figures.straggler(record),
         timelines=[timeline.of_attempt(attempt, record.ranks_per_worker) for attempt in attempts],
         charts=curves.charts(record, attempts),
         tails=tails.collect(record, folder),

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import statistics
 
+from tfx_k8s_trainer import _accounting
 from tfx_k8s_trainer._record import AttemptRecord, RunRecord
 
 _RANKS_SHOWN = 8
@@ -66,6 +67,12 @@ def usage(record: RunRecord) -> Usage:
         hours=held * (record.accelerators or 1) / 3600,
         share_training=seconds["training"] / held if held else None,
     )
+
+
+def straggler(record: RunRecord) -> _accounting.Straggler | None:
+    """Of the attempt that `pace` is about."""
+    timed = pace(record)
+    return next((_accounting.straggler(it) for it in record.attempts if timed and it.number == timed.attempt), None)
 
 
 def pace(record: RunRecord) -> Pace | None:

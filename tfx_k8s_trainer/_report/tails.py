@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._pod import logfile, output
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol import logfile
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._record import RunRecord
 
 _FIRST_RANKS = 4
@@ -27,7 +27,7 @@ def collect(record: RunRecord, folder: RunFolder) -> list[Tail]:
     """The last attempt's failed rank and first few, then the failed rank of the attempts before it."""
     tails = []
     for attempt in reversed(record.attempts[-1 - _EARLIER_ATTEMPTS :]):
-        size = len(attempt.workers) * record.ranks_per_worker
+        size = len(attempt.members or attempt.workers) * record.ranks_per_worker
         first = range(min(size, _FIRST_RANKS)) if attempt is record.attempts[-1] else ()
         tails += [
             Tail(attempt.number, rank, rank == attempt.failed_rank, _read(folder.log(attempt.number, rank)))
@@ -45,4 +45,4 @@ def _read(path: str) -> str:
     lines = data.rstrip(b"\n").split(b"\n")
     if len(data) >= _BYTES:
         lines = lines[1:] or lines  # the first is cut
-    return "\n".join(map(output.readable, lines[-_LINES:]))
+    return "\n".join(map(logfile.readable, lines[-_LINES:]))

@@ -1,1 +1,1 @@
-"""Translates between TFX and a plan."""
+"""Translates between TFX and the engine."""

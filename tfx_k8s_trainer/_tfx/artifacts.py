@@ -1,8 +1,7 @@
-"""Writes how a model was trained where TFX's users look: ML Metadata and TensorBoard."""
+"""Turns a result into artifacts, and writes how it came about where TFX's users look: ML Metadata and TensorBoard."""
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import tempfile
@@ -11,9 +10,21 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._engine import delivery
+from tfx_k8s_trainer._engine.run import Finished
+from tfx_k8s_trainer._plan import is_within
 from tfx_k8s_trainer._record import RunRecord
+from tfx_k8s_trainer._tasks.trainer import SERVING_FOLDER
 
-_log = logging.getLogger(__name__)
+
+def deliver_model(done: Finished, model: Any, model_run: Any) -> None:
+    if not any(size for name, size in done.files.items() if is_within(name, SERVING_FOLDER)):
+        done.reject("run_fn returned without saving a model. Save it to fn_args.serving_model_dir, on rank 0 at least.")
+    done.copy_output(model.uri)
+    done.copy_evidence(model_run.uri)
+    delivery.optionally("write the metrics for TensorBoard", lambda: write_tensorboard(done.record, model_run.uri))
+    for artifact in (model, model_run):
+        describe(artifact, done.record)
 
 
 def describe(artifact: Any, record: RunRecord) -> None:
@@ -29,6 +40,10 @@ def describe(artifact: Any, record: RunRecord) -> None:
     }
     for name, text in texts.items():
         artifact.set_string_custom_property(name, text)
+    if record.goodput:
+        artifact.set_float_custom_property("goodput", record.goodput.share)
+        for name, seconds in record.goodput:
+            artifact.set_float_custom_property(f"seconds.{name}", seconds)
     for name, value in record.metrics.items():
         if math.isfinite(value):
             artifact.set_float_custom_property(f"metric.{name}", value)
@@ -51,7 +66,4 @@ def write_tensorboard(record: RunRecord, model_run_dir: str) -> None:
                         event = event_type(wall_time=attempt.ended or attempt.started, step=step)
                         event.summary.value.add(tag=tag, simple_value=value)
                         writer.write(event.SerializeToString())
-        try:
-            _storage.copy(os.path.join(scratch, name), _storage.join(model_run_dir, "reported", name))
-        except OSError as error:
-            _log.warning("Cannot write the metrics for TensorBoard: %s", error)
+        _storage.copy(os.path.join(scratch, name), _storage.join(model_run_dir, "reported", name))

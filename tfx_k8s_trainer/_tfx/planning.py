@@ -1,60 +1,101 @@
-"""Turns what TFX hands an executor into a plan."""
+"""Turns what TFX hands an executor into work for the engine."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import posixpath
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
-from tfx import version
 
 from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._code.packing import Code, Packer
 from tfx_k8s_trainer._config.args import TrainingArgs
-from tfx_k8s_trainer._plan import Plan, is_within, run_name
-from tfx_k8s_trainer._pod.briefing import Task
-from tfx_k8s_trainer._tfx.code import Code
+from tfx_k8s_trainer._engine.work import CACHE_FOLDER, Work
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._protocol.briefing import Task
+from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 
 _SET_BY_THE_RANK = ("serving_model_dir", "eval_model_dir", "model_run_dir", "custom_config", "data_accessor")
 _PATHS = ("schema_path", "schema_file", "transform_graph_path", "transform_output", "base_model")
 
 
-def step_folder(model_uri: str) -> str:
-    """Beside the outputs, not in them: TFX deletes those when an executor raises."""
-    parent, name = posixpath.split(_storage.absolute(model_uri))
-    is_numbered = name.isdigit() and posixpath.basename(parent) == "model"  # <root>/<node>/model/<execution>
-    return posixpath.dirname(parent) if is_numbered else parent
+class Step:
+    """One execution of a component."""
+
+    def __init__(self, args: TrainingArgs, output_uri: str, context: Any) -> None:
+        self.args, self._output_uri, self._context = args, _storage.absolute(output_uri), context
+        # Beside the outputs, not in them: TFX deletes those when an executor raises.
+        parent, name = posixpath.split(self._output_uri)
+        self.folder = posixpath.dirname(parent) if name.isdigit() else parent  # <root>/<node>/<output>/<execution>
+
+    def pack(self, properties: Mapping[str, Any], default_function: str) -> tuple[Code, dict[str, str]]:
+        """The code, and the names of its module and function. The three properties rank as they do for TFX."""
+        module_path, module_file, named = map(properties.get, ("module_path", "module_file", default_function))
+        packer = Packer(posixpath.dirname(self.folder))
+        try:
+            if module_path:
+                (module, _, wheel), function = module_path.partition("@"), default_function
+                if wheel:
+                    packer.add_wheel(wheel)
+            elif module_file:
+                module, function = packer.add_main_file(str(module_file)), named or default_function
+            elif named and "." in named:
+                module, _, function = named.rpartition(".")
+            else:
+                raise ConfigError(f"The step needs module_file, or {default_function} as 'package.module.function'.")
+            if module == "__main__":
+                raise ConfigError(
+                    f"{function} is in __main__, which a worker cannot import. Name its file as module_file."
+                )
+            return packer.finish(self.args.framework, module, function), {"module": module, "function": function}
+        except OSError as error:
+            raise ConfigError(f"Cannot read the training module: {error}. Check module_file.") from error
+
+    def work(self, task: Task, code: Code, purpose: object) -> Work:
+        context = self._context
+        pipeline = getattr(getattr(context, "pipeline_info", None), "id", "")
+        node = getattr(getattr(getattr(context, "pipeline_node", None), "node_info", None), "id", "")
+        return Work(
+            title=f"{pipeline[:18]}-{node or posixpath.basename(self.folder)}",
+            root=self.folder,
+            args=self.args,
+            task=task,
+            code=code,
+            purpose=[pipeline, purpose],
+            execution=json.dumps([getattr(context, "pipeline_run_id", None), self._output_uri]),
+            cache_dir=_storage.join(posixpath.dirname(self.folder), CACHE_FOLDER),
+            uninherited=_leaked_variables(),
+        )
 
 
-def make_task(code: Code, fn_args: Any, custom_config: Any, examples: list[Any]) -> Task:
+def training(step: Step, properties: Mapping[str, Any], fn_args: Any, examples: list[Any]) -> Work:
+    code, names = step.pack(properties, "run_fn")
+    fields, custom_config = portable(fn_args), properties.get("custom_config") or "null"
+    data = {
+        **names,
+        "fn_args": fields,
+        "custom_config": custom_config,
+        "examples": [it.to_json_dict() for it in examples],
+    }
+    inputs = (*fields["train_files"], *fields["eval_files"])
+    task = code.task("trainer", data)._replace(inputs=inputs, total_steps=fields.get("train_steps"))
+    return step.work(task, code, [names, fields, users_part(custom_config)])
+
+
+def portable(fn_args: Any) -> dict[str, Any]:
+    """The fields of FnArgs that are the same on every rank, as JSON data."""
     fields = {name: value for name, value in vars(fn_args).items() if name not in _SET_BY_THE_RANK}
     fields.update({name: _storage.absolute(fields[name]) for name in _PATHS if fields.get(name)})
-    fields.update(
-        {name: [_storage.absolute(pattern) for pattern in fields[name]] for name in ("train_files", "eval_files")}
-    )
-    return Task(code.module, code.function, fields, custom_config or "null", [each.to_json_dict() for each in examples])
+    return fields | {name: [*map(_storage.absolute, fields[name])] for name in ("train_files", "eval_files")}
 
 
-def make_plan(args: TrainingArgs, task: Task, model_uri: str, context: Any) -> Plan:
-    model_uri, folder = _storage.absolute(model_uri), step_folder(model_uri)
-    pipeline = getattr(getattr(context, "pipeline_info", None), "id", "")
-    node = getattr(getattr(getattr(context, "pipeline_node", None), "node_info", None), "id", "")
-    # Two claims can be mounted at the same path, so a path alone does not say which output this is.
-    storage = [source for path, source in args.volumes.items() if is_within(model_uri, path)]
-    identity = json.dumps([model_uri, storage], sort_keys=True)
-    name = run_name(f"{pipeline[:18]}-{node or posixpath.basename(folder)}", identity)
-    lineage = json.dumps([getattr(context, "pipeline_run_id", None), task.fn_args["train_files"]])
-    return Plan(
-        name=name,
-        args=args,
-        task=task,
-        run_dir=_storage.join(folder, "runs", name),
-        default_image=f"tensorflow/tfx:{version.__version__}",
-        lineage=hashlib.sha256(lineage.encode()).hexdigest()[:16],
-        uninherited=_leaked_variables(),
-    )
+def users_part(custom_config: str) -> object:
+    """Placement must not name a run, and the training arguments travel in custom_config."""
+    config = json.loads(custom_config.removeprefix("\ufeff").strip() or "null") or {}
+    return {name: value for name, value in config.items() if name != TRAINING_ARGS_KEY}
 
 
 def _leaked_variables() -> tuple[str, ...]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # In the environment, so that DataLoader workers and other children of a rank see it too.
 CONTEXT_VARIABLE = "TFX_K8S_TRAINER_CONTEXT"
@@ -25,17 +24,38 @@ class Context(NamedTuple):
     def is_chief(self) -> bool:
         return self.rank == 0
 
+    @property
+    def output_dir(self) -> str:
+        """Where results go: one folder for all ranks, new in each attempt. Under a Trainer it becomes the Model."""
+        serving_model_dir = None if _described() else _serving_model_dir()
+        if serving_model_dir:
+            return serving_model_dir.rpartition("/")[0]
+        return str(_described().get("output_dir") or _temporary_folder("output", ""))
+
+    @property
+    def num_workers(self) -> int:
+        """In this attempt, without parameter servers."""
+        return int(_described().get("num_workers", 1))
+
+    @property
+    def ranks_per_worker(self) -> int:
+        return int(_described().get("ranks_per_worker", 1))
+
 
 def context() -> Context:
     """This process's place in the group. Under TFX's stock Trainer it is a group of one."""
-    described = os.environ.get(CONTEXT_VARIABLE)
-    if described:
-        return Context(**json.loads(described))
-    return Context(rank=0, world_size=1, local_rank=0, attempt=1, checkpoint_dir=_checkpoints_alone())
+    if described := _described():
+        return Context(*(described[field] for field in Context._fields))
+    # One folder for each call of `run_fn`: two Trainers in one process must not resume from each other.
+    checkpoints = _temporary_folder("checkpoints", _serving_model_dir())
+    return Context(rank=0, world_size=1, local_rank=0, attempt=1, checkpoint_dir=checkpoints)
 
 
-def _checkpoints_alone() -> str:
-    """A temporary folder for each call of `run_fn`: two Trainers in one process must not resume from each other."""
+def _described() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(CONTEXT_VARIABLE) or "{}"))
+
+
+def _serving_model_dir() -> str:
     import inspect
 
     frame = inspect.currentframe()
@@ -43,9 +63,11 @@ def _checkpoints_alone() -> str:
     while frame is not None:
         fn_args = frame.f_locals.get("fn_args", fn_args)
         frame = frame.f_back
-    return _temporary_folder(str(getattr(fn_args, "serving_model_dir", "")))
+    return str(getattr(fn_args, "serving_model_dir", ""))
 
 
 @functools.cache
-def _temporary_folder(output: str) -> str:
-    return tempfile.mkdtemp(prefix="tfx-k8s-trainer-checkpoints-")
+def _temporary_folder(purpose: str, key: str) -> str:
+    import tempfile
+
+    return tempfile.mkdtemp(prefix=f"tfx-k8s-trainer-{purpose}-")

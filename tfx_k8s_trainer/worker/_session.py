@@ -7,25 +7,28 @@ import operator
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, SupportsFloat, SupportsIndex
+
+from tfx_k8s_trainer._protocol import timeouts
+from tfx_k8s_trainer._protocol.messages import Progress
+from tfx_k8s_trainer._protocol.snapshot import Pace
 
 MAX_METRICS = 100
 MAX_NAME_LENGTH = 200
-_MAX_UNSENT_POINTS = 256
-_AGREEMENT_SECONDS = 10.0
+_MAX_UNSENT_POINTS = 64  # of each metric
 
 
 class Session:
-    """What `run_fn` has told us, kept until the rank's background thread sends it."""
+    """What the user's code has told us, kept until the rank's background thread sends it."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_batch_size: Callable[[int], None] = lambda rows: None) -> None:
+        self.on_batch_size = on_batch_size
         self._changed = threading.Condition()
-        self._points: list[tuple[int, dict[str, float]]] = []
-        self._metrics: dict[str, float] = {}
-        self._step: int | None = None
+        self._points: dict[str, list[tuple[int, float]]] = {}
         self._first: tuple[int, float] | None = None
-        self._seconds_per_step: float | None = None
-        self._reports = 0
+        self._last: tuple[int, float] | None = None
+        self._reports = self._samples = self._waiting = 0
         self._stop_at: float = math.inf
         self._agreeing = False
         self.polls = 0
@@ -33,42 +36,48 @@ class Session:
 
     def report(self, step: int | None, metrics: dict[str, float]) -> None:
         with self._changed:
-            if len(self._metrics.keys() | metrics.keys()) > MAX_METRICS:
+            if len(self._points.keys() | metrics.keys()) > MAX_METRICS:
                 raise ValueError(f"worker.report takes at most {MAX_METRICS} metric names in a run. Report fewer.")
-            self._metrics.update(metrics)
             self._reports += 1
             self.progressed = True
             if step is not None:
-                self._time(step)
-            if len(self._points) >= _MAX_UNSENT_POINTS:
-                del self._points[1::2]
-            self._points.append((self._reports if self._step is None else self._step, metrics))
+                self._last = (step, time.monotonic())
+                if self._first is None or step < self._first[0]:
+                    self._first = self._last
+            for name, value in metrics.items():
+                points = self._points.setdefault(name, [])
+                if len(points) >= _MAX_UNSENT_POINTS:
+                    del points[1::2]
+                points.append((self._last[0] if self._last else self._reports, value))
 
-    def _time(self, step: int) -> None:
-        now = time.monotonic()
-        self._step = step
-        if self._first is None or step < self._first[0]:
-            self._first = (step, now)
-        elif step > self._first[0]:
-            self._seconds_per_step = (now - self._first[1]) / (step - self._first[0])
+    def note_sample(self, waiting: bool) -> None:
+        """Counted from the first step, as start-up says nothing about stragglers."""
+        if self._first:
+            self._samples += 1
+            self._waiting += waiting
 
-    def take_progress(self) -> dict[str, Any] | None:
+    def take_progress(self, rank: int) -> Progress | None:
         """What happened since the last call, if anything did."""
         with self._changed:
             if not self.progressed:
                 return None
-            points, self._points, self.progressed = self._points, [], False
-            return {
-                "step": self._step,
-                "seconds_per_step": self._seconds_per_step,
-                "metrics": dict(self._metrics),
-                "points": points,
-            }
+            points = tuple((name, tuple(unsent)) for name, unsent in self._points.items() if unsent)
+            self._points, self.progressed = {name: [] for name in self._points}, False
+            if not self._first or not self._last:
+                return Progress(Pace(rank, None, None, 0, 0), points=points, polls=self.polls)
+            (first, first_at), (last, last_at), now = self._first, self._last, time.monotonic()
+            seconds = (last_at - first_at) / (last - first) if last > first else None
+            pace = Pace(rank, last, seconds, self._samples, self._waiting)
+            return Progress(pace, first, now - first_at, now - last_at, points, self.polls)
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self.polls > 0 and self.polls >= self._stop_at
 
     def preempted(self) -> bool:
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._agreeing, _AGREEMENT_SECONDS):
-                self.stop_at(0)
+            if not self._changed.wait_for(lambda: not self._agreeing, timeouts.RANK_AGREEMENT):
+                self.stop_at(self.polls + 1)
             self.polls += 1
             return self.polls >= self._stop_at
 
@@ -108,7 +117,7 @@ def report(step: SupportsIndex | None = None, **metrics: SupportsFloat) -> None:
 
 
 def preempted() -> bool:
-    """Whether to checkpoint and return now.
+    """Whether to checkpoint and return now: the group is preempted, stopped or about to grow.
 
     Call it once a step on every rank: it turns true at the same call on all of them.
     """
@@ -119,6 +128,12 @@ def note_progress() -> None:
     """Tells the stall detector that this rank is alive, without reporting a step."""
     if _active is not None:
         _active.progressed = True
+
+
+def note_batch_size(rows: int) -> None:
+    """An elastic group takes only sizes that divide the batch. If this one does not, the call never returns."""
+    if _active is not None:
+        _active.on_batch_size(rows)
 
 
 def _number(name: str, value: Any) -> float:

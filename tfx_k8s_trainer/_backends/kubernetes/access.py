@@ -13,6 +13,7 @@ import urllib3
 from tfx_k8s_trainer._errors import ConfigError
 
 NO_CLUSTER_CURE = 'Point KUBECONFIG at a cluster, or set "backend": "local" to use the local backend on this machine.'
+CONTEXT_VARIABLE = "TFX_K8S_TRAINER_KUBE_CONTEXT"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 

@@ -5,7 +5,6 @@ The official client's model classes are avoided: TFX pins a release whose models
 
 from __future__ import annotations
 
-import contextlib
 import email.utils
 import json
 import logging
@@ -21,6 +20,7 @@ import urllib3
 
 from tfx_k8s_trainer import __version__
 from tfx_k8s_trainer._backends.kubernetes import access
+from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._errors import ConfigError
 
 Object = dict[str, Any]
@@ -57,14 +57,14 @@ class Stream:
             self._response.close()
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # it has ended already
+        with swallowed(OSError, ValueError, RuntimeError):  # it has ended already
             self._response.shutdown()
 
 
 class Api:
     def __init__(self, context: str | None = None, namespace: str | None = None) -> None:
         """Raises ConfigError if no cluster is configured."""
-        self._context = context
+        self._context = context = context or os.environ.get(access.CONTEXT_VARIABLE)
         self.in_cluster = not (context or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ
         self.own_namespace = self._connect()
         self.namespace = namespace or self.own_namespace
@@ -112,6 +112,7 @@ class Api:
             waited = time.monotonic() - started
             if not error.is_transient or waited + pause > patience or self.closed.is_set():
                 raise error
+            passed_over(error)
             if waited > 5:
                 self.complain(error)
             time.sleep(max(min(error.retry_after, patience - waited), pause * random.uniform(0.5, 1)))
@@ -121,9 +122,13 @@ class Api:
         answer = self.request("GET", self.path(resource), query={"labelSelector": selector}, patience=patience)
         return answer["items"] or []
 
-    def delete_all(self, resource: str, selector: str, grace: int | None = None, patience: float = 5.0) -> None:
+    def delete_all(
+        self, resource: str, selector: str, grace: int | None = None, patience: float = 5.0, name: str = ""
+    ) -> None:
+        """With `name`, a collection of one, which is all that the Role allows."""
         options: Object = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
-        self.request("DELETE", self.path(resource), options, {"labelSelector": selector}, patience)
+        which = {"labelSelector": selector, "fieldSelector": name and f"metadata.name={name}"}
+        self.request("DELETE", self.path(resource), options, which, patience)
 
     def stream(self, path: str, query: Mapping[str, Any], silence: float | None) -> Stream:
         """Reading raises ApiError after `silence` seconds without a byte."""
@@ -163,7 +168,7 @@ class Api:
         except (urllib3.exceptions.HTTPError, OSError) as failure:
             raise ApiError(0, str(failure.__cause__ or failure)) from None
         if error.status == 401:  # the token has expired: ask its source again
-            with contextlib.suppress(ConfigError):
+            with swallowed(ConfigError):
                 self._connect()
         raise error
 
@@ -174,13 +179,13 @@ class Api:
             raise ApiError(0, f"cannot renew the credentials ({type(error).__name__})") from None
 
     def _note_time(self, date: str | None) -> None:
-        with contextlib.suppress(TypeError, ValueError):
+        with swallowed(TypeError, ValueError):
             self._clock_offset = email.utils.parsedate_to_datetime(date or "").timestamp() + 0.5 - time.time()
 
 
 def _error_of(response: Any) -> ApiError:
     text = response.data[:1_000_000].decode(errors="replace")
-    with contextlib.suppress(ValueError, KeyError, TypeError):
+    with swallowed(ValueError, KeyError, TypeError):
         text = json.loads(text)["message"]
     wait = response.headers.get("Retry-After", "")
     return ApiError(

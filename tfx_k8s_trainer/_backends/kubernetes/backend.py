@@ -2,61 +2,70 @@
 
 from __future__ import annotations
 
-import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from tfx_k8s_trainer._backends import Emit
+from tfx_k8s_trainer._backends import Emit, Found
 from tfx_k8s_trainer._backends.kubernetes import labels, pod, status
-from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError
-from tfx_k8s_trainer._backends.kubernetes.launch import NODE_LOSS_SECONDS, KubernetesLaunch
-from tfx_k8s_trainer._backends.kubernetes.preflight import Preflight
-from tfx_k8s_trainer._errors import TrainingError
+from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes.launch import KubernetesLaunch
+from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
+from tfx_k8s_trainer._backends.kubernetes.pod import Placement
+from tfx_k8s_trainer._backends.kubernetes.preflight import EXAMPLE_LAUNCH, Preflight
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._plan import Plan
 
-_log = logging.getLogger(__name__)
 _PATIENCE = 60.0
 
 
 class KubernetesBackend:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._api = Api(namespace=plan.args.namespace)
+    placement: Placement
+
+    def __init__(self, plan: Plan, api: Api | None = None) -> None:
+        self._plan, self._api = plan, api or Api(namespace=plan.args.namespace)
         self._threads = ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="tfx-k8s-trainer")
+
+    @property
+    def grace_seconds(self) -> float:
+        return Manifests(self._plan, self.placement, EXAMPLE_LAUNCH).grace_seconds
 
     def prepare(self, warn: Callable[[str], None]) -> tuple[str, str]:
         preflight = Preflight(self._plan, self._api, self._threads, warn)
-        self._placement = preflight.run()
+        self.placement = preflight.run()
         return self._api.namespace, pod.worker_container(preflight.admitted[0]["spec"])["image"]
 
-    def evict_earlier_run(self) -> None:
+    def find(self) -> list[Found]:
+        """Pods that write this run's checkpoints count too, as they outlast their Job by a grace period."""
+        selectors = labels.selector(), f"{labels.CHECKPOINTS}={self._plan.checkpoint_key}"
         try:
-            self._evict(labels.selector(self._plan.name))
+            jobs, pods = self._threads.map(self._api.list, ("jobs", "pods"), selectors, (_PATIENCE,) * 2)
         except ApiError as error:
-            raise TrainingError(f"Cannot look for an earlier job of {self._plan.name}: {error}") from None
+            raise self._api.unreachable(error) from None
+        launches: dict[Found, list[Object]] = {_found(each): [] for each in pods if status.may_be_training(each)}
+        for job in jobs:
+            if not status.finished_at(job) or _found(job).run == self._plan.name:
+                launches.setdefault(_found(job), []).append(job)
+        return [found._replace(is_whole=_is_whole(own)) for found, own in launches.items()]
 
-    def _evict(self, selector: str) -> None:
-        """Its pods get their whole grace period, so that they can leave a checkpoint to resume from."""
-        api = self._api
-        if not any(list(self._threads.map(lambda resource: api.list(resource, selector, _PATIENCE), ["jobs", "pods"]))):
-            return
-        started = told_at = time.monotonic()
-        _log.info("Replacing an earlier job of this step.")
-        api.delete_all("jobs", selector, patience=_PATIENCE)
-        while training := [each for each in api.list("pods", selector, _PATIENCE) if status.may_be_training(each)]:
-            grace = max(each["spec"]["terminationGracePeriodSeconds"] for each in training)
-            if time.monotonic() - started > grace + NODE_LOSS_SECONDS:
-                break
-            if time.monotonic() - told_at > 15:
-                told_at = time.monotonic()
-                _log.info("Waiting for %d of its workers to end.", len(training))
-            time.sleep(1)
-        api.delete_all("pods", selector, 0, _PATIENCE)
+    def launch(self, plan: Plan, name: str, emit: Emit) -> KubernetesLaunch:
+        return KubernetesLaunch(plan, self.placement, self._api, self._threads, name, emit)
 
-    def new_launch(self, name: str, emit: Emit) -> KubernetesLaunch:
-        return KubernetesLaunch(self._plan, self._placement, self._api, self._threads, name, emit)
+    def remove_all(self) -> None:
+        with swallowed(ApiError):
+            self._api.delete_all("jobs", labels.selector(self._plan.name))
+            self._api.delete_all("pods", labels.selector(self._plan.name), grace=0)
 
     def close(self) -> None:
         self._api.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _found(item: Object) -> Found:
+    marks, notes = item["metadata"]["labels"], item["metadata"].get("annotations", {})
+    run, launch, checkpoints = (marks.get(label, "") for label in (labels.RUN, labels.LAUNCH, labels.CHECKPOINTS))
+    return Found(run, launch, False, notes.get(labels.RUN_DIR, ""), checkpoints)
+
+
+def _is_whole(jobs: list[Object]) -> bool:
+    counts = {job["metadata"].get("annotations", {}).get(labels.JOBS) for job in jobs}
+    return counts == {str(len(jobs))} and not any(map(status.makes_no_more_pods, jobs))

@@ -6,6 +6,7 @@ MANAGED_BY, MANAGER = "app.kubernetes.io/managed-by", "tfx-k8s-trainer"
 RUN = "tfx-k8s-trainer/run"
 LAUNCH = "tfx-k8s-trainer/launch"
 POOL = "tfx-k8s-trainer/pool"  # the name of the pod's Job
+CHECKPOINTS = "tfx-k8s-trainer/checkpoints"  # a hash of where they are written
 INDEX = "batch.kubernetes.io/job-completion-index"  # within the pool; Kubernetes sets it
 QUEUE = "kueue.x-k8s.io/queue-name"
 
@@ -16,6 +17,8 @@ FIRST_WORKER = "tfx-k8s-trainer/first-worker"
 RANKS_PER_WORKER = "tfx-k8s-trainer/ranks-per-worker"
 # On Jobs: when the lease runs out, in seconds since the epoch. A suspended Job has no deadline, so `gc` needs this.
 EXPIRES = "tfx-k8s-trainer/expires"
+ATTENDED_UNTIL = "tfx-k8s-trainer/attended-until"  # on Jobs: an engine that lives renews the lease before this
+JOBS = "tfx-k8s-trainer/jobs"  # on Jobs: how many the launch has; set once all of its objects exist
 
 
 def selector(run: str | None = None, launch: str | None = None) -> str:

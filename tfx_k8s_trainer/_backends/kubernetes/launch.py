@@ -1,16 +1,16 @@
-"""Creates and removes one set of workers."""
+"""Creates, mends and removes one set of workers."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import secrets
-import threading
-import time
+from collections.abc import Collection
 from concurrent.futures import Executor
 
-from tfx_k8s_trainer._backends import Emit
-from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer._backends import Emit, halt_on_error
+from tfx_k8s_trainer._backends.kubernetes import labels, status, successor
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
 from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms, Manifests, owned_by
@@ -19,27 +19,26 @@ from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._errors import TrainingError
+from tfx_k8s_trainer._events import Expired
 from tfx_k8s_trainer._plan import Plan
 
 _log = logging.getLogger(__name__)
-NODE_LOSS_SECONDS = 90.0  # longer than Kubernetes takes to mark a silent node unreachable
-_HURRIED_GRACE = 4
 _FINAL_PATIENCE = 10.0
 
 
 class KubernetesLaunch:
     def __init__(self, plan: Plan, placement: Placement, api: Api, threads: Executor, name: str, emit: Emit) -> None:
-        self.name, self._plan, self._api, self._threads, self._emit = name, plan, api, threads, emit
+        self._plan, self._placement, self._api, self._threads, self._emit = plan, placement, api, threads, emit
         self._manifests, self._lease = Manifests(plan, placement, name), LeaseTerms(plan)
-        self.grace_seconds, self._is_queued = self._manifests.grace_seconds, placement.is_queued
         self._patience = max(values.seconds(plan.args.startup_timeout), self._lease.ahead)  # with the API server
         self._selector = labels.selector(plan.name, name)
         self._tracker = Tracker(api, self._manifests.prefix, self._selector, emit, self._lease.kept_after_finish)
         self._renewer = Renewer(api, self._tracker, self._lease)
+        self._is_terminated = self._is_out_of_reach = False
 
-    def start(self, pause: float) -> None:
+    def start(self, pause: float, bad_nodes: Collection[str]) -> None:
         try:
-            self._create_all(pause)
+            self._create_all(pause, bad_nodes)
         except ApiError as error:
             if error.is_transient:
                 raise TrainingError(f"Cannot create the workers: the Kubernetes API is away ({error}).") from None
@@ -48,36 +47,81 @@ class KubernetesLaunch:
             else:
                 self._emit(refusal(str(error)))
 
-    def _create_all(self, pause: float) -> None:
+    def adopt(self) -> None:
+        try:
+            jobs = self._api.list("jobs", self._selector, self._patience)
+            for job in jobs:
+                self._tracker.on_job(job, gone=False)
+                # The pod that made it may be collected at any time, and would take the Job along.
+                self._patch(job, {"metadata": {"ownerReferences": [*filter(None, [self._placement.owner])]}})
+        except ApiError as error:
+            if error.status != 404:
+                raise TrainingError(f"Cannot adopt the workers of {self._plan.name}: {error}") from None
+            jobs = []
+        if not jobs:
+            self._emit(Expired())
+        self._follow(is_late=True)
+
+    def replace(self, worker: int, pod: str, bad_nodes: Collection[str]) -> None:
+        def report(error: BaseException | None) -> None:
+            if isinstance(error, ApiError):  # the Job controller will try as well, and its events say what is wrong
+                _debug.passed_over(error)
+            elif isinstance(error, Exception):
+                halt_on_error(self._emit)(error)
+
+        replacing = self._threads.submit(self._replace, worker, pod, set(bad_nodes))
+        replacing.add_done_callback(lambda done: None if done.cancelled() else report(done.exception()))
+
+    def terminate(self, patiently: bool) -> bool:
+        self._is_terminated = True
+        return self._delete(None, patiently)
+
+    def remove(self, patiently: bool) -> None:
+        """No rank is left, or it is fenced out. Without force, a pod on a dead node would stay for ever."""
+        try:
+            if not self._is_terminated:
+                self._tracker.relay.complete.wait(1.5)  # the verdict may have come through storage, ahead of the log
+            if not self._is_out_of_reach:
+                self._delete(0, patiently)
+        finally:
+            self.detach()
+
+    def detach(self) -> None:
+        self._renewer.close()
+        self._tracker.close()
+
+    def _follow(self, is_late: bool = False) -> None:
+        self._tracker.start(is_late)
+        _debug.start_thread(self._renewer.run, halt_on_error(self._emit))
+
+    def _create_all(self, pause: float, bad_nodes: Collection[str]) -> None:
         """Jobs come first, to own the rest, and make no pods until their names are in DNS.
 
         A queue decides by itself when pods are made, so there they wait for the Secret, and there is no pause.
         """
-        self._tracker.start()
-        self._renewer.start()
-        wanted = self._manifests.jobs()
-        held = wanted if self._is_queued else [{**job, "spec": {**job["spec"], "parallelism": 0}} for job in wanted]
-        if self._is_queued:
-            self._tracker.await_events(5)
-        jobs = [self._create_job(job) for job in held]
-        rest = [("services", owned_by(jobs[0], service)) for service in self._manifests.services()]
-        secret = owned_by(jobs[0], self._manifests.secret(secrets.token_hex(16)))
-        list(
-            self._threads.map(
-                lambda pair: self._create(*pair), rest if self._is_queued else [("secrets", secret), *rest]
-            )
-        )
-        if self._is_queued:
-            self._create("secrets", secret)
-            return
-        self._tracker.await_events(5)
-        self._tracker.wait_until(lambda: self._tracker.withdrawn, pause)
+        self._follow()
+        wanted, is_queued = self._manifests.jobs(), self._placement.is_queued
         for job in wanted:
-            path, release = self._api.path("jobs", job["metadata"]["name"]), {"parallelism": job["spec"]["parallelism"]}
-            self._api.request("PATCH", path, {"spec": release}, patience=self._patience)
+            successor.avoid(job["spec"]["template"]["spec"], bad_nodes)
+        if is_queued:
+            self._tracker.await_events(5)
+        jobs = [self._create_job(job if is_queued else merge(job, {"spec": {"parallelism": 0}})) for job in wanted]
+        services = [("services", each) for each in self._manifests.services()]
+        agent = [("secrets", each) for each in self._manifests.secrets(secrets.token_hex(16))]
+        for wave in [services, agent] if is_queued else [agent + services]:
+            list(self._threads.map(lambda pair: self._create(pair[0], owned_by(jobs[0], pair[1])), wave))
+        if not is_queued:
+            self._tracker.await_events(5)
+            self._tracker.cancelled.wait(pause)
+        for job in wanted:
+            release = {} if is_queued else {"spec": {"parallelism": job["spec"]["parallelism"]}}
+            self._patch(job, {"metadata": {"annotations": {labels.JOBS: str(len(wanted))}}, **release})
+
+    def _patch(self, job: Object, change: Object) -> None:
+        self._api.request("PATCH", self._api.path("jobs", job["metadata"]["name"]), change, patience=self._patience)
 
     def _create_job(self, manifest: Object) -> Object:
-        job = self._create("jobs", merge(manifest, {"metadata": expiry(self._api.now(), self._lease.ahead)}))
+        job = self._create("jobs", merge(manifest, {"metadata": expiry(self._api.now(), self._lease)}))
         if job is None:
             found = self._api.list("jobs", f"{labels.POOL}={manifest['metadata']['name']}", self._patience)
             if not found:
@@ -96,73 +140,37 @@ class KubernetesLaunch:
                 return None
             raise
 
-    def carry_over(self, emit: Emit) -> bool:
-        """A suspended Job is kept, and so is its place in the queue."""
-        tracker = self._tracker
-        # The pods' watch may have been quicker than the Job's.
-        if not tracker.wait_until(lambda: tracker.was_suspended, 1 if self._is_queued else 0):
-            return False
-        old = set(tracker.members.values())
-        if not tracker.wait_until(lambda: not old & tracker.pods.keys(), self.grace_seconds + 10):
-            return False
-        states = [job.get("status", {}) for job in tracker.jobs.values()]
-        if tracker.withdrawn or any(state.get("failedIndexes") or state.get("completedIndexes") for state in states):
-            return False  # the Job would never make those workers again
-        self._emit = emit
-        tracker.begin_anew(emit)
-        return True
+    def _replace(self, worker: int, lost: str, bad_nodes: set[str]) -> None:
+        api, pool = self._api, next(pool for pool in self._plan.pools if worker in pool.workers)
+        name = self._manifests.prefix + pool.suffix
+        # Asked afresh: a pod is also lost when its Job is deleted or suspended, and that watch may be behind.
+        jobs = api.list("jobs", f"{labels.POOL}={name}")
+        if not jobs:
+            self._tracker.note_job_missing(self._tracker.jobs.get(name, {}))
+        elif not (self._is_terminated or jobs[0]["spec"].get("suspend") or status.makes_no_more_pods(jobs[0])):
+            api.delete_all("pods", self._selector, grace=0, name=lost)
+            api.request("POST", api.path("pods"), successor.of(lost, jobs[0], worker - pool.first, bad_nodes))
 
-    def stop(self, finished: set[int], restarting: bool) -> bool:
-        tracker = self._tracker
-        patience = self._patience if restarting else _FINAL_PATIENCE + self._plan.size / 10
-        if finished:
-            tracker.relay.complete.wait(1.5)  # the verdict may have come through storage, ahead of the last lines
+    def _delete(self, grace: int | None, patiently: bool) -> bool:
+        api, tracker = self._api, self._tracker
+        patience = self._patience if patiently else _FINAL_PATIENCE + self._plan.size / 10
         self._renewer.close()
-        withdrawn, known = tracker.withdrawn, list(tracker.jobs.values())
         try:
-            # Asked apart from deleting, since a delete whose reply was lost also finds nothing the second time.
-            if restarting and len(self._api.list("jobs", self._selector, patience)) < len(known):
-                tracker.note_job_missing(known[0])
-                withdrawn = tracker.withdrawn
-            self._api.delete_all("jobs", self._selector, patience=patience)
-            if restarting or len(finished) < self._plan.size:
-                self._remove_pods(finished, restarting, patience)
-            else:
-                self._hasten_collection()
+            if not tracker.is_leaving:
+                # Asked apart from deleting, since a delete whose reply was lost also finds nothing the second time.
+                known = list(tracker.jobs.values())
+                if patiently and len(api.list("jobs", self._selector, patience)) < len(known):
+                    tracker.note_job_missing(known[0])
+                tracker.is_leaving = True
+            api.delete_all("jobs", self._selector, patience=patience)
+            delete_pods = functools.partial(api.delete_all, "pods", self._selector, grace, patience)
+            if self._is_terminated or tracker.has_stuck_pods():
+                delete_pods()
+            else:  # the garbage collector would remove these too, only more slowly, so a large group is not waited for
+                _debug.start_thread(delete_pods, lambda error: None).join(0.2)
         except ApiError as error:
-            if restarting:
+            self._is_out_of_reach = True
+            if patiently:
                 raise TrainingError(f"Cannot restart the workers: the Kubernetes API is away ({error}).") from None
             _log.warning("Cannot remove the workers (%s). Kubernetes will, after orphan_timeout.", error)
-        finally:
-            tracker.close()
-        return withdrawn
-
-    def _hasten_collection(self) -> None:
-        """The garbage collector would remove these pods too, only more slowly, so a large group is not waited for."""
-
-        def delete() -> None:
-            with contextlib.suppress(ApiError):
-                self._api.delete_all("pods", self._selector, 0)
-
-        deleting = threading.Thread(target=delete, daemon=True)
-        deleting.start()
-        deleting.join(0.2)
-
-    def _remove_pods(self, finished: set[int], restarting: bool, patience: float) -> None:
-        tracker = self._tracker
-
-        def still_training() -> list[str]:
-            pods = tracker.pods.items()
-            return [
-                name for name, pod in pods if status.worker_index(pod) not in finished and status.may_be_training(pod)
-            ]
-
-        if not tracker.wait_until(lambda: not still_training(), 0):
-            self._api.delete_all("pods", self._selector, _HURRIED_GRACE, patience)
-            deadline = time.monotonic() + (NODE_LOSS_SECONDS if restarting else 0)
-            while not tracker.wait_until(lambda: not still_training(), _HURRIED_GRACE + 3):
-                if time.monotonic() > deadline:
-                    break
-                _log.info("Waiting for the old workers to end, or for their node to be marked unreachable.")
-        # No rank is left, or it is fenced out. Without this, a pod on a dead node would stay for ever.
-        self._api.delete_all("pods", self._selector, 0, patience)
+        return not self._is_out_of_reach

@@ -1,9 +1,8 @@
-"""Keeps each Job's deadline a little ahead. If this process dies, Kubernetes ends the Jobs."""
+"""Keeps each Job's deadline a little ahead. If no engine comes back, Kubernetes ends the Jobs."""
 
 from __future__ import annotations
 
 import math
-import threading
 
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
@@ -19,14 +18,14 @@ def deadline(job: Object, now: float, ahead: int) -> int:
     return ahead + max(0, math.ceil(now - status.seconds_of(started)))
 
 
-def expiry(now: float, ahead: int) -> Object:
+def expiry(now: float, lease: LeaseTerms) -> Object:
     """A Job's metadata."""
-    return {"annotations": {labels.EXPIRES: str(math.ceil(now + ahead))}}
+    moments = {labels.EXPIRES: now + lease.ahead, labels.ATTENDED_UNTIL: now + lease.kept_after_finish}
+    return {"annotations": {name: str(math.ceil(moment)) for name, moment in moments.items()}}
 
 
-class Renewer(threading.Thread):
+class Renewer:
     def __init__(self, api: Api, tracker: Tracker, lease: LeaseTerms) -> None:
-        super().__init__(daemon=True)
         self._api, self._tracker, self._lease = api, tracker, lease
         self._ended = False
 
@@ -54,7 +53,7 @@ class Renewer(threading.Thread):
     def _renew(self, job: Object) -> None:
         path = self._api.path("jobs", job["metadata"]["name"])
         now, ahead = self._api.now(), self._lease.ahead
-        patch = {"metadata": expiry(now, ahead), "spec": {"activeDeadlineSeconds": deadline(job, now, ahead)}}
+        patch = {"metadata": expiry(now, self._lease), "spec": {"activeDeadlineSeconds": deadline(job, now, ahead)}}
         try:
             current = self._api.request("PATCH", path, patch, patience=1)
         except ApiError as error:

@@ -13,17 +13,18 @@ from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, Pool
-from tfx_k8s_trainer._pod import briefing, environment
+from tfx_k8s_trainer._protocol import briefing
 
 HUB_PORT = 2221
 FIRST_RANK_PORT = 2222
-MAX_BRIEFING_BYTES = 600_000  # a Secret holds 1 MiB, and the agent takes a third
+MAX_BRIEFING_BYTES = 1_000_000  # a Secret holds 1 MiB
 _MAX_VIRTUAL_ADDRESSES = 32
 _DNS_SETTLE_SECONDS = 2.0
+_UNLIMITED = 1_000_000
 
 
 class LeaseTerms:
-    """The terms on which the executor keeps its Jobs alive."""
+    """The terms on which the engine keeps its Jobs alive."""
 
     def __init__(self, plan: Plan) -> None:
         orphan_timeout = values.seconds(plan.args.orphan_timeout)
@@ -40,7 +41,7 @@ class Manifests:
         try:
             self.templates = [pod.template(plan, placement, pool, launch) for pool in plan.pools]
             self.grace_seconds = float(self.templates[0]["spec"].get("terminationGracePeriodSeconds", 30))
-            self._container_facts = _describe(pod.worker_container(self.templates[0]["spec"]))
+            self._container_facts = _describe(self.templates[0]["spec"])
         except (KeyError, TypeError, AttributeError, ValueError, StopIteration) as error:
             message = f"pod_template has a field of the wrong shape ({error!r}). Compare it with a Pod's."
             raise ConfigError(message) from None
@@ -59,7 +60,7 @@ class Manifests:
             "completionMode": "Indexed",
             "completions": pool.size,
             "parallelism": pool.size,
-            "backoffLimitPerIndex": 0,  # neither replaces a pod nor deletes its peers: we restart the group
+            "backoffLimitPerIndex": _UNLIMITED,  # the budgets are ours; a lost pod is replaced, and its peers stay
             "activeDeadlineSeconds": lease.ahead,
             "ttlSecondsAfterFinished": lease.kept_after_finish,
             "suspend": bool(queue),
@@ -85,7 +86,7 @@ class Manifests:
     def _service(self, pool: Pool, worker: int) -> Object:
         ports = [*([HUB_PORT] if worker == 0 else []), *self._rank_ports]
         if self._plan.tpu:
-            ports += [environment.TPU_PORT, environment.MEGASCALE_PORT]
+            ports += [briefing.TPU_PORT, briefing.MEGASCALE_PORT]
         spec: Object = {
             "selector": {labels.POOL: self.prefix + pool.suffix, labels.INDEX: str(worker - pool.first)},
             "publishNotReadyAddresses": True,
@@ -112,14 +113,14 @@ class Manifests:
         """
         return self._peers_are_dialled and self._plan.size <= _MAX_VIRTUAL_ADDRESSES
 
-    def secret(self, token: str) -> Object:
+    def secrets(self, token: str) -> list[Object]:
         plan, tpu = self._plan, self._plan.tpu
         brief = plan.briefing(
             self._launch,
             token,
             # Without the cluster's domain, which differs from site to site.
-            hosts=[f"{self.prefix}-{worker}.{self._placement.namespace}.svc" for worker in range(plan.size)],
-            ports=self._rank_ports,
+            hosts=tuple(f"{self.prefix}-{worker}.{self._placement.namespace}.svc" for worker in range(plan.size)),
+            ports=tuple(self._rank_ports),
             hub_port=HUB_PORT,
             hosts_per_slice=tpu.hosts_per_slice if tpu else 0,
             grace_seconds=self.grace_seconds,
@@ -128,28 +129,34 @@ class Manifests:
         ).encode()
         if len(brief) > MAX_BRIEFING_BYTES:
             raise ConfigError(
-                f"custom_config and the other arguments of run_fn take {len(brief):,} bytes compressed, and the limit "
+                f"custom_config and the other arguments take {len(brief):,} bytes compressed, and the limit "
                 f"is {MAX_BRIEFING_BYTES:,}. Put large values in a file under the pipeline root."
             )
-        files = {briefing.ARCHIVE_FILE: archive.build(), briefing.BRIEFING_FILE: brief}
+        agent, told = {briefing.ARCHIVE_FILE: archive.build()}, {briefing.BRIEFING_FILE: brief}
+        names = pod.secret_names(plan, self.prefix)
+        return list(map(self._secret, names, [agent, told] if names[1:] else [agent | told]))
+
+    def _secret(self, name: str, files: dict[str, bytes]) -> Object:
         return {
             "apiVersion": "v1",
             "kind": "Secret",
-            "metadata": self._metadata(self.prefix),
+            "metadata": self._metadata(name),
             "immutable": True,  # spares each kubelet a watch
-            "data": {name: base64.b64encode(content).decode() for name, content in files.items()},
+            "data": {file: base64.b64encode(content).decode() for file, content in files.items()},
         }
 
     def _metadata(self, name: str, pool: Pool | None = None) -> Object:
         return {"name": name, "namespace": self._placement.namespace, **pod.identity(self._plan, self._launch, pool)}
 
 
-def _describe(container: Object) -> Object:
+def _describe(spec: Object) -> Object:
     """The briefing's fields that follow from our container, once `pod_template` has had its say."""
+    container = pod.worker_container(spec)
     variables = container["env"]
     return {
         "privileged": bool(container.get("securityContext", {}).get("privileged")),
         "template_has_gpus": any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
+        "owns_shared_memory": pod.owns_shared_memory(spec),
         "user_variables": tuple(each["name"] for each in variables),
         "secret_variables": tuple(each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})),
     }

@@ -9,7 +9,13 @@ from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 
 NEEDED = {
     "jobs": ("create", "list", "watch", "patch", "deletecollection"),  # patch renews the lease
-    "pods": ("create", "get", "list", "watch", "deletecollection"),  # create is for dry runs; get for the calling pod
+    "pods": (
+        "create",
+        "get",
+        "list",
+        "watch",
+        "deletecollection",
+    ),  # create is for dry runs and successors; get for the calling pod
     "pods/log": ("get",),
     "services": ("create",),  # these two go with the Job that owns them
     "secrets": ("create",),

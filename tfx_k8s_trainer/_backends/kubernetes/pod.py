@@ -10,14 +10,16 @@ from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER, merge
 from tfx_k8s_trainer._plan import Plan, Pool
-from tfx_k8s_trainer._pod import briefing
+from tfx_k8s_trainer._protocol import briefing
 
 Security = Literal["privileged", "unprivileged", "restricted"]
 
 TPU_RESOURCE = "google.com/tpu"
 _AGENT_FOLDER = "/tfx-k8s-trainer/agent"
-_SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
+SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
+_SHARED_MEMORY = "tfx-k8s-trainer-shm"
+_LARGE_TASK_BYTES = 200_000
 _UNPRIVILEGED_USER = 65532
 
 
@@ -73,6 +75,17 @@ def name_prefix(plan: Plan, launch: str) -> str:
     return f"{plan.name}-{launch}"
 
 
+def secret_names(plan: Plan, prefix: str) -> list[str]:
+    """The agent's comes first. A Secret holds 1 MiB, so a large briefing gets one of its own."""
+    return [prefix, *[f"{prefix}-briefing"] * (len(plan.task.data) > _LARGE_TASK_BYTES)]
+
+
+def _from_secrets(names: list[str]) -> Object:
+    if len(names) == 1:
+        return {"secret": {"secretName": names[0]}}
+    return {"projected": {"sources": [{"secret": {"name": name}} for name in names]}}
+
+
 def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
     marks = {labels.MANAGED_BY: labels.MANAGER, labels.RUN: plan.name, labels.LAUNCH: launch}
     if pool is None:
@@ -83,12 +96,18 @@ def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
         labels.FIRST_WORKER: str(pool.first),
         labels.RANKS_PER_WORKER: str(plan.ranks_per_worker),
     }
-    return {"labels": {**marks, labels.POOL: name_prefix(plan, launch) + pool.suffix}, "annotations": annotations}
+    marks |= {labels.POOL: name_prefix(plan, launch) + pool.suffix, labels.CHECKPOINTS: plan.checkpoint_key}
+    return {"labels": marks, "annotations": annotations}
 
 
 def worker_container(spec: Object) -> Object:
     containers: list[Object] = spec["containers"]
     return next(container for container in containers if container["name"] == CONTAINER)
+
+
+def owns_shared_memory(spec: Object) -> bool:
+    mounts = [mount for each in _containers(spec) for mount in each.get("volumeMounts", [])]
+    return [mount["mountPath"] for mount in mounts if mount["name"] == _SHARED_MEMORY] == ["/dev/shm"]
 
 
 def _containers(spec: Object) -> list[Object]:
@@ -131,7 +150,7 @@ def _security(level: Security) -> Object:
     }
 
 
-def _base(plan: Plan, placement: Placement, pool: Pool, secret: str) -> Object:
+def _base(plan: Plan, placement: Placement, pool: Pool, prefix: str) -> Object:
     shared_memory = {"medium": "Memory"} | ({"sizeLimit": plan.args.shm_size} if plan.args.shm_size else {})
     index = {"fieldRef": {"fieldPath": f"metadata.annotations['{labels.INDEX}']"}}
     return {
@@ -140,25 +159,26 @@ def _base(plan: Plan, placement: Placement, pool: Pool, secret: str) -> Object:
         "serviceAccountName": placement.service_account,
         "terminationGracePeriodSeconds": 30,
         "volumes": [
-            {"name": "tfx-k8s-trainer-agent", "secret": {"secretName": secret}},
+            {"name": "tfx-k8s-trainer-agent", **_from_secrets(secret_names(plan, prefix))},
             {"name": "tfx-k8s-trainer-scratch", "emptyDir": {}},
-            {"name": "tfx-k8s-trainer-shm", "emptyDir": shared_memory},
+            {"name": _SHARED_MEMORY, "emptyDir": shared_memory},
         ],
         **_in_worker(
             image=placement.image,
-            command=["python3", f"{_AGENT_FOLDER}/{briefing.ARCHIVE_FILE}"],
+            command=["python3", "-u", f"{_AGENT_FOLDER}/{briefing.ARCHIVE_FILE}"],
             terminationMessagePolicy="FallbackToLogsOnError",
             env=[
                 {"name": briefing.INDEX_VARIABLE, "valueFrom": index},
                 {"name": briefing.OFFSET_VARIABLE, "value": str(pool.first)},
+                {"name": briefing.POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
                 {"name": briefing.CPUS_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
-                {"name": briefing.SCRATCH_VARIABLE, "value": _SCRATCH_FOLDER},
+                {"name": briefing.SCRATCH_VARIABLE, "value": SCRATCH_FOLDER},
                 {"name": briefing.TERMINATION_VARIABLE, "value": "/dev/termination-log"},
             ],
             volumeMounts=[
                 {"name": "tfx-k8s-trainer-agent", "mountPath": _AGENT_FOLDER, "readOnly": True},
-                {"name": "tfx-k8s-trainer-scratch", "mountPath": _SCRATCH_FOLDER},
-                {"name": "tfx-k8s-trainer-shm", "mountPath": "/dev/shm"},
+                {"name": "tfx-k8s-trainer-scratch", "mountPath": SCRATCH_FOLDER},
+                {"name": _SHARED_MEMORY, "mountPath": "/dev/shm"},
             ],
         ),
     }

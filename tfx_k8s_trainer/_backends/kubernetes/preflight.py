@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.metadata
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -13,6 +14,7 @@ from tfx_k8s_trainer._backends.kubernetes import calling_pod, kueue, permissions
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement, Security
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, is_within
 
@@ -30,8 +32,14 @@ _LEVELS: dict[bool | None, tuple[Security, ...]] = {
 def default_placement(plan: Plan, namespace: str) -> Placement:
     """As far as it can be known without a cluster."""
     args = plan.args
-    image, security = args.image or plan.default_image, _LEVELS[args.privileged][0]
+    image, security = args.image or _default_image(), _LEVELS[args.privileged][0]
     return Placement(namespace, image, security, args.service_account, is_queued=bool(args.queue))
+
+
+def _default_image() -> str:
+    with swallowed(importlib.metadata.PackageNotFoundError):
+        return f"tensorflow/tfx:{importlib.metadata.version('tfx')}"
+    return "tensorflow/tfx:1.21.0"
 
 
 def is_over_quota(message: str) -> bool:
@@ -149,7 +157,7 @@ class Preflight:
     def _dry_run(self, placement: Placement) -> tuple[list[Object], list[Object]]:
         """The Jobs, and a pod of each, as the server would store them."""
         manifests = Manifests(self._plan, placement, EXAMPLE_LAUNCH)
-        manifests.secret(token="")  # for its size limit
+        manifests.secrets(token="")  # for their size limit
         tried = self._threads.map(lambda job: self._try("jobs", job), manifests.jobs())
         pods = list(self._threads.map(lambda each: self._try("pods", each), manifests.pods()))
         jobs = list(tried)
@@ -182,7 +190,8 @@ class Preflight:
 
     def demand(self) -> dict[str, Decimal]:
         pools = self._plan.pools
-        pods = [(admitted["spec"], pool.size) for admitted, pool in zip(self.admitted, pools, strict=True)]
+        sizes = [self._plan.args.min_workers or pool.size for pool in pools]
+        pods = [(admitted["spec"], size) for admitted, size in zip(self.admitted, sizes, strict=True)]
         return quota.demand(pods, jobs=len(pools), services=self._plan.size)
 
     def check_quota(self) -> None:

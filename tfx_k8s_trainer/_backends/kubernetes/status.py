@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import datetime as dt
 import re
+from typing import Literal
 
 from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER
-from tfx_k8s_trainer._events import WorkerStatus
-from tfx_k8s_trainer._pod.failure import Failure
+from tfx_k8s_trainer._events import PodStatus
+from tfx_k8s_trainer._protocol.causes import Failure
 
 _IMAGE_CURE = "Check image, and imagePullSecrets in pod_template."
 _REFERENCE_CURE = "Create it, or correct env, volumes or pod_template."
@@ -25,7 +26,7 @@ _TROUBLES = {
     "CrashLoopBackOff": "Check the sidecars in pod_template.",
 }
 _MISSING_SOURCE = re.compile(r'(secret|configmap) ".*" not found|non-existent|type check failed')
-_HOPELESS = re.compile(r"^(InvalidImageName|ErrImageNeverPull)|manifest unknown|code = NotFound|runAsNonRoot")
+_PERMANENT = re.compile(r"^(InvalidImageName|ErrImageNeverPull)|manifest unknown|code = NotFound|runAsNonRoot")
 
 
 def worker_index(pod: Object) -> int:
@@ -52,6 +53,14 @@ def finished_at(job: Object) -> float | None:
     return next((seconds_of(end["lastTransitionTime"]) for end in ends if end.get("status") == "True"), None)
 
 
+def has_failed(job: Object) -> bool:
+    return any(condition(job, kind).get("status") == "True" for kind in ("FailureTarget", "Failed"))
+
+
+def makes_no_more_pods(job: Object) -> bool:
+    return bool(has_failed(job) or finished_at(job) or "deletionTimestamp" in job["metadata"])
+
+
 def has_started(pod: Object) -> bool:
     return bool({"running", "terminated"} & container_state(pod).keys())
 
@@ -67,33 +76,25 @@ def may_be_training(pod: Object) -> bool:
     return "running" in container_state(pod) and not is_unreachable(pod)
 
 
-def of_pod(pod: Object, last_event: Object | None = None, gone: bool = False) -> WorkerStatus:
-    base = WorkerStatus(
-        index=worker_index(pod),
-        phase="running",
+def of_pod(pod: Object, last_event: Object | None = None, gone: bool = False) -> PodStatus:
+    state, status, worker = container_state(pod), pod.get("status", {}), worker_index(pod)
+    seen = PodStatus(
+        worker=worker,
         pod=pod["metadata"]["name"],
+        phase="running",
         node=pod["spec"].get("nodeName", ""),
         unreachable=is_unreachable(pod),
         image_digest=_container(pod).get("imageID", "").rpartition("@")[2],
     )
-    state, status = container_state(pod), pod.get("status", {})
-    disruption = condition(pod, "DisruptionTarget")
-    if disruption.get("status") == "True":
-        how = f"was evicted ({disruption.get('reason')}: {disruption.get('message', '').strip()})"
-        return dataclasses.replace(base, phase="lost", reason=how)
-    if gone or "deletionTimestamp" in pod["metadata"]:
-        return dataclasses.replace(base, phase="lost", reason="lost its pod, which was deleted")
-    if status.get("phase") == "Failed" and status.get("reason"):
-        how = f"was ended by its node ({status['reason']}: {status.get('message', '').strip()})"
-        if status["reason"] == "Evicted" and "exceeds" in how:  # its own storage limit: it would happen again
-            failure = Failure("exit", base.index, None, how, cure="Raise that limit: shm_size, or in pod_template.")
-            return dataclasses.replace(base, phase="exited", failure=failure)
-        return dataclasses.replace(base, phase="lost", reason=how)
-    if "terminated" in state:
-        return dataclasses.replace(base, phase="exited", failure=_explain_end(base.index, state["terminated"]))
-    if status.get("phase") == "Failed":
-        return dataclasses.replace(base, phase="exited", failure=_explain_failed_init(base.index, status))
-    return base if "running" in state else _pending(base, pod, last_event or {})
+    has_ended = gone or "terminated" in state or status.get("phase") == "Failed"
+    failure = _imposed_end(pod, worker, gone)
+    if not failure and not has_ended:
+        return seen if "running" in state else _pending(seen, pod, last_event or {})
+    if not failure:
+        ended = state.get("terminated")
+        failure = _explain_end(worker, ended) if ended else _explain_failed_init(worker, status)
+    phase: Literal["terminating", "ended"] = "terminating" if seen.node and not has_ended else "ended"
+    return dataclasses.replace(seen, phase=phase, failure=failure)
 
 
 def _container(pod: Object) -> Object:
@@ -101,15 +102,32 @@ def _container(pod: Object) -> Object:
     return next((each for each in statuses if each["name"] == CONTAINER), {})
 
 
+def _imposed_end(pod: Object, worker: int, gone: bool) -> Failure | None:
+    status, disruption = pod.get("status", {}), condition(pod, "DisruptionTarget")
+    if disruption.get("status") == "True":
+        how = f"was evicted ({disruption.get('reason')}: {disruption.get('message', '').strip()})"
+        return Failure("preempted", how, worker)
+    if gone or "deletionTimestamp" in pod["metadata"]:
+        return Failure("preempted", "lost its pod, which was deleted", worker)
+    if status.get("phase") == "Failed" and status.get("reason"):
+        how = f"was ended by its node ({status['reason']}: {status.get('message', '').strip()})"
+        if status["reason"] == "Evicted" and "exceeds" in how:  # its own storage limit: it would happen again
+            return Failure("exit", how, worker, cure="Raise that limit: shm_size, or in pod_template.")
+        # A node that turns a pod away, as for a device that it cannot give, would do so again.
+        return Failure("bad_node" if status["reason"] == "UnexpectedAdmissionError" else "preempted", how, worker)
+    return None
+
+
 def _explain_end(worker: int, end: Object) -> Failure | None:
     reason, message = end.get("reason"), end.get("message", "")
-    if reason == "OOMKilled":
-        return Failure("memory", worker, None, "ran out of memory")
     if reason in ("StartError", "ContainerCannotRun"):
         cure = "The image needs python3, version 3.9 or newer, on its PATH." if "python3" in message else ""
-        return Failure("setup", worker, None, f"cannot start: {message}", cure=cure)
+        return Failure("setup", f"cannot start: {message}", worker, cure=cure)
     if reason in ("Unknown", "ContainerStatusUnknown"):
-        return Failure("lost", worker, None, "vanished from its node, which may have restarted")
+        return Failure("preempted", "vanished from its node, which may have restarted", worker)
+    # The reason stays if only a rank was killed, and the agent lived on to end in another way.
+    if reason == "OOMKilled" and end["exitCode"] not in (0, 1):
+        return Failure("out_of_memory", "ran out of memory", worker)
     return relay.explain_exit(worker, end["exitCode"], message)
 
 
@@ -118,11 +136,11 @@ def _explain_failed_init(worker: int, status: Object) -> Failure:
         end = container["state"].get("terminated", {})
         if end.get("exitCode"):
             summary = f"cannot start: its init container {container['name']} exited with code {end['exitCode']}"
-            return Failure("exit", worker, None, summary, end.get("message", ""), "Check it in pod_template.")
-    return Failure("lost", worker, None, "failed before it started")
+            return Failure("exit", summary, worker, detail=end.get("message", ""), cure="Check it in pod_template.")
+    return Failure("preempted", "failed before it started", worker)
 
 
-def _pending(base: WorkerStatus, pod: Object, event: Object) -> WorkerStatus:
+def _pending(base: PodStatus, pod: Object, event: Object) -> PodStatus:
     pending, status = dataclasses.replace(base, phase="pending"), pod.get("status", {})
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
@@ -134,12 +152,12 @@ def _pending(base: WorkerStatus, pod: Object, event: Object) -> WorkerStatus:
         waiting = container["state"].get("waiting", {})
         if waiting.get("reason") in _TROUBLES:
             reason = f"{waiting['reason']}: {waiting.get('message', '')}"
-            trouble = "hopeless" if _HOPELESS.search(reason) else "doubtful"
+            trouble = "permanent" if _PERMANENT.search(reason) else "transient"
             return dataclasses.replace(pending, reason=reason, trouble=trouble, cure=_TROUBLES[waiting["reason"]])  # type: ignore[arg-type]
     if event.get("type") != "Warning" or event.get("reason") == "FailedScheduling":
         return pending
     if event.get("reason") == "FailedMount" and gcs_fuse.NO_SIDECAR in said:
-        return dataclasses.replace(pending, reason=said, trouble="hopeless", cure=gcs_fuse.CURE)
+        return dataclasses.replace(pending, reason=said, trouble="permanent", cure=gcs_fuse.CURE)
     if event.get("reason") == "FailedMount" and _MISSING_SOURCE.search(said):
-        return dataclasses.replace(pending, reason=said, trouble="doubtful", cure=_REFERENCE_CURE)
+        return dataclasses.replace(pending, reason=said, trouble="transient", cure=_REFERENCE_CURE)
     return dataclasses.replace(pending, reason=said)

@@ -3,42 +3,55 @@
 from __future__ import annotations
 
 import json
+import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object, Stream
 from tfx_k8s_trainer._config.pods import CONTAINER
 
+_log = logging.getLogger(__name__)
 WATCH_SECONDS = 30  # the server ends each watch after this, so one that stays silent for longer has hung
 _LOG_SILENCE_SECONDS = 20.0  # the hub repeats its snapshot far more often
 
 
-class _Follower(threading.Thread):
+class _Follower:
+    _longest_pause = 2.0
+
     def __init__(self, api: Api) -> None:
-        super().__init__(daemon=True)
         self._api = api
         self._ended = threading.Event()
         self._stream: Stream | None = None
+        self._last_try_at = math.inf
+
+    def start(self, on_error: Callable[[Exception], None]) -> None:
+        _debug.start_thread(self._run, on_error)
+
+    def finish(self, within: float) -> None:
+        """Lets the stream run to its end, and soon stops opening new ones."""
+        self._last_try_at = min(self._last_try_at, time.monotonic() + within)
 
     def close(self) -> None:
         self._ended.set()
         if self._stream:
             self._stream.interrupt()
 
-    def run(self) -> None:
+    def _run(self) -> None:
         pause = 0.1
-        while not self._ended.is_set() and not self._api.closed.is_set():
+        while not self._ended.is_set() and not self._api.closed.is_set() and time.monotonic() < self._last_try_at:
             started = time.monotonic()
             try:
                 self._follow()
             except ApiError as error:
-                self._on_error(error)
+                if not self._ended.is_set():
+                    _debug.passed_over(error)
+                    self._on_error(error)
             pause = 0.1 if time.monotonic() - started > 5 else min(pause * 2, self._longest_pause)
             self._ended.wait(pause)
-
-    _longest_pause = 2.0
 
     def _follow(self) -> None:
         raise NotImplementedError
@@ -64,6 +77,7 @@ class Watch(_Follower):
         self._path, self._selector, self._changed = api.path(resource), selector, changed
         self._version = ""
         self._known: dict[str, Object] = {}
+        self._is_refused = False
         self.listed = threading.Event()
 
     def _follow(self) -> None:
@@ -106,6 +120,9 @@ class Watch(_Follower):
         self._changed(item, gone)
 
     def _on_error(self, error: ApiError) -> None:
+        if error.status == 403 and not self._is_refused:
+            _log.warning("Cannot watch the workers: %s. Retrying; running workers go on.", str(error).rstrip("."))
+        self._is_refused = error.status == 403
         if self._selector or error.status == 410:
             self._version = ""
 
@@ -115,10 +132,10 @@ class LogFollower(_Follower):
 
     _longest_pause = 5.0
 
-    def __init__(self, api: Api, pod: str, take: Callable[[bytes], None]) -> None:
+    def __init__(self, api: Api, pod: str, take: Callable[[bytes], None], only_new: bool = False) -> None:
         super().__init__(api)
         self._path, self._take = api.path("pods", pod, "log"), take
-        self._last_time = b""
+        self._only_new, self._last_time = only_new, b""
         self._taken_at_last_time = 0
 
     def _follow(self) -> None:
@@ -126,6 +143,8 @@ class LogFollower(_Follower):
         resumed_at, repeats = self._last_time, self._taken_at_last_time
         if resumed_at:
             query["sinceTime"] = f"{resumed_at[:19].decode()}Z" if resumed_at.endswith(b"Z") else resumed_at.decode()
+        elif self._only_new:
+            query["tailLines"] = 1
         for line in self._lines(self._path, query, _LOG_SILENCE_SECONDS):
             stamp, _, text = line.partition(b" ")
             if not stamp[:4].isdigit() or stamp < resumed_at:  # the kubelet's own complaints carry no time

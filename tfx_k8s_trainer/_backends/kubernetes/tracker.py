@@ -4,109 +4,102 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 
-from tfx_k8s_trainer._backends import Emit
+from tfx_k8s_trainer._backends import Emit, halt_on_error
 from tfx_k8s_trainer._backends.kubernetes import kueue, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 from tfx_k8s_trainer._backends.kubernetes.preflight import is_over_quota
 from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower, Watch
 from tfx_k8s_trainer._backends.relay import Relay
-from tfx_k8s_trainer._events import ClusterNote, Queued, Refused, Withdrawn
+from tfx_k8s_trainer._events import CANCELLED, ClusterNote, Expired, Halted, Queued, Refused
+
+_LAST_LINES_SECONDS = 2.0
 
 
 class Tracker:
     def __init__(self, api: Api, prefix: str, selector: str, emit: Emit, collected_after: float) -> None:
         self._api, self._prefix, self._emit, self._collected_after = api, prefix, emit, collected_after
-        self._changed = threading.Condition()
+        self._changing = threading.RLock()
         self.jobs: dict[str, Object] = {}
-        self.pods: dict[str, Object] = {}
-        self.members: dict[int, str] = {}  # the first pod seen for each worker; a resumed Job makes a second
         self.relay = Relay(emit)
-        self.was_suspended = False
-        self.withdrawn = False
-        self.jobs_changed = threading.Event()
+        self.is_leaving = False  # what vanishes from now on was deleted by us
+        self.cancelled, self.jobs_changed = threading.Event(), threading.Event()
+        self._pods: dict[str, Object] = {}
         self._seen_alive_at = time.time()
         self._queue_reasons: dict[str, str] = {}  # the latest about the Job, and about its Workload
         self._last_events: dict[str, Object] = {}
-        self._log: LogFollower | None = None
+        self._logs: dict[str, LogFollower] = {}  # of worker 0's pods
+        self._is_late = self._is_closed = False
         self._watches = [
             Watch(api, "events", None, self._on_event),
             Watch(api, "pods", selector, self._on_pod),
             Watch(api, "jobs", selector, self.on_job),
         ]
 
-    def start(self) -> None:
+    def start(self, is_late: bool) -> None:
+        """A tracker that comes late leaves out what was printed before."""
+        self._is_late = is_late
         for watch in self._watches:
-            watch.start()
+            watch.start(halt_on_error(self._emit))
 
     def await_events(self, timeout: float) -> None:
         """Only an Event says why a Job makes no pods, so that watch must be on before it tries."""
         self._watches[0].listed.wait(timeout)
 
     def close(self) -> None:
-        for follower in (*self._watches, self._log):
-            if follower:
+        with self._changing:
+            self._is_closed = True
+            for follower in (*self._watches, *self._logs.values()):
                 follower.close()
 
-    def wait_until(self, settled: Callable[[], object], timeout: float) -> bool:
-        """`settled` may read this object's fields: nothing changes while it runs."""
-        with self._changed:
-            return bool(self._changed.wait_for(settled, timeout))
-
-    def begin_anew(self, emit: Emit) -> None:
-        """For the next attempt in the same Job."""
-        with self._changed:
-            if self._log:
-                self._log.close()
-            self._emit, self.relay, self._log, self.members, self.was_suspended = emit, Relay(emit), None, {}, False
-            for job in list(self.jobs.values()):
-                self.on_job(job, gone=False)
-            for pod in list(self.pods.values()):
-                self._on_pod(pod, gone=False)
+    def has_stuck_pods(self) -> bool:
+        with self._changing:
+            return any(status.is_unreachable(pod) or not status.has_started(pod) for pod in self._pods.values())
 
     def note_jobs_alive(self) -> None:
         self._seen_alive_at = time.time()
 
     def note_job_missing(self, last_seen: Object) -> None:
         """A Job also vanishes some time after it finishes or its lease runs out, and that is no request to stop."""
-        if not status.finished_at(last_seen) and time.time() - self._seen_alive_at < self._collected_after:
-            self.withdrawn = True
-            self._emit(Withdrawn())
+        if self.is_leaving:
+            return
+        if status.finished_at(last_seen) or time.time() - self._seen_alive_at >= self._collected_after:
+            self._emit(Expired())
+        else:
+            self.cancelled.set()
+            self._emit(Halted(CANCELLED))
 
     def on_job(self, job: Object, gone: bool) -> None:
-        with self._changed:
+        with self._changing:
             name = job["metadata"]["name"]
             before = self.jobs.get(name, {})
             self.jobs[name] = job
             if gone or "deletionTimestamp" in job["metadata"]:
                 self.note_job_missing(job)
                 return
-            suspended = self._is_suspended()
-            self.was_suspended |= suspended and bool(self.members)
-            if before.get("spec", {}).get("suspend") and not suspended:
+            if status.has_failed(job):
+                self._emit(Expired())
+            if before.get("spec", {}).get("suspend") and not self._is_suspended():
                 self._queue_reasons.clear()
             self._emit_queued()
             if job.get("status", {}).get("startTime") != before.get("status", {}).get("startTime"):
                 self.jobs_changed.set()
-            self._changed.notify_all()
 
     def _on_pod(self, pod: Object, gone: bool) -> None:
-        with self._changed:
-            name, worker = pod["metadata"]["name"], status.worker_index(pod)
+        with self._changing:
+            name = pod["metadata"]["name"]
+            self._pods[name] = pod
+            seen = status.of_pod(pod, self._last_events.get(name), gone)
+            self._emit(seen)
+            if seen.worker == 0 and status.has_started(pod) and name not in self._logs and not self._is_closed:
+                is_old = self._is_late and not self._watches[1].listed.is_set()
+                self._logs[name] = LogFollower(self._api, name, self.relay.take, only_new=is_old)
+                self._logs[name].start(halt_on_error(self._emit))
+            if seen.phase == "ended" and name in self._logs:
+                self._logs[name].finish(_LAST_LINES_SECONDS)
             if gone:
-                self.pods.pop(name, None)
-            else:
-                self.pods[name] = pod
-            is_leaving = gone or "deletionTimestamp" in pod["metadata"]
-            if worker not in self.members and not (is_leaving and self._is_suspended()):
-                self.members[worker] = name
-            if self.members.get(worker) == name:
-                self._emit(status.of_pod(pod, self._last_events.get(name), gone))
-                if worker == 0 and not self._log and status.has_started(pod):
-                    self._log = LogFollower(self._api, name, self.relay.take)
-                    self._log.start()
-            self._changed.notify_all()
+                del self._pods[name]
+                self._last_events.pop(name, None)
 
     def _is_suspended(self) -> bool:
         return any(job["spec"].get("suspend") for job in self.jobs.values())
@@ -119,7 +112,7 @@ class Tracker:
         name, reason, message = subject.get("name", ""), event.get("reason", ""), event.get("message", "")
         if gone or not name.startswith((self._prefix, kueue.subject_prefix(self._prefix))):
             return
-        with self._changed:
+        with self._changing:
             self._emit(ClusterNote(f"{subject.get('kind')} {name}", reason, message))
             if reason == "FailedCreate":
                 self._emit(refusal(message))
@@ -128,8 +121,8 @@ class Tracker:
                 self._emit_queued()
             elif subject.get("kind") == "Pod":
                 self._last_events[name] = event
-                if name in self.pods:
-                    self._on_pod(self.pods[name], gone=False)
+                if name in self._pods:
+                    self._on_pod(self._pods[name], gone=False)
 
 
 def refusal(message: str) -> Refused:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._input.options import Features, Files, check_divides, checked, require
 
@@ -63,6 +64,7 @@ def batches(
         prefetch=prefetch,
     )
     place = context()
+    _session.note_batch_size(options.batch_size)
     check_divides(options.batch_size, place.world_size, "ranks")
     require("worker.batches", {"numpy": "numpy"})
     from tfx_k8s_trainer.worker._input.reader import Reader

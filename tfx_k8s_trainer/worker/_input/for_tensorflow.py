@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._input.layout import Arrays
 from tfx_k8s_trainer.worker._input.options import Options, check_divides
 from tfx_k8s_trainer.worker._input.reader import Reader
@@ -17,6 +18,7 @@ def distribute(strategy: Any, options: Options, map_fn: Callable[[dict[str, Any]
         raise ValueError(
             "worker.tf_dataset reads in Python, which ParameterServerStrategy's workers do not run. Use tf.data there."
         )
+    _session.note_batch_size(options.batch_size)
     check_divides(options.batch_size, strategy.num_replicas_in_sync, "replicas")
     reader = Reader(options)
     rows = options.batch_size // strategy.num_replicas_in_sync

@@ -1,0 +1,131 @@
+"""Pods outlive attempts: only what is lost is replaced, and an elastic group shrinks and grows."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+import tfx_k8s_trainer
+from tests.support import cli, pods
+from tests.support.training import PATIENCE, Training
+from tests.support.waiting import wait_for
+
+GATED = {"spec": {"schedulingGates": [{"name": "example.com/capacity"}]}}
+
+
+def uid(namespace, worker):
+    return pods.worker_pod(namespace, worker)["metadata"]["uid"]
+
+
+def test_a_crash_keeps_every_pod_and_a_loss_keeps_the_others_and_the_admission(namespace, monkeypatch):
+    cli.hold_only_the_role(namespace, monkeypatch)
+    training = Training.on(namespace, max_restarts=1, queue="team").start()
+    wait_for(lambda: namespace.get("secrets"), "the launch", PATIENCE)
+    (job,) = namespace.get("jobs")
+    namespace.kubectl("patch", "job", pods.name_of(job), '--patch={"spec": {"suspend": false}}')
+    training.started(0), training.started(1)
+    before = [uid(namespace, worker) for worker in (0, 1)]
+    training.order(1, "open('/dev/shm/batch', 'w'); os.abort()").started(1, attempt=2)
+    assert [uid(namespace, worker) for worker in (0, 1)] == before
+    training.order(1, "assert os.listdir('/dev/shm') == []")
+    for attempt, lost in ((3, 0), (4, 1)):
+        training.started(0, attempt - 1), training.started(1, attempt - 1)
+        kept = uid(namespace, 1 - lost)
+        pods.evict(namespace, pods.worker_pod(namespace, lost))
+        assert training.started(lost, attempt)["first_step"] > 0
+        assert uid(namespace, 1 - lost) == kept
+    (now,) = namespace.get("jobs")
+    assert (now["metadata"]["uid"], now["spec"]["suspend"]) == (job["metadata"]["uid"], False)
+    training.finish().result()
+    assert training.outcomes() == ["crashed", "preempted", "preempted", "succeeded"]
+    namespace.assert_empty()
+
+
+def test_with_nobody_attached_the_job_replaces_a_lost_worker_0(namespace):
+    training = Training.on(namespace)
+    executor = training.spawn()
+    training.started(0), training.started(1)
+    executor.kill()
+    executor.join()
+    pods.evict(namespace, pods.worker_pod(namespace, 0))
+    assert training.started(0, attempt=2)["first_step"] > 0
+    training.finish().run()
+    assert training.outcomes() == ["preempted", "succeeded"]
+    namespace.assert_empty()
+
+
+def test_a_node_on_which_a_worker_can_no_longer_start_is_avoided(namespace):
+    training = Training.on(namespace, num_workers=1, max_restarts=1).start()
+    training.started(0)
+    training.order(0, "raise ValueError('once')").started(0, attempt=2)
+    node = pods.worker_pod(namespace, 0)["spec"]["nodeName"]
+    broken = "from tfx_k8s_trainer._protocol.causes import TaskError; raise TaskError('setup', 'sees no GPU', '')"
+    training.order(0, broken).started(0, attempt=3)
+    successor = pods.worker_pod(namespace, 0)["spec"]
+    assert node != successor["nodeName"]
+    assert node in json.dumps(successor["affinity"])
+    training.finish().result()
+    assert [attempt["reason"] for attempt in training.record()["attempts"]] == ["exception", "bad_node", ""]
+    namespace.assert_empty()
+
+
+@pytest.mark.parametrize("framework", ["pytorch", "jax", "tensorflow"])
+def test_from_4_workers_to_2_and_back_reads_no_row_twice_and_ends_like_a_fixed_run(namespace, monkeypatch, framework):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "modules")
+    from regression import BATCH, STEPS, train
+
+    x, data = (
+        np.random.default_rng(0).normal(size=(BATCH * STEPS, 3)).astype("float32"),
+        namespace.root / "rows.parquet",
+    )
+    pyarrow.parquet.write_table(
+        pyarrow.table({"id": range(len(x)), "x": list(x), "y": x @ np.float32([1, 2, 3])}), data
+    )
+
+    def run(name, **args):
+        (namespace.root / name).mkdir()
+        config = {"framework": framework, "data": str(data), "notes": str(namespace.root / name), "pauses": bool(args)}
+        training_args = {**namespace.args, "framework": framework, "timeout": PATIENCE, **args}
+        return tfx_k8s_trainer.run(train, config, root=namespace.root / name, training_args=training_args)
+
+    def admit(*workers):
+        for worker in workers:
+            wait_for(
+                lambda worker=worker: pods.worker_pod(namespace, worker)["spec"].get("schedulingGates"), "a new pod"
+            )
+            pod = pods.name_of(pods.worker_pod(namespace, worker))
+            namespace.kubectl("patch", "pod", pod, "--type=merge", '--patch={"spec": {"schedulingGates": null}}')
+
+    def await_pause(step, size):
+        def is_paused():
+            assert not running.done(), running.exception()
+            return len(list((namespace.root / "elastic").glob(f"paused-{step}-{size}-*"))) == size
+
+        wait_for(is_paused, f"{size} workers at step {step}", PATIENCE)
+
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(run, "elastic", num_workers=4, min_workers=2, max_preemptions=2, pod_template=GATED)
+        admit(3, 2, 1)
+        wait_for(
+            lambda: len(list(namespace.root.glob("elastic/runs/*/group/workers/*"))) == 3, "three workers", PATIENCE
+        )
+        admit(0)
+        await_pause(10, 4)
+        namespace.kubectl(
+            "delete", "pods", "--wait=false", *(pods.name_of(pods.worker_pod(namespace, it)) for it in (1, 3))
+        )
+        await_pause(20, 2)
+        admit(1, 3)
+    attempts = json.loads(Path(running.result().run_dir, "run.json").read_text())["attempts"]
+    assert [(it["members"], it["reason"]) for it in attempts] == [
+        ([0, 1, 2, 3], "preempted"),
+        ([0, 2], "resized"),
+        ([0, 1, 2, 3], ""),
+    ]
+    rows = [int(row) for path in (namespace.root / "elastic").glob("rows-*") for row in path.read_text().split()]
+    assert sorted(rows) == list(range(len(x)))
+    assert running.result().value == pytest.approx(run("fixed").value, abs=1e-5)
+    namespace.assert_empty()

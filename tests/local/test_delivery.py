@@ -1,0 +1,136 @@
+"""From the last rank's return to the end of the step, nothing loses a model."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support import direct, storage_faults, training
+from tfx_k8s_trainer import TrainingError, _storage
+from tfx_k8s_trainer._engine import ledger
+from tfx_k8s_trainer._tfx import artifacts
+
+LOCAL = {"backend": "local", "framework": "pytorch"}
+MODULE = """
+import os
+from tfx_k8s_trainer import worker
+
+def run_fn(fn_args):
+    weights, folder = os.urandom(100_000), fn_args.serving_model_dir.removeprefix("local://")
+    os.makedirs(folder + "/variables")
+    for path in (folder + "/graph", folder + "/variables/data", TRAINED):
+        with open(path, "ab") as file:
+            file.write(weights)
+    worker.report(step=1, loss=0.5)
+"""
+
+
+@pytest.fixture
+def module(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "module.py").write_text(f"TRAINED = {str(tmp_path / 'trained')!r}\n{MODULE}")
+    return str(tmp_path / "code" / "module.py")
+
+
+def assert_whole_and_trained_once(folder):
+    model, weights = folder / "root/Trainer/model/1", (folder / "trained").read_bytes()
+    found = {str(path.relative_to(model)): path.read_bytes() for path in model.rglob("*") if path.is_file()}
+    assert len(weights) == 100_000
+    assert found == {"Format-Serving/graph": weights, "Format-Serving/variables/data": weights}
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"], ids=["path", "uri"])
+@pytest.mark.parametrize("fault", ["kill", "fail"])
+def test_after_a_fault_at_any_use_of_storage_a_retry_delivers_the_same_bytes(tmp_path, module, scheme, fault):
+    root, landed, undelivered = tmp_path / "root", tmp_path / "landed", tmp_path / "undelivered"
+
+    def execute(*how):
+        process = training.spawn(storage_faults.execute, f"{scheme}{root}", tmp_path, *how)
+        process.join(training.PATIENCE)
+        return process.exitcode
+
+    def strike_and_retry(at, keep_as=None):
+        landed.unlink(missing_ok=True)
+        code = execute(fault, at)
+        assert code in ((0, -signal.SIGKILL) if fault == "kill" else (0, 3))
+        if code == 0:
+            assert_whole_and_trained_once(tmp_path)
+        elif fault == "fail":  # as TFX does after an exception
+            shutil.rmtree(root / "Trainer/model", ignore_errors=True)
+        if keep_as:
+            shutil.copytree(root, keep_as)
+        assert execute() == 0
+        assert_whole_and_trained_once(tmp_path)
+        shutil.rmtree(root)
+        return landed.read_text() if landed.exists() else None
+
+    # Up to the start of the delivery each try must train. From there on a copy of the trained run will do.
+    for at in itertools.count():
+        (tmp_path / "trained").unlink(missing_ok=True)
+        shutil.rmtree(undelivered, ignore_errors=True)
+        if "verified_output" in strike_and_retry(at, keep_as=undelivered):
+            break
+    places = []
+    while not places or places[-1]:
+        shutil.copytree(undelivered, root)
+        places.append(strike_and_retry(len(places)))
+    parts = ("copy_output", "write_report", "copy_evidence", "write_tensorboard", "note_delivery")
+    assert [part for part in parts if part not in str(places)] == []
+
+
+def test_nothing_optional_fails_the_step_whatever_it_raises(tmp_path, module, monkeypatch, caplog):
+    class StoreError(Exception):
+        pass
+
+    def fail(*_):
+        raise StoreError("no space")
+
+    monkeypatch.setattr(_storage, "copy", fail)
+    monkeypatch.setattr(_storage, "glob", lambda pattern: fail() if pattern.endswith(".log") else [])
+    monkeypatch.setattr(artifacts.tempfile, "TemporaryDirectory", fail)
+    model, _ = direct.do(tmp_path / "root", LOCAL, module_file=module)
+    assert_whole_and_trained_once(tmp_path)
+    assert caplog.text.count("StoreError: no space") == 3
+    assert 0 < model.get_float_custom_property("goodput") <= 1
+    assert "StoreError" in next(tmp_path.glob("root/Trainer/runs/*/debug.log")).read_text()
+
+
+@pytest.mark.parametrize("broken", ["scandir", "link"])
+def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_nothing(tmp_path, module, broken):
+    real = getattr(os, broken)
+
+    def refuse(path, *rest, **named):
+        if "variables" in str(path):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path, *rest, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, broken, refuse)
+        patch.setattr(_storage, "copy", refuse)
+        with pytest.raises(TrainingError, match=r"Training has succeeded, but .*Permission denied"):
+            direct.do(tmp_path / "root", LOCAL, module_file=module)
+    assert (tmp_path / "root/Trainer/model/1").is_dir() == (broken == "link"), "TFX expects to find what it made"
+    direct.do(tmp_path / "root", LOCAL, module_file=module)
+    assert_whole_and_trained_once(tmp_path)
+
+
+@pytest.mark.parametrize("forgery", ["link", "escape", "size"])
+def test_a_result_that_has_changed_since_it_was_sealed_is_refused(tmp_path, module, monkeypatch, forgery):
+    monkeypatch.setattr(ledger, "PATIENCE", 0)
+    direct.do(tmp_path / "root", LOCAL, module_file=module)
+    shutil.rmtree(tmp_path / "root/Trainer/model")
+    (result,) = tmp_path.glob("root/Trainer/runs/*/group/result.json")
+    version, sealed = json.loads(result.read_text())
+    graph = Path(result.parents[1], sealed["output"], "Format-Serving/graph")
+    if forgery == "escape":
+        result.write_text(json.dumps([version, {**sealed, "output": "../../../../code"}]))
+    else:
+        graph.unlink()
+        graph.symlink_to(tmp_path / "trained") if forgery == "link" else graph.write_text("half")
+    with pytest.raises(TrainingError, match=r"not followed|outside the run folder|not as it was written"):
+        direct.do(tmp_path / "root", LOCAL, module_file=module)
+    assert list(tmp_path.glob("root/Trainer/model/1/*")) == []

@@ -1,0 +1,84 @@
+"""Data-parallel JAX with optax and orbax. Every rank runs the same program on global arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, LEARNING_RATE
+
+from tfx_k8s_trainer import worker
+
+Arrays = dict[str, jax.Array]
+OPTIMIZER = optax.adam(LEARNING_RATE)
+
+
+def run_fn(fn_args: Any) -> None:
+    params = train(fn_args)
+    if params is not None:
+        with ocp.StandardCheckpointer() as saver:  # every rank takes part
+            saver.save(f"{fn_args.serving_model_dir}/params", params)
+
+
+def initial_state() -> dict[str, Any]:
+    first, second = jax.random.split(jax.random.key(0))
+    params = {
+        "hidden": jax.nn.initializers.glorot_uniform()(first, (FEATURES, HIDDEN_UNITS)),
+        "hidden_bias": jnp.zeros(HIDDEN_UNITS),
+        "output": jax.nn.initializers.glorot_uniform()(second, (HIDDEN_UNITS, 1)),
+        "output_bias": jnp.zeros(1),
+    }
+    return {"params": params, "optimizer": OPTIMIZER.init(params)}
+
+
+def logits(params: Arrays, features: jax.Array) -> jax.Array:
+    hidden = jnp.tanh(features @ params["hidden"] + params["hidden_bias"])
+    return (hidden @ params["output"] + params["output_bias"])[:, 0]
+
+
+@jax.jit
+def learn(state: dict[str, Any], batch: Arrays) -> tuple[dict[str, Any], jax.Array]:
+    def mean_loss(params: Arrays) -> Any:
+        return optax.sigmoid_binary_cross_entropy(logits(params, batch["features"]), batch["big_tip"]).mean()
+
+    loss, gradients = jax.value_and_grad(mean_loss)(state["params"])
+    updates, optimizer = OPTIMIZER.update(gradients, state["optimizer"])
+    return {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer}, loss
+
+
+@jax.jit
+def score(params: Arrays, batch: Arrays) -> tuple[jax.Array, jax.Array]:
+    correct = (logits(params, batch["features"]) > 0) == (batch["big_tip"] > 0)
+    return (correct & batch["_mask"]).sum(), batch["_mask"].sum()
+
+
+def train(fn_args: Any) -> Any:
+    """The trained parameters, or None after a preemption."""
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    by_rows, replicated = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
+    state = jax.jit(initial_state, out_shardings=replicated)()
+
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+    with ocp.CheckpointManager(worker.context().checkpoint_dir, options=options) as checkpoints:
+        done = checkpoints.latest_step() or 0
+        if done:
+            state = checkpoints.restore(done, args=ocp.args.StandardRestore(state))
+
+        trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
+        for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
+            state, loss = learn(state, worker.jax_arrays(batch, by_rows))
+            worker.report(step=step, loss=loss)
+            stopping = worker.preempted()
+            if stopping or step % CHECKPOINT_STEPS == 0:
+                checkpoints.save(step, args=ocp.args.StandardSave(state), force=True)
+            if stopping:
+                return None
+
+    held_out = worker.batches(fn_args.eval_files, BATCH_SIZE, drop_remainder=False)
+    scores = [jax.device_get(score(state["params"], worker.jax_arrays(batch, by_rows))) for batch in held_out]
+    correct, rows = np.sum(scores, axis=0)
+    worker.report(eval_accuracy=correct / rows)
+    return state["params"]

@@ -1,0 +1,83 @@
+"""Data-parallel PyTorch with DistributedDataParallel."""
+
+import os
+from typing import Any
+
+import fsspec
+import torch
+import torch.distributed as dist
+from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, LEARNING_RATE
+from torch import nn
+
+from tfx_k8s_trainer import worker
+
+
+def run_fn(fn_args: Any) -> None:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", worker.context().local_rank)
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    model = train(fn_args, device)
+    if model is not None:
+        save(model.state_dict(), f"{fn_args.serving_model_dir}/model.pt")
+    dist.destroy_process_group()
+
+
+def build_model() -> nn.Module:
+    return nn.Sequential(nn.Linear(FEATURES, HIDDEN_UNITS), nn.Tanh(), nn.Linear(HIDDEN_UNITS, 1), nn.Flatten(0))
+
+
+def save(state: dict[str, Any], path: str) -> None:
+    """The chief writes, to a path or a URI. A rank that dies meanwhile leaves the previous file whole."""
+    if worker.context().is_chief:
+        store, path = fsspec.url_to_fs(path)
+        store.makedirs(os.path.dirname(path), exist_ok=True)
+        with store.open(f"{path}.draft", "wb") as file:
+            torch.save(state, file)
+        store.mv(f"{path}.draft", path)
+
+
+def train(fn_args: Any, device: torch.device) -> nn.Module | None:
+    """The trained model, or None after a preemption."""
+    torch.manual_seed(0)
+    model = build_model().to(device)
+    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
+
+    done, checkpoint = 0, f"{worker.context().checkpoint_dir}/latest.pt"
+    store, path = fsspec.url_to_fs(checkpoint)
+    if store.exists(path):
+        with store.open(path) as file:
+            state = torch.load(file, map_location=device)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        done = state["step"]
+
+    parallel = nn.parallel.DistributedDataParallel(model)
+    trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
+    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
+        features, labels = (torch.from_numpy(batch[name]).to(device) for name in ("features", "big_tip"))
+        loss = nn.functional.binary_cross_entropy_with_logits(parallel(features), labels)
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        worker.report(step=step, loss=loss)
+        stopping = worker.preempted()
+        if stopping or step % CHECKPOINT_STEPS == 0:
+            save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, checkpoint)
+        if stopping:
+            return None
+
+    worker.report(eval_accuracy=accuracy(model, fn_args.eval_files, device))
+    return model
+
+
+def accuracy(model: nn.Module, files: list[str], device: torch.device) -> torch.Tensor:
+    totals = torch.zeros(2, dtype=torch.int64, device=device)
+    for batch in worker.batches(files, BATCH_SIZE, drop_remainder=False):
+        features, labels, real = (torch.from_numpy(batch[name]).to(device) for name in ("features", "big_tip", "_mask"))
+        with torch.no_grad():
+            correct = (model(features) > 0) == (labels > 0)
+        totals += torch.stack([correct[real].sum(), real.sum()])
+    dist.all_reduce(totals)
+    return totals[0] / totals[1]

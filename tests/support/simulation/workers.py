@@ -1,0 +1,247 @@
+"""A hub around the real Group, and an agent with one rank that takes a step a second."""
+
+from tfx_k8s_trainer._protocol import messages, timeouts
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.snapshot import Pace, Result
+from tfx_k8s_trainer._runtime.group import Group
+
+TICK = 2.0
+
+
+class Hub:
+    def __init__(self, world, launch, pod):
+        self._world, self._launch, self.pod = world, launch, pod
+        self.number = world.hubs[launch.name] = world.hubs.get(launch.name, 0) + 1
+        previous = world.state if world.state and world.state.launch == launch.name else None
+        self.group = Group(launch.briefing, self.number, pod.name, world.ticket, previous, world.now)
+        self.agents, self.is_alive, self._stage, self._is_due = {}, True, None, False
+        self._keep_ticking()
+
+    def join(self, agent):
+        if not self.is_alive or not self.group.admits(agent.worker):
+            return False
+        self.agents[agent.worker] = agent
+        self.group.join(agent.worker, agent.name, self._world.now)
+        self.hear(agent, messages.Warm())
+        return True
+
+    def hear(self, agent, message):
+        if self.is_alive and self.agents.get(agent.worker) is agent:
+            self.group.receive(agent.worker, message, self._world.now)
+            self._wake()
+
+    def lose(self, agent):
+        if self.is_alive and self.agents.get(agent.worker) is agent:
+            del self.agents[agent.worker]
+            self.group.lose(agent.worker, "closed its connection", self._world.now)
+            self._wake()
+
+    def vanish(self, noticed_after=0):
+        self.is_alive = False
+        for agent in self.agents.values():
+            self._world.after(noticed_after, agent.lose_hub, self)
+
+    def note_agent_gone(self):
+        self.group.note_own_agent_gone(self._world.now)
+        self._wake()
+
+    def _wake(self):
+        if not self._is_due:
+            self._is_due = True
+            self._world.after(0.01, self._serve)
+
+    def _keep_ticking(self):
+        if self.is_alive:
+            self._serve(is_periodic=True)
+            self._world.after(TICK, self._keep_ticking)
+
+    def _serve(self, is_periodic=False):
+        world, group, self._is_due = self._world, self.group, False
+        if not self.is_alive:
+            return
+        is_revoked = world.ticket.launch != self._launch.name
+        if world.has_storage and (is_revoked or world.hubs[self._launch.name] > self.number):
+            self._end(messages.Dismiss() if is_revoked else None)
+            return
+        group.storage_trouble = "" if world.has_storage else "it is away"
+        group.tick(world.now)
+        while group.outbox:
+            workers, message = group.outbox.pop(0)
+            for agent in filter(None, map(self.agents.get, workers)):
+                world.after(0.001, agent.obey, self, message)
+        while group.unresponsive:
+            if agent := self.agents.get(group.unresponsive.pop()):
+                self.lose(agent)
+                agent.lose_hub(self)
+        if is_periodic or group.stage != self._stage:
+            self._stage = group.stage
+            self._publish()
+
+    def _publish(self):
+        world, group = self._world, self.group
+        snapshot = group.snapshot()
+        if world.now >= world.api_back_at:
+            self._launch.emit(snapshot._replace(endings=snapshot.endings[-2:]))
+        elif group.is_over:  # the log can still be read when the API server is back
+            self._launch.tell(snapshot)
+        if world.has_storage:
+            world.state, self.silent_at = snapshot, world.now + timeouts.SILENCE
+            group.note_stored(snapshot, world.now)
+            if snapshot.phase == "sealing":
+                world.result = Result(group.ending(None, world.now), group.output_dir, ())
+                world.after(0.3, self._note_sealed)
+            self._wake() if group.stage != self._stage else None
+        if group.is_over:
+            self._end(messages.Dismiss() if group.phase == "ended" else None)
+
+    def _note_sealed(self):
+        if self.is_alive:
+            self.group.note_sealed(None, self._world.now)
+            self._wake()
+
+    def _end(self, dismissal):
+        self.is_alive = False
+        for agent in list(self.agents.values()):
+            agent.farewell = dismissal or agent.farewell
+        self.pod.farewell = dismissal or self.pod.farewell or messages.Dismiss(Failure("preempted", "gave way", 0))
+        self.vanish()
+        self.pod.leave_if_done()
+
+
+class Agent:
+    def __init__(self, world, launch, worker, name):
+        self._world, self._launch, self.worker, self.name = world, launch, worker, name
+        self.state = "pending"  # then running, and ended or dark
+        self.hub = self.own_hub = self.farewell = self.imposed = None
+        self.start = None  # of the attempt that it takes part in
+        self.rank_state = None
+        self.has_failing_writer = self.is_successor = False
+
+    def run(self):
+        self.state = "running"
+        self._join()
+
+    def sigterm(self):
+        self.farewell = self.farewell or messages.Dismiss(Failure("preempted", "received SIGTERM", self.worker))
+        self._send(messages.Signalled(leaving=True))
+        self.leave_if_done()
+
+    def die(self, silently=False):
+        self.start = self.rank_state = None
+        if self.own_hub and self.own_hub.is_alive:
+            self.own_hub.vanish(timeouts.AGENT_SILENCE if silently else 0)
+        elif self.hub:
+            self._world.after(timeouts.SILENCE if silently else 0.01, self.hub.lose, self)
+
+    def fail(self, failure):
+        self.rank_state = "failed"
+        self._report()
+        self._send(messages.Failed(failure._replace(worker=self.worker, rank=self._rank)))
+
+    def leave_if_done(self):
+        if self.state != "running" or not self.farewell or self.start:
+            return
+        if self.own_hub and self.own_hub.is_alive:
+            self.own_hub.note_agent_gone()
+        else:
+            self._launch.end(self, self.farewell.failure)
+
+    def lose_hub(self, hub):
+        if self.hub is hub and self.state == "running":
+            self.hub = self.start = self.rank_state = None
+            self.leave_if_done()
+            self._join()
+
+    def obey(self, hub, message):
+        if self.hub is not hub or self.state != "running":
+            return
+        if isinstance(message, messages.Start):
+            self._begin(message)
+        elif isinstance(message, messages.Dismiss):
+            self.farewell = message
+            self._idle(self.start)
+        elif not self.start:
+            return
+        elif isinstance(message, messages.Hold):
+            self._send(messages.Polls(self._rank, 1, self.rank_state == "training"))
+        elif isinstance(message, messages.StopAt):
+            self._world.after(1.5, self._return, self.start)
+        elif isinstance(message, messages.Release):
+            self._world.after(self._world.chance.random() * 2, self._finish_writing, self.start)
+        elif isinstance(message, messages.Abort):
+            self.rank_state = "killed"
+            self._world.after(0.1, self._idle, self.start)
+        elif isinstance(message, messages.DumpStacks):
+            self._send(messages.Stack(self._rank, "waiting"))
+
+    @property
+    def _rank(self):
+        return self.start.membership.ranks_of(self.worker)[0]
+
+    def _send(self, message):
+        if self.hub:
+            self.hub.hear(self, message)
+
+    def _join(self):
+        world, launch = self._world, self._launch
+        if self.state != "running" or self.hub:
+            return
+        if world.has_storage and (world.ticket.launch != launch.name or world.result):
+            self.farewell = messages.Dismiss()
+            self.leave_if_done()
+            return
+        # Unless the engine vouches for its end, a hub that was training gets time to fall silent.
+        earlier = launch.hub
+        waits = earlier and not self.is_successor and world.state.is_running and world.now < earlier.silent_at
+        if self.worker == 0 and not self.own_hub and world.has_storage and not waits:
+            self.own_hub = launch.hub = Hub(world, launch, self)
+        if launch.hub and (self.worker or self.own_hub) and launch.hub.join(self):
+            self.hub = launch.hub
+            self._send(messages.Signalled(leaving=True)) if self.farewell else None
+        else:
+            world.after(1, self._join)
+
+    def _begin(self, start):
+        world = self._world
+        training = {agent.start for agent in self._launch.all_pods if agent.rank_state == "training"}
+        assert training <= {start}, "two attempts write the checkpoints"
+        self.start, self.rank_state, self._began = start, "training", (world.checkpoint, world.now)
+        self._report()
+        world.after(max(0.5, world.steps - world.checkpoint), self._return, start)
+
+    def _step(self):
+        first, at = self._began
+        return min(self._world.steps, first + int(self._world.now - at + 0.01))
+
+    def _report(self):
+        first, at = self._began
+        pace = Pace(self._rank, self._step(), 1.0, 0, 0)
+        self._send(messages.Progress(pace, first, self._world.now - at, polls=1))
+
+    def _return(self, start):
+        if self.start is not start or self.rank_state != "training":
+            return
+        peers = [agent for agent in self._launch.all_pods if agent.start is start and agent.rank_state != "failed"]
+        if len(peers) < len(start.membership.workers):
+            return  # it waits in a collective
+        self._report()
+        self.rank_state, self._last_step = "returned", self._step()
+        self._world.checkpoint = max(self._world.checkpoint, self._last_step)
+        self._send(messages.Returned(self._rank, interrupted=self._last_step < self._world.steps))
+        self._send(messages.Settled(self._rank))
+
+    def _finish_writing(self, start):
+        if self.start is not start or self.rank_state != "returned":
+            return
+        if self.has_failing_writer:
+            self.has_failing_writer = False
+            self.fail(Failure("unfinished_write", "had a writer that failed"))
+        else:
+            self._world.outputs.setdefault(start.output_dir, {})[self._rank] = self._last_step
+            self._idle(start)
+
+    def _idle(self, start):
+        if self.start is start and self.state == "running":
+            self.start = self.rank_state = None
+            self._send(messages.Idle())
+            self.leave_if_done()

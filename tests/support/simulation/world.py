@@ -1,0 +1,120 @@
+"""The clock, the run folder and the engine's ports."""
+
+import contextlib
+import heapq
+import itertools
+
+from tfx_k8s_trainer._events import Halted
+from tfx_k8s_trainer._protocol.folder import Ticket
+
+IDLE_TICK = 4.0
+
+
+class HangError(Exception):
+    pass
+
+
+class World:
+    def __init__(self, chance, steps):
+        self.chance, self.steps, self.now = chance, steps, 1e9
+        self.deadline = self.now + 4000
+        self._agenda, self._order = [], itertools.count()
+        self.launch = None
+        self.checkpoint = 0
+        self.outputs = {}  # for each folder, the step at which each rank wrote its part
+        self.ticket = self.state = self.result = None
+        self.hubs = {}  # how many each launch has had
+        self.storage_back_at = self.api_back_at = 0
+        self.events = []
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._agenda, (self.now + seconds, next(self._order), action, arguments))
+
+    def advance(self, seconds=IDLE_TICK):
+        """Until the engine has news, or the time has passed."""
+        until = self.now + seconds
+        while self._agenda and self._agenda[0][0] <= until:
+            moment, _, action, arguments = heapq.heappop(self._agenda)
+            self.now = max(self.now, moment)
+            action(*arguments)
+            if self.events and seconds == IDLE_TICK:
+                until = min(until, self.now + 0.25)
+        self.now = until
+        if self.now > self.deadline:
+            raise HangError
+
+    @property
+    def has_storage(self):
+        return self.now >= self.storage_back_at
+
+    def await_api(self):
+        self.advance(max(0, self.api_back_at - self.now))
+
+
+class Inbox:
+    def __init__(self, world):
+        self._world = world
+        world.events = []
+
+    def put(self, event):
+        self._world.events.append(event)
+
+    def take(self):
+        if not self._world.events:
+            self._world.advance()
+        events, self._world.events = self._world.events, []
+        return events
+
+    def now(self):
+        return self._world.now
+
+
+class Ledger:
+    def __init__(self, world):
+        self._world = world
+
+    def issue(self, ticket):
+        self._await_storage()
+        self._world.ticket = ticket
+
+    def revoke(self):
+        if self._world.has_storage:
+            self._world.ticket = Ticket("")
+
+    def last_snapshot(self):
+        return self._world.state if self._world.has_storage else None
+
+    def result(self, view):
+        if view.may_have_succeeded:
+            self._await_storage()
+        return self._world.result if self._world.has_storage else None
+
+    @contextlib.contextmanager
+    def following(self, emit):
+        following = [True]
+
+        def read():
+            if following:
+                if snapshot := self.last_snapshot():
+                    emit(snapshot)
+                self._world.after(IDLE_TICK, read)
+
+        self._world.after(IDLE_TICK, read)
+        try:
+            yield
+        finally:
+            following.clear()
+
+    def _await_storage(self):
+        self._world.advance(max(0, self._world.storage_back_at - self._world.now))
+
+
+class Observer:
+    def __init__(self):
+        self.history, self.was_superseded = [], False
+
+    def note(self, event):
+        self.was_superseded |= isinstance(event, Halted) and event.failure.cause == "superseded"
+
+    def update(self, view, history):
+        self.history = history

@@ -1,0 +1,35 @@
+"""Runs the executor with a fault at one chosen use of storage."""
+
+import functools
+import itertools
+import os
+import signal
+import sys
+import traceback
+
+from tests.support import direct
+from tfx_k8s_trainer import ConfigError, TrainingError, _storage
+from tfx_k8s_trainer._engine import ledger
+
+OPERATIONS = "open_file read write create size exists glob sizes make_folder copy link_or_copy remove_file remove"
+
+
+def execute(root, folder, fault=None, at=0):
+    """Operations count from when the result is stored. The file `landed` in `folder` says where the fault struck."""
+    count, ledger.PATIENCE = itertools.count(), 0
+
+    def guarded(operation, *arguments, **named):
+        if any(folder.glob("root/Trainer/runs/*/group/result.json")) and next(count) >= at:
+            if not (folder / "landed").exists():
+                (folder / "landed").write_text("".join(traceback.format_stack()))
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(5, "Input/output error")
+        return operation(*arguments, **named)
+
+    for name in OPERATIONS.split() if fault else ():
+        setattr(_storage, name, functools.partial(guarded, getattr(_storage, name)))
+    try:
+        direct.do(root, {"backend": "local", "framework": "pytorch"}, module_file=str(folder / "code" / "module.py"))
+    except (ConfigError, TrainingError):
+        sys.exit(3)

@@ -1,0 +1,197 @@
+"""The engine's decisions, over arbitrary orders of events."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import plans
+from tfx_k8s_trainer._engine import controller, diagnosis
+from tfx_k8s_trainer._engine.controller import Clocks, Conclude, Controller, Limits, Relaunch, Replace
+from tfx_k8s_trainer._engine.view import View
+from tfx_k8s_trainer._events import CANCELLED, Expired, Halted, PodStatus, Queued, Refused
+from tfx_k8s_trainer._protocol import causes, policy
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.policy import Budgets
+from tfx_k8s_trainer._protocol.snapshot import Ending, Snapshot, Steps
+
+SIZE = 3
+NO_BUDGET = Limits(Budgets(0, 0), startup=1800)
+AMPLE = Limits(Budgets(5, 5), startup=1800)
+RAISED = Failure("exception", "raised KeyError", 2, 2, pod="pod-2")
+SILENT = Failure("lost", "closed its connection", 1, pod="pod-1")
+MEMORY = Failure("out_of_memory", "ran out of memory", 1)
+EVICTED = Failure("preempted", "was evicted", 1)
+
+
+def pod(worker, phase, **fields):
+    return PodStatus(worker, f"pod-{worker}", phase, **{"node": f"node-{worker}", **fields})
+
+
+def snapshot(sequence=1, phase="training", attempt=1, **fields):
+    usual = {"launch": "ab12", "pod": "pod-0", "started": 0.001 if phase == "training" else None}
+    return Snapshot(hub=1, sequence=sequence, phase=phase, attempt=attempt, **{**usual, **fields})
+
+
+def after(failure, phase="ended"):
+    return snapshot(99, phase, 2, endings=(Ending(1, failure, 1, 0.001, (0, 1, 2)),))
+
+
+TRAINING = [*(pod(worker, "running") for worker in range(SIZE)), snapshot()]
+
+
+def play(events, gap=0.01, then_wait=0, limits=NO_BUDGET, and_again=0):
+    """Decides after each event, as the supervisor does, and returns the first decision."""
+    view, now = View(Ticket("ab12"), SIZE), 0.0
+    deciding = Controller(view, limits, Clocks(), now)
+    for event in events:
+        now += gap
+        view.observe(event, now)
+        if decision := deciding.decide(now):
+            return decision
+    return deciding.decide(now + then_wait) or deciding.decide(now + then_wait + and_again) or None
+
+
+workers = st.integers(0, SIZE - 1)
+failures = st.sampled_from([RAISED, SILENT, MEMORY, EVICTED, Failure("setup", "cannot see", 0)])
+anything_but_success = st.one_of(
+    st.builds(pod, workers, st.just("pending"), trouble=st.sampled_from([None, "transient", "permanent"])),
+    st.builds(pod, workers, st.just("running"), unreachable=st.booleans()),
+    st.builds(pod, workers, st.just("ended"), failure=st.none() | failures),
+    st.builds(pod, workers, st.just("terminating"), failure=st.just(EVICTED)),
+    st.just(after(None)._replace(launch="old0")),
+    st.builds(snapshot, st.integers(1, 9)),
+    st.builds(after, failures),
+    st.builds(Queued, st.booleans()),
+    st.builds(Refused, st.just("no"), st.booleans()),
+    st.sampled_from([Halted(CANCELLED), Expired()]),
+)
+histories = st.lists(anything_but_success, max_size=12)
+
+
+@given(histories, st.floats(0, 100), st.floats(0, 10**4))
+def test_nothing_but_the_groups_own_word_is_success(events, gap, wait):
+    decision = play(events, gap, wait)
+    assert not isinstance(decision, Conclude) or decision.failure
+
+
+@given(histories)
+def test_a_repeated_event_changes_nothing(events):
+    once, twice = View(Ticket("ab12"), SIZE), View(Ticket("ab12"), SIZE)
+    for now, event in enumerate(events):
+        for view in (once, twice, twice):
+            view.observe(event, now)
+        assert (once.history(now), once.current) == (twice.history(now), twice.current)
+
+
+@given(histories, st.floats(0, 100))
+def test_every_run_outside_the_queue_moves_on_and_can_be_explained(events, gap):
+    decision = play([*events, Queued(False)], gap, 4000, Limits(Budgets(0, 0), 1800, total=3600), and_again=20)
+    if not isinstance(decision, list):
+        text = diagnosis.explain(decision.failure, None, "node", plans.plan(num_workers=SIZE))
+        assert text.splitlines()[0].strip()
+        assert text.endswith("/data/Trainer/runs/taxi-1234abcd/")
+
+
+def exits(*indices):
+    return [pod(worker, "ended") for worker in indices]
+
+
+@given(st.permutations([*exits(0, 1, 2), snapshot(2), snapshot(3, "sealing"), after(None)]))
+def test_success_is_found_in_any_order(events):
+    assert play([*TRAINING, *events]).failure is None
+
+
+@given(st.permutations([*exits(0, 1, 2), snapshot(2), after(RAISED)]))
+def test_the_rank_that_raised_is_blamed_in_any_order(events):
+    assert play([*TRAINING, *events]).failure == RAISED
+
+
+@pytest.mark.parametrize("cause", [MEMORY, EVICTED], ids=["memory", "eviction"])
+@given(order=st.permutations(range(4)))
+def test_the_clusters_word_explains_a_lost_worker_in_any_order(cause, order):
+    events = [*exits(0, 2), pod(1, "ended", failure=cause), after(SILENT)]
+    view = View(Ticket("ab12"), SIZE)
+    for event in (*TRAINING, *(events[index] for index in order)):
+        view.observe(event, 1)
+    assert Controller(view, NO_BUDGET, Clocks(), 1).decide(3).failure == cause._replace(pod="pod-1")
+
+
+def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
+    events = [*TRAINING, pod(1, "terminating", failure=EVICTED)]
+    assert play(events, then_wait=15, limits=AMPLE) is None
+    assert play(events, then_wait=36, limits=AMPLE) == [Replace(1, "pod-1")]
+
+
+def test_a_slice_that_loses_a_host_is_launched_afresh():
+    events = [*TRAINING, after(SILENT, "gathering"), pod(1, "ended", failure=EVICTED)]
+    assert isinstance(play(events, limits=Limits(Budgets(), 1800, is_indivisible=True)), Relaunch)
+
+
+def test_a_node_marked_unreachable_is_believed_only_when_the_hub_is_silent_too():
+    events = [*TRAINING, pod(0, "running", unreachable=True)]
+    assert play(events, then_wait=10, limits=AMPLE) is None
+    assert play(events, then_wait=21, limits=AMPLE) == [Replace(0, "pod-0")]
+
+
+@pytest.mark.parametrize(("wait", "cause"), [(59, None), (61, "setup")])
+def test_a_pull_error_gets_sixty_seconds(wait, cause):
+    decision = play([pod(0, "pending", reason="ErrImagePull", trouble="transient")], then_wait=wait)
+    assert (decision and decision.failure.cause) == cause
+
+
+def test_a_new_kind_of_trouble_gets_its_own_grace():
+    troubles = [pod(0, "pending", trouble="transient", cure=cure) for cure in ("Create it.", "Check image.")]
+    assert play(troubles, gap=100, then_wait=59) is None
+
+
+def test_time_in_the_queue_is_not_counted():
+    view = View(Ticket("ab12"), SIZE)
+    deciding = Controller(view, Limits(Budgets(), startup=10), Clocks(), 0)
+    view.observe(Queued(True), 1)
+    assert deciding.decide(5000) == []
+    view.observe(Queued(False), 5000)
+    assert deciding.decide(5009) == []
+    assert deciding.decide(5011).failure.cause == "startup_timeout"
+
+
+def test_a_worker_that_cannot_start_is_fatal_until_the_set_up_is_proven_and_then_its_node_is_avoided():
+    broken = pod(1, "ended", failure=Failure("setup", "sees no GPU", 1))
+    assert play([broken], limits=AMPLE).failure.cause == "setup"
+    view = View(Ticket("ab12"), SIZE)
+    for event in (*TRAINING, after(RAISED, "gathering"), broken):
+        view.observe(event, 1)
+    assert Controller(view, AMPLE, Clocks(), 1).decide(1) == [Replace(1, "pod-1")]
+    assert controller.bad_nodes(view) == {"node-1"}
+
+
+def history_of(*kinds, progress=False):
+    steps = [Steps(0, 0, number if progress else 0, 0) for number in range(len(kinds))]
+    return [Ending(number, Failure(kind, ""), 1, 0, steps=steps[number]) for number, kind in enumerate(kinds)]
+
+
+@given(st.lists(st.sampled_from(["exception", "preempted", "resized"]), min_size=1), st.integers(0, 5))
+def test_each_budget_counts_only_its_own_kind(kinds, budget):
+    decision = policy.decide(history_of(*kinds), Budgets(budget, budget + 2))
+    fits = kinds.count("exception") <= budget and kinds.count("preempted") <= budget + 2
+    assert (decision.last_straw is None) == fits
+    assert 0 <= decision.pause <= 60
+
+
+def test_the_first_restart_is_at_once_and_later_ones_back_off_unless_there_is_progress():
+    def pause(count, progress):
+        return policy.decide(history_of(*["exception"] * count, progress=progress), Budgets(99)).pause
+
+    assert [pause(count, False) for count in (1, 2, 3, 4, 50)] == [0, 1, 3, 7, 60]
+    assert pause(50, True) == 0
+
+
+def test_a_week_on_spot_nodes_ends_only_by_a_budget_that_the_user_has_set():
+    week = history_of(*["preempted"] * 500, progress=True)
+    assert policy.decide(week, plans.plan().budgets) == (None, 0)
+    assert policy.decide(week, plans.plan(max_preemptions=10).budgets).last_straw == week[10]
+
+
+def test_an_internal_error_is_never_a_preemption():
+    failure = causes.internal_error(KeyError(), "traceback", worker=1)
+    assert play([*TRAINING, pod(1, "ended", failure=failure)], limits=AMPLE).failure.cause == "internal"

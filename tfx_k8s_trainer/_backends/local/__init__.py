@@ -1,0 +1,1 @@
+"""Workers as processes on this machine, running the same agent as a pod does."""

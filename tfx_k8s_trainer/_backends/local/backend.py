@@ -1,0 +1,57 @@
+"""The local backend."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from tfx_k8s_trainer._backends import Emit, Found
+from tfx_k8s_trainer._backends.local import registry
+from tfx_k8s_trainer._backends.local.launch import GRACE_SECONDS, LocalLaunch
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._runtime import devices
+
+MAX_LOCAL_RANKS = 128
+
+
+class LocalBackend:
+    grace_seconds = GRACE_SECONDS
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._gpus: list[str] = []
+
+    def prepare(self, warn: Callable[[str], None]) -> tuple[str, str]:
+        plan, args = self._plan, self._plan.args
+        if plan.size * plan.ranks_per_worker > MAX_LOCAL_RANKS:
+            raise ConfigError(f"The local backend runs at most {MAX_LOCAL_RANKS} ranks. Ask for fewer workers.")
+        if args.num_gpus_per_worker and args.env.get(devices.VISIBLE) != "":
+            listed = args.env.get(devices.VISIBLE, os.environ.get(devices.VISIBLE))
+            present = range(devices.find_hardware(args.gpu_resource).gpus)
+            self._gpus = (
+                [gpu.strip() for gpu in str(listed).split(",") if gpu] if listed is not None else [*map(str, present)]
+            )
+            if len(self._gpus) < args.num_workers * args.num_gpus_per_worker:
+                raise ConfigError(
+                    f"{args.num_workers} worker(s) with {args.num_gpus_per_worker} GPU(s) each need more GPUs than the "
+                    f"{len(self._gpus)} visible on this machine. Ask for fewer. {devices.CPU_INSTEAD['gpu']}"
+                )
+        return "", ""
+
+    def find(self) -> list[Found]:
+        return [
+            Found(it.run, it.launch, folder.ready.exists() and folder.lease.exists(), it.run_dir, it.checkpoint_key)
+            for it, folder in registry.live().items()
+        ]
+
+    def launch(self, plan: Plan, name: str, emit: Emit) -> LocalLaunch:
+        return LocalLaunch(plan, name, emit, self._gpus)
+
+    def remove_all(self) -> None:
+        for entry, folder in registry.live().items():
+            if entry.run == self._plan.name:
+                folder.remove()
+
+    def close(self) -> None:
+        """It holds nothing between launches."""

@@ -1,0 +1,212 @@
+"""Starts, watches and ends one set of local workers. They outlive this process until their lease runs out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import secrets
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Collection, Iterator
+
+import psutil
+
+from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer._backends import Emit, archive, halt_on_error, relay
+from tfx_k8s_trainer._backends.local.registry import Entry, LaunchFolder, Pod
+from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._events import CANCELLED, Expired, Halted, PodStatus
+from tfx_k8s_trainer._plan import Plan, digest
+from tfx_k8s_trainer._protocol import briefing
+from tfx_k8s_trainer._runtime import devices
+
+GRACE_SECONDS = 30.0
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.1
+_RENEW_SECONDS = 0.5
+
+
+class LocalLaunch:
+    def __init__(self, plan: Plan, name: str, emit: Emit, gpus: list[str]) -> None:
+        self._plan, self._name, self._emit, self._gpus = plan, name, emit, gpus
+        self._folder, self._relay = LaunchFolder.of(plan.name, name), relay.Relay(emit)
+        self._literal = {name: value for name, value in plan.args.env.items() if isinstance(value, str)}
+        self._held, self._detached = contextlib.ExitStack(), threading.Event()
+        self._is_terminated = False
+
+    def start(self, pause: float, bad_nodes: Collection[str]) -> None:
+        plan, folder = self._plan, self._folder
+        entry = Entry(
+            plan.name, self._name, plan.run_dir, plan.checkpoint_key, plan.args.framework, plan.size, time.time()
+        )
+        self._hold(folder.create(entry))
+        time.sleep(pause)
+        hub_port, *ports = self._reserve_ports(1 + plan.size * plan.ranks_per_worker)
+        brief = plan.briefing(
+            self._name,
+            secrets.token_hex(16),
+            hosts=(_LOOPBACK,) * plan.size,
+            ports=tuple(ports),
+            hub_port=hub_port,
+            local=True,
+            user_variables=tuple(self._literal),
+            secret_variables=tuple(plan.args.env.keys() - self._literal.keys()),
+            search_path=tuple(os.path.abspath(entry) for entry in sys.path),
+            grace_seconds=GRACE_SECONDS,
+        )
+        (folder.path / briefing.ARCHIVE_FILE).write_bytes(archive.build())
+        (folder.path / briefing.BRIEFING_FILE).write_bytes(brief.encode())
+        for worker in range(plan.size):
+            self._spawn(Pod(folder.path / f"worker-{worker}"), {})
+        folder.ready.touch()
+
+    def adopt(self) -> None:
+        try:
+            self._hold(self._folder.hold())
+        except FileNotFoundError:  # it has just ended
+            self._emit(Expired())
+        for pod in self._folder.pods():
+            self._follow(pod, None, self._open_output(pod) if pod.worker == 0 and pod.process() else None)
+
+    def replace(self, worker: int, pod: str, bad_nodes: Collection[str]) -> None:
+        earlier, successor = (Pod(self._folder.path / it) for it in (pod, f"worker-{worker}-{digest(pod)[:6]}"))
+        if self._renew() and not successor.folder.exists():
+            if earlier.process():
+                self._folder.kill(earlier)
+            self._spawn(successor, {briefing.SUCCESSOR_VARIABLE: "1"})
+
+    def terminate(self, patiently: bool) -> bool:
+        self._is_terminated = True
+        for pod in self._folder.pods():
+            with _debug.swallowed(psutil.NoSuchProcess):
+                if agent := pod.process():
+                    agent.terminate()
+        return True
+
+    def remove(self, patiently: bool) -> None:
+        if not self._is_terminated:
+            self._relay.complete.wait(2)  # the verdict may have come through storage, ahead of the last lines
+        self._detached.set()
+        self._folder.remove()
+        self.detach()
+
+    def detach(self) -> None:
+        self._detached.set()
+        self._held.close()
+
+    def _hold(self, lock: int) -> None:
+        def keep_renewing() -> None:
+            while not self._detached.wait(_RENEW_SECONDS) and self._renew():
+                continue
+
+        self._held.callback(os.close, lock)
+        self._renew()
+        _debug.start_thread(keep_renewing, halt_on_error(self._emit))
+
+    def _renew(self) -> bool:
+        try:
+            self._folder.renew(values.seconds(self._plan.args.orphan_timeout) + 2 * _RENEW_SECONDS)
+        except FileNotFoundError:
+            self._emit(Halted(CANCELLED._replace(summary="Training was stopped by `tfx-k8s-trainer stop`.")))
+            return False
+        return True
+
+    def _reserve_ports(self, count: int) -> list[int]:
+        with contextlib.ExitStack() as briefly:
+            # Linux lets a framework listen on a port that is held like this, and gives it to nobody else meanwhile.
+            holder = self._held if sys.platform == "linux" else briefly
+            sockets = [holder.enter_context(socket.socket()) for _ in range(count)]
+            for reserved in sockets:
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                reserved.bind((_LOOPBACK, 0))
+            return [reserved.getsockname()[1] for reserved in sockets]
+
+    def _environment(self, pod: Pod) -> dict[str, str]:
+        plan, args, count, worker = self._plan, self._plan.args, self._plan.args.num_gpus_per_worker, pod.worker
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        own_gpus = self._gpus[worker * count : (worker + 1) * count] if worker < args.num_workers else []
+        return {
+            **{name: value for name, value in os.environ.items() if name not in plan.uninherited},
+            **self._literal,
+            briefing.INDEX_VARIABLE: str(worker),
+            briefing.OFFSET_VARIABLE: "0",
+            briefing.POD_VARIABLE: pod.folder.name,
+            briefing.CPUS_VARIABLE: str(
+                min(cores // plan.size, int(values.quantity(str(args.cpus_per_worker or cores))))
+            ),
+            briefing.SCRATCH_VARIABLE: str(pod.folder),
+            briefing.TERMINATION_VARIABLE: str(pod.folder / "termination"),
+            devices.VISIBLE: ",".join(own_gpus) if count else str(args.env.get(devices.VISIBLE, "")),
+        }
+
+    def _spawn(self, pod: Pod, variables: dict[str, str]) -> None:
+        pod.folder.mkdir()
+        if pod.worker == 0:
+            os.mkfifo(pod.folder / "output")  # a file would grow for days, and a pipe could not be adopted
+        output = self._open_output(pod) if pod.worker == 0 else None
+        with (
+            open(pod.folder / "errors", "wb") as errors,
+            open(os.devnull if pod.worker else pod.folder / "output", "r+b", buffering=0) as sink,
+        ):
+            agent = subprocess.Popen(
+                [sys.executable, "-u", str(self._folder.path / briefing.ARCHIVE_FILE)],
+                env={**self._environment(pod), **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=errors,
+                start_new_session=True,
+            )
+        pod.note_process(agent.pid)
+        self._follow(pod, agent, output)
+
+    def _open_output(self, pod: Pod) -> int:
+        return os.open(pod.folder / "output", os.O_RDONLY | os.O_NONBLOCK)
+
+    def _follow(self, pod: Pod, child: subprocess.Popen[bytes] | None, output: int | None) -> None:
+        if child or pod.process():
+            self._emit(PodStatus(pod.worker, pod.folder.name, "running"))
+        _debug.start_thread(functools.partial(self._watch, pod, child, output), halt_on_error(self._emit))
+
+    def _watch(self, pod: Pod, child: subprocess.Popen[bytes] | None, output: int | None) -> None:
+        for line in relay.split_lines(self._chunks(pod, output)) if output is not None else ():
+            self._relay.take(line)
+        while not child and pod.process() and not self._detached.wait(_POLL_SECONDS):
+            continue
+        code = child.wait() if child else None
+        if self._detached.is_set():
+            return
+        message = _text_of(pod, "termination")
+        if message is None:  # the agent did not live to end its children
+            self._folder.kill(pod)
+        if code is None:  # only a process's parent learns it
+            code = -9 if message is None else int(bool(message))
+        self._renew()
+        failure = relay.explain_exit(pod.worker, code, message or _text_of(pod, "errors") or "")
+        self._emit(PodStatus(pod.worker, pod.folder.name, "ended", failure=failure))
+
+    def _chunks(self, pod: Pod, output: int) -> Iterator[bytes]:
+        waiting = select.poll()
+        waiting.register(output, select.POLLIN)
+        try:
+            while not self._detached.is_set():
+                if waiting.poll(_POLL_SECONDS * 1000):
+                    with _debug.swallowed(BlockingIOError):  # an engine that is being superseded has read it
+                        if not (data := os.read(output, 1 << 16)):
+                            return
+                        yield data
+                elif not pod.process():
+                    return
+        finally:
+            os.close(output)
+
+
+def _text_of(pod: Pod, name: str) -> str | None:
+    try:
+        return (pod.folder / name).read_text(errors="replace")[-8000:]
+    except FileNotFoundError:
+        return None

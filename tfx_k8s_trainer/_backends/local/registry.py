@@ -1,0 +1,146 @@
+"""Where local launches are found again: a folder for each, among this user's temporary files.
+
+The engine and every agent hold a shared lock on that folder, so one that can be locked alone is dead.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._protocol import briefing, codec
+
+
+@codec.record
+class Entry(NamedTuple):
+    run: str
+    launch: str
+    run_dir: str
+    checkpoint_key: str
+    framework: str
+    workers: int
+    created: float
+
+
+class Pod(NamedTuple):
+    """An agent, and its scratch folder."""
+
+    folder: Path
+
+    @property
+    def worker(self) -> int:
+        return int(self.folder.name.split("-")[1])
+
+    def note_process(self, pid: int) -> None:
+        (self.folder / "process").write_text(f"{pid} {psutil.Process(pid).create_time()}")
+
+    def process(self) -> psutil.Process | None:
+        """None once it has ended."""
+        try:
+            pid, born = (self.folder / "process").read_text().split()
+            found = psutil.Process(int(pid))
+            return found if abs(found.create_time() - float(born)) < 2 and found.status() != "zombie" else None
+        except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+            return None
+
+
+class LaunchFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.lease, self.ready = path, path / briefing.LEASE_FILE, path / "ready"
+
+    @classmethod
+    def of(cls, run: str, launch: str) -> LaunchFolder:
+        return cls(_home() / f"{run}-{launch}")
+
+    def create(self, entry: Entry) -> int:
+        """Returns the lock."""
+        draft = LaunchFolder(Path(tempfile.mkdtemp(prefix=".", dir=self.path.parent)))
+        lock = draft.hold()
+        (draft.path / "entry").write_bytes(codec.encode(entry))
+        draft.lease.touch()
+        draft.path.rename(self.path)
+        return lock
+
+    def hold(self) -> int:
+        lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        return lock
+
+    def renew(self, seconds: float) -> None:
+        """Raises FileNotFoundError if somebody has stopped the launch."""
+        os.utime(self.lease, (time.time() + seconds,) * 2)
+
+    def stop(self) -> None:
+        self.lease.unlink(missing_ok=True)
+
+    def pods(self) -> list[Pod]:
+        return [Pod(folder) for folder in sorted(self.path.glob("worker-*"))]
+
+    def kill(self, pod: Pod | None = None) -> None:
+        """One worker or all, with whatever they have started, also in a session of its own."""
+        agents = [agent for each in ([pod] if pod else self.pods()) if (agent := each.process())]
+        below = f"{pod.folder if pod else self.path}/"
+        for _ in range(10):  # a process may fork while the others are being killed
+            found = {*agents, *(it for it in psutil.process_iter() if _scratch_of(it).startswith(below))}
+            for agent in agents:
+                with swallowed(psutil.Error):
+                    found.update(agent.children(recursive=True))
+            if not found:
+                return
+            for process in found:
+                with swallowed(psutil.Error):
+                    process.kill()
+            agents = []
+
+    def remove(self) -> None:
+        self.kill()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def live() -> dict[Entry, LaunchFolder]:
+    """Also removes what dead launches have left."""
+    found = {}
+    for folder in map(LaunchFolder, _home().glob("[!.]*")):
+        with swallowed(FileNotFoundError, codec.ProtocolError):
+            if _is_held(folder.path):
+                found[codec.decode_as(Entry, (folder.path / "entry").read_bytes())] = folder
+            else:
+                folder.remove()
+    return found
+
+
+def _is_held(path: Path) -> bool:
+    lock = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(lock)
+    return False
+
+
+def _scratch_of(process: psutil.Process) -> str:
+    try:
+        return process.environ().get(briefing.SCRATCH_VARIABLE, "") + "/"
+    except (psutil.Error, OSError):  # another user's, or just ended
+        return ""
+
+
+def _home() -> Path:
+    home = Path(tempfile.gettempdir(), f"tfx-k8s-trainer-{os.getuid()}")
+    home.mkdir(mode=0o700, exist_ok=True)
+    info = home.lstat()
+    if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode) or info.st_mode & 0o022:
+        raise ConfigError(f"{home} is not this user's alone, and workers would run code from it. Set TMPDIR.")
+    return home

@@ -1,0 +1,112 @@
+"""`list`: the live runs in the namespace and on this machine."""
+
+from __future__ import annotations
+
+import time
+
+import click
+
+from tfx_k8s_trainer._backends import relay
+from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.local import registry
+from tfx_k8s_trainer._cli import runs
+from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._config.pods import CONTAINER
+from tfx_k8s_trainer._config.values import describe_duration
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._engine import ownership
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._protocol import codec, folder, wire
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.snapshot import Snapshot
+
+_LOG_LINES = 2000  # more than the ranks may print between two snapshots
+
+
+def show(session: Session) -> None:
+    rows, where = [_of_local(*each) for each in registry.live().items()], "on this machine"
+    try:
+        api = session.connect()
+        rows += [_of_cluster(run, api) for run in runs.find(api)]
+        where = f"in namespace {api.namespace}"
+    except ConfigError as error:
+        if not rows:
+            raise
+        note(f"These are only the runs on this machine. {error}")
+    if session.output:
+        session.print_data(rows)
+    elif not rows:
+        note(f"No runs {where}.")
+    else:
+        table = [("NAME", "STATE", "WORKERS", "FRAMEWORK", "STEP", "ATTACHED", "AGE"), *map(_cells, rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for cells in table:
+            click.echo("   ".join(map(str.ljust, cells, widths)).rstrip())
+
+
+def _cells(row: Object) -> tuple[str, ...]:
+    age = describe_duration(max(0, time.time() - status.seconds_of(row["created"])))
+    step, attached = "-" if row["step"] is None else f"{row['step']:,}", "yes" if row["attached"] else "no"
+    return row["name"], row["state"], f"{row['running']}/{row['workers']}", row["framework"], step, attached, age
+
+
+def _of_local(entry: registry.Entry, launch: registry.LaunchFolder) -> Object:
+    running = sum(pod.process() is not None for pod in launch.pods())
+    return {
+        "name": entry.run,
+        "namespace": "",
+        "state": "terminating" if not launch.lease.exists() else "running" if launch.ready.exists() else "starting",
+        "workers": entry.workers,
+        "running": running,
+        "framework": entry.framework,
+        "created": time.strftime("%FT%TZ", time.gmtime(entry.created)),
+        "run_dir": entry.run_dir,
+        "jobs": [],
+        **(_from_folder(entry.run_dir) or _progress(None, False)),
+    }
+
+
+def _of_cluster(run: runs.Run, api: Api) -> Object:
+    progress = _from_folder(run.annotation(labels.RUN_DIR))
+    if progress is None:
+        until = run.annotation(labels.ATTENDED_UNTIL)
+        progress = _progress(_from_log(run, api), until.isdecimal() and api.now() < int(until))
+    state = run.state(api.now())
+    return {
+        "name": run.name,
+        "namespace": api.namespace,
+        "state": "running" if state == "starting" and progress["attempt"] else state,  # an elastic group may be short
+        "workers": run.workers,
+        "running": run.running,
+        "framework": run.annotation(labels.FRAMEWORK),
+        "created": min(item["metadata"]["creationTimestamp"] for item in run.jobs or run.pods),
+        "run_dir": run.annotation(labels.RUN_DIR),
+        "jobs": [job["metadata"]["name"] for job in run.jobs],
+        **progress,
+    }
+
+
+def _progress(last: Snapshot | None, attached: bool) -> Object:
+    steps = [*filter(None, [*(ending.steps for ending in last.endings), last.steps])] if last else []
+    attempt = last.attempt if last and last.is_running else None
+    return {"step": steps[-1].last if steps else None, "attempt": attempt, "attached": attached}
+
+
+def _from_folder(run_dir: str) -> Object | None:
+    with swallowed(OSError, ConfigError):
+        if run_dir and (owner := ownership.find(RunFolder(run_dir))[1]):
+            return _progress(folder.read(Snapshot, RunFolder(run_dir).state), ownership.seems_alive(owner))
+    return None
+
+
+def _from_log(run: runs.Run, api: Api) -> Snapshot | None:
+    prefix = wire.STATE_PREFIX.encode()
+    with swallowed(ApiError, codec.ProtocolError):
+        if pod := runs.started_pod([run], worker=0):
+            log = api.stream(
+                api.path("pods", pod, "log"), {"container": CONTAINER, "tailLines": _LOG_LINES}, silence=10
+            )
+            if states := [line for line in relay.split_lines(log.chunks()) if line.startswith(prefix)]:
+                return codec.decode_as(Snapshot, states[-1].removeprefix(prefix))
+    return None

@@ -1,0 +1,1 @@
+"""Gets the user's code ready to travel, without importing it."""

@@ -1,0 +1,79 @@
+"""Reads the import statements in the user's code: what it needs, and what may be imported ahead of it. Pure."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Mapping
+
+from tfx_k8s_trainer._debug import swallowed
+
+# A library that is imported ahead of such code would not see what it does.
+_PREPARES_IMPORTS = re.compile(
+    rb"environ\s*(\[[^\]]*\]\s*\+?=[^=]|\|=|\.(setdefault|update|pop)\b)|putenv|dotenv|sys\.(path|modules)\b|monkey"
+)
+
+
+def top_level_names(source: bytes) -> set[str]:
+    return {name.partition(".")[0] for node in ast.walk(_parse(source)) for name in _names(node)}
+
+
+def prepares_imports(sources: Iterable[bytes]) -> bool:
+    return any(map(_PREPARES_IMPORTS.search, sources))
+
+
+def ahead(modules: Mapping[str, bytes], entry: str, function: str, only_leading: bool) -> list[str]:
+    """The statements that are sure to run, in order, when `entry` is imported and its `function` is called.
+
+    `modules` are the user's own, by their full names. With `only_leading`, none that follows other code.
+    """
+    found: list[str] = []
+    seen: set[str] = set()
+
+    def enter(name: str) -> bool:
+        parts = name.split(".")
+        for each in (".".join(parts[: end + 1]) for end in range(len(parts))):
+            if each in modules and each not in seen:
+                seen.add(each)
+                if not run(_parse(modules[each]).body, {}):
+                    return False
+        return True
+
+    def run(body: list[ast.stmt], functions: dict[str, list[ast.stmt]]) -> bool:
+        for statement in body:
+            names = _names(statement)
+            if any(name.partition(".")[0] in own for name in names):
+                members = (
+                    [f"{names[0]}.{it.name}" for it in statement.names] if isinstance(statement, ast.ImportFrom) else []
+                )
+                if not all(map(enter, [*names, *members])):
+                    return False
+            elif names:
+                found.extend([] if names == ["__future__"] else [ast.unparse(statement)])
+            elif only_leading and not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
+                return False
+            elif isinstance(statement, (ast.Expr, ast.Assign, ast.Return)):
+                for call in (node for node in ast.walk(statement) if isinstance(node, ast.Call)):
+                    run(functions.pop(getattr(call.func, "id", ""), []), functions)
+        return True
+
+    own = {name.partition(".")[0] for name in modules}
+    if enter(entry) and entry in modules:
+        defined = {it.name: it.body for it in _parse(modules[entry]).body if isinstance(it, ast.FunctionDef)}
+        run(defined.pop(function, []), defined)
+    return list(dict.fromkeys(found))
+
+
+def _parse(source: bytes) -> ast.Module:
+    with swallowed(SyntaxError, ValueError):  # the worker reports it, with a traceback
+        return ast.parse(source)
+    return ast.Module([], [])
+
+
+def _names(node: ast.AST) -> list[str]:
+    """The modules that an absolute import statement names; none for any other node."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        return [node.module]
+    return []

@@ -1,0 +1,126 @@
+"""Which engine a run belongs to. Owners are numbered files that only one engine can create; the highest counts."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import threading
+import time
+from typing import NamedTuple
+
+import psutil
+
+from tfx_k8s_trainer import _debug, _storage
+from tfx_k8s_trainer._protocol import codec, folder
+from tfx_k8s_trainer._protocol.folder import RunFolder
+
+BEAT_SECONDS = 3.0
+DEAD_SECONDS = 20.0  # without a beat
+_LONG_DEAD_SECONDS = 600.0  # by two machines' clocks, which may differ
+
+_held_here: set[str] = set()
+
+
+@codec.record
+class Owner(NamedTuple):
+    token: str
+    execution: str
+    machine: str
+    pid: int
+    born: float
+    beat: float
+    has_let_go: bool = False
+
+
+def _this_machine() -> str:
+    """Process ids mean the same wherever this is the same."""
+    namespace = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
+    return f"{socket.gethostname()} {round(psutil.boot_time())} {namespace}"
+
+
+def _path(run: RunFolder, number: int) -> str:
+    return _storage.join(run.owners, str(number))
+
+
+def find(run: RunFolder) -> tuple[int, Owner | None]:
+    """The highest number, or 0, and that owner if its file is whole."""
+    number = max((int(name) for name in _storage.list_files(run.owners) if name.isdigit()), default=0)
+    with _debug.swallowed(codec.ProtocolError):
+        return number, codec.decode_as(Owner, _storage.read(_path(run, number))) if number else None
+    return number, None
+
+
+def seems_alive(owner: Owner | None) -> bool:
+    """At a glance, trusting the clocks."""
+    known = _is_alive_for_certain(owner)
+    return bool(owner and time.time() - owner.beat < DEAD_SECONDS) if known is None else known
+
+
+def is_alive(run: RunFolder, number: int, owner: Owner | None) -> bool:
+    """An owner on another machine is watched until it beats, or has been still for too long."""
+    known = _is_alive_for_certain(owner) if owner or not number else None
+    if known is not None or (owner and time.time() - owner.beat > _LONG_DEAD_SECONDS):
+        return bool(known)
+    deadline = time.monotonic() + (DEAD_SECONDS if owner else 2 * BEAT_SECONDS)
+    while time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS / 6)
+        if (found := find(run)) != (number, owner):
+            return not (found[1] and found[1].has_let_go)
+    return False
+
+
+def _is_alive_for_certain(owner: Owner | None) -> bool | None:
+    if owner is None or owner.has_let_go:
+        return False
+    if owner.machine != _this_machine():
+        return None
+    if owner.pid == os.getpid():
+        return owner.token in _held_here
+    try:
+        process = psutil.Process(owner.pid)
+        is_same = abs(process.create_time() - owner.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+    return None if is_same else False  # it may have ended the run without being able to say so
+
+
+class Ownership:
+    def __init__(self, run: RunFolder, number: int, execution: str) -> None:
+        self._run, self._number = run, number
+        born = psutil.Process().create_time()
+        self._owner = Owner(secrets.token_hex(8), execution, _this_machine(), os.getpid(), born, time.time())
+        self._done, self._writing = threading.Event(), threading.Lock()
+        self.is_superseded = False
+
+    def acquire(self) -> bool:
+        _held_here.add(self._owner.token)
+        if not _storage.create(_path(self._run, self._number), codec.encode(self._owner)):
+            return False
+        _debug.start_thread(self._keep_beating, lambda error: None)
+        return True
+
+    def holds(self) -> bool:
+        """Raises OSError while the folder is away: that is no sign of a newer owner, nor the time to write."""
+        _storage.refresh(self._run.owners)
+        if not _storage.exists(_path(self._run, self._number)):
+            raise FileNotFoundError(f"{self._run.path} has vanished")
+        self.is_superseded |= _storage.exists(_path(self._run, self._number + 1))
+        return not self.is_superseded
+
+    def release(self) -> None:
+        if not self._done.is_set():
+            self._done.set()
+            _held_here.discard(self._owner.token)
+            self._write(has_let_go=True)
+
+    def _keep_beating(self) -> None:
+        while not self._done.wait(BEAT_SECONDS):
+            self._write(has_let_go=False)
+
+    def _write(self, has_let_go: bool) -> None:
+        with self._writing, _debug.swallowed(OSError):
+            if has_let_go == self._done.is_set() and self.holds():
+                folder.write(
+                    _path(self._run, self._number), self._owner._replace(beat=time.time(), has_let_go=has_let_go)
+                )

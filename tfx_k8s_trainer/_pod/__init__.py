@@ -1,1 +1,0 @@
-"""What runs in a worker: the agent, the hub in worker 0, and the ranks. Standard library only."""

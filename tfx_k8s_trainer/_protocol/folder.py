@@ -1,0 +1,78 @@
+"""The run folder, which the engine and the workers share."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._protocol import codec
+from tfx_k8s_trainer._protocol.snapshot import Ending
+
+_Record = TypeVar("_Record")
+
+
+@codec.record
+class Ticket(NamedTuple):
+    """Which launch may train now. Reading it proves that storage is shared; a group that it does not name stops."""
+
+    launch: str
+    attempt: int = 1  # the first
+    endings: tuple[Ending, ...] = ()  # what earlier launches have charged to the budgets
+    shape: str = ""  # a hash of all that the workers were made from
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.record = _storage.join(path, "run.json")
+        self.report = _storage.join(path, "report.html")
+        self.debug_log = _storage.join(path, "debug.log")
+        self.checkpoints = _storage.join(path, "checkpoints")
+        # Only the engine writes these.
+        self.owners = _storage.join(path, "owners")
+        self.code = _storage.join(path, "code.zip")
+        self.ticket = _storage.join(path, "ticket.json")
+        # Workers write these.
+        self.notes = _storage.join(path, "model_run")  # what a task keeps through all attempts
+        self.group = _storage.join(path, "group")
+        self.state = _storage.join(self.group, "state.json")
+        self.result = _storage.join(self.group, "result.json")
+
+    def attempt(self, number: int) -> str:
+        return _storage.join(self.path, f"attempt-{number}")
+
+    def logs(self, attempt: int) -> str:
+        return _storage.join(self.attempt(attempt), "logs")
+
+    def log(self, attempt: int, rank: int) -> str:
+        return _storage.join(self.logs(attempt), f"rank-{rank}.log")
+
+    def details(self, attempt: int) -> str:
+        return _storage.join(self.attempt(attempt), "details.json")
+
+    def output(self, attempt: int, launch: str, hub: int) -> str:
+        """No two hubs name the same folder, so one that was given up for dead cannot spoil another's output."""
+        return _storage.join(self.attempt(attempt), f"output-{launch}-{hub}")
+
+    def claim(self, launch: str, hub: int) -> str:
+        """A hub leads until the next one's claim exists."""
+        return _storage.join(self.group, f"hub-{launch}-{hub}")
+
+    def proof(self, worker: int) -> str:
+        """A worker writes this to show that it can."""
+        return _storage.join(self.group, "workers", str(worker))
+
+
+def read(kind: type[_Record], path: str) -> _Record | None:
+    """None if it is missing. Raises OSError if it cannot be read, or is not whole."""
+    try:
+        _storage.refresh(path.rpartition("/")[0])
+        return codec.decode_as(kind, _storage.read(path))
+    except FileNotFoundError:
+        return None
+    except codec.ProtocolError as error:
+        raise OSError(f"{path} is {error}") from None
+
+
+def write(path: str, value: object) -> None:
+    _storage.write(path, codec.encode(value))

@@ -1,0 +1,192 @@
+"""What ranks, agents and the hub say to each other.
+
+No message names its attempt: a link keeps its order, and the next attempt starts only when every member is `Idle`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.codec import record
+from tfx_k8s_trainer._protocol.membership import Membership
+from tfx_k8s_trainer._protocol.snapshot import Pace
+
+Variables = tuple[tuple[str, str], ...]
+
+
+# From an agent to the hub.
+
+
+@record
+class Hello(NamedTuple):
+    token: str
+    worker: int
+    pod: str
+
+
+@record
+class Ping(NamedTuple):
+    """Goes both ways."""
+
+    printed: bool = False
+
+
+@record
+class Warm(NamedTuple):
+    """Its imports are done, so a restart that takes it in would not wait for it."""
+
+
+@record
+class Idle(NamedTuple):
+    """Nothing of the attempt is left on this worker, and its logs are saved."""
+
+
+@record
+class Output(NamedTuple):
+    lines: tuple[str, ...]
+
+
+@record
+class Stack(NamedTuple):
+    rank: int
+    text: str
+
+
+@record
+class Notice(NamedTuple):
+    text: str
+
+
+# From a rank to its agent, which passes them on; an agent also says some of them for itself.
+
+
+@record
+class Signalled(NamedTuple):
+    """SIGTERM."""
+
+    leaving: bool  # the worker itself got it, and will exit
+
+
+@record
+class Warn(NamedTuple):
+    text: str
+
+
+@record
+class Failed(NamedTuple):
+    failure: Failure
+
+
+@record
+class Progress(NamedTuple):
+    pace: Pace
+    first_step: int | None = None
+    first_age: float = 0.0  # seconds since that step, as clocks differ
+    last_age: float = 0.0
+    points: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
+    polls: int = 0
+
+
+@record
+class BatchSize(NamedTuple):
+    rows: int
+
+
+@record
+class Polls(NamedTuple):
+    """Answers `Hold`."""
+
+    rank: int
+    made: int  # calls of preempted()
+    listening: bool
+
+
+@record
+class Returned(NamedTuple):
+    rank: int
+    value: str = "null"
+    interrupted: bool = False  # preempted() had turned true
+
+
+@record
+class Settled(NamedTuple):
+    """The threads that it left behind are done."""
+
+    rank: int
+
+
+# From the hub to an agent, which passes some on to its ranks.
+
+
+@record
+class Welcome(NamedTuple):
+    pass
+
+
+@record
+class Start(NamedTuple):
+    membership: Membership
+    output_dir: str
+
+
+@record
+class Hold(NamedTuple):
+    """Stop answering preempted(), and say how often it was called."""
+
+    signal: bool
+
+
+@record
+class StopAt(NamedTuple):
+    poll: int
+
+
+@record
+class DumpStacks(NamedTuple):
+    occasion: str
+
+
+@record
+class Release(NamedTuple):
+    """All ranks have returned, so they may exit."""
+
+
+@record
+class Abort(NamedTuple):
+    pass
+
+
+@record
+class Dismiss(NamedTuple):
+    failure: Failure | None = None  # None: the run is over. Otherwise another pod must take this one's place.
+
+
+# Between an agent and its own processes.
+
+
+@record
+class Prepare(NamedTuple):
+    """Asks a warm parent for a rank. The rank's link and output pipe come with it."""
+
+    variables: Variables
+    safe_imports: int | None  # how many of its imports are known to leave it fit to fork
+
+
+@record
+class Forked(NamedTuple):
+    pid: int | None  # None if the imports have spoilt the parent for being a rank as well
+    variables_read: tuple[str, ...]  # by the libraries, as they were imported
+    safe_imports: int | None  # given if the parent could not fork, and has become the rank
+
+
+@record
+class Go(NamedTuple):
+    membership: Membership
+    rank: int
+    variables: Variables
+
+
+@record
+class Done(NamedTuple):
+    """Its exit handlers have run and no file of the run is open, so a crash in a library's teardown harms nothing."""

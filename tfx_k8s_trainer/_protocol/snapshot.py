@@ -1,0 +1,96 @@
+"""What the hub tells the engine, and its own successor."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.codec import record
+
+# gathering and pausing: the attempt has not begun. opening: it is being written down. draining: it has failed, and its
+# ranks are being ended. sealing: it has succeeded, and its result is being stored. left: a successor must go on.
+Phase = Literal["gathering", "pausing", "opening", "training", "draining", "sealing", "ended", "left"]
+
+
+@record
+class Steps(NamedTuple):
+    """The first and the last that were reported in an attempt. Times are seconds since the epoch."""
+
+    first: int
+    first_at: float
+    last: int
+    last_at: float
+
+
+@record
+class Ending(NamedTuple):
+    attempt: int
+    failure: Failure | None
+    ended: float
+    started: float | None = None  # None for what went wrong before the attempt could begin
+    workers: tuple[int, ...] = ()
+    steps: Steps | None = None
+    orderly: bool = False  # every rank returned, so what it did is in its checkpoint
+
+
+@record
+class Snapshot(NamedTuple):
+    """The whole group at one moment. Each replaces all earlier ones, so losing some loses nothing."""
+
+    launch: str
+    hub: int  # counts the launch's hubs
+    sequence: int
+    phase: Phase
+    attempt: int  # the one that runs, or else the next
+    pod: str = ""
+    workers: tuple[int, ...] = ()  # the members of the attempt that runs
+    started: float | None = None
+    absent: tuple[int, ...] = ()
+    steps: Steps | None = None
+    metrics: tuple[tuple[str, float], ...] = ()
+    batch_sizes: tuple[int, ...] = ()
+    warnings: tuple[str, ...] = ()
+    notice: str = ""  # what it waits for
+    value: str | None = None  # only where no engine can read the result
+    endings: tuple[Ending, ...] = ()  # all in the run folder; the last few in the log
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase in ("opening", "training", "draining", "sealing")
+
+    @property
+    def next_attempt(self) -> int:
+        return self.attempt + self.is_running
+
+    def cut_off(self, failure: Failure, now: float) -> Ending:
+        """The ending of the attempt that ran when its hub was lost."""
+        return Ending(self.attempt, failure, now, self.started or now, self.workers, self.steps)
+
+
+@record
+class Pace(NamedTuple):
+    rank: int
+    step: int | None
+    seconds_per_step: float | None
+    samples: int  # looks at the rank's stack
+    waiting: int  # those that found it waiting for its peers or its device
+
+
+@record
+class Details(NamedTuple):
+    """What is too large for a snapshot."""
+
+    ranks: tuple[Pace, ...] = ()
+    curves: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
+
+
+@record
+class Result(NamedTuple):
+    """Storing this is what makes a run a success."""
+
+    ending: Ending
+    output: str  # a folder, relative to the run folder
+    files: tuple[tuple[str, int], ...]  # with their sizes
+    folders: tuple[str, ...] = ()  # some may be empty
+    value: str = "null"  # JSON
+    metrics: tuple[tuple[str, float], ...] = ()

@@ -1,0 +1,44 @@
+"""The entry point of the archive that travels with a job: a worker, or with the argument "parent" a warm parent."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import sys
+
+from tfx_k8s_trainer._protocol import briefing as briefings
+from tfx_k8s_trainer._runtime import parent, processes
+
+
+def main() -> None:
+    archive = os.path.abspath(sys.argv[0])
+    briefing = briefings.load(os.path.dirname(archive))
+    if sys.argv[1:2] == ["parent"]:
+        parent.serve(briefing, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
+    if not briefing.local:
+        _make_a_home()
+    may_fork = processes.adopt_orphans()
+    # The first parents are forked while this process has no thread, which spares each an interpreter's start.
+    parents: list[tuple[int, socket.socket]] = []
+    for _ in range(briefing.ranks_per_worker if may_fork else 0):
+        ours, theirs = socket.socketpair()
+        if not (pid := os.fork()):
+            for control in (ours, *(control for _, control in parents)):
+                control.close()
+            parent.serve(briefing, archive, theirs, may_fork)
+        theirs.close()
+        parents.append((pid, ours))
+    # Process 1 ignores signals that have no handler, and before joining there is nothing to save.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
+    from tfx_k8s_trainer._runtime import lifetime
+
+    os._exit(lifetime.run_worker(briefing, archive, parents, may_fork))
+
+
+def _make_a_home() -> None:
+    """Keras and PyTorch fail for a user that the image does not know."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        os.environ["HOME"] = os.environ[briefings.SCRATCH_VARIABLE]
+    if os.geteuid():
+        os.environ.setdefault("USER", "worker")

@@ -1,0 +1,98 @@
+"""What Linux says about the processes of a worker. Elsewhere there is no /proc, and every answer is empty."""
+
+from __future__ import annotations
+
+import os
+import signal
+import stat
+import sys
+from collections.abc import Collection, Iterator
+
+from tfx_k8s_trainer._debug import passed_over, swallowed
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PF_EXITING = 4
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory/memory.oom_control", "/sys/fs/cgroup/memory.events")
+
+
+def adopt_orphans() -> bool:
+    """Makes this process the parent of whatever its descendants leave behind. Returns whether that is possible."""
+    if sys.platform != "linux" or os.getpid() == 1:
+        return sys.platform == "linux"
+    with swallowed(ImportError, OSError, AttributeError):
+        import ctypes
+
+        return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+    return False
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:  # it has just ended
+        return b""
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the third on."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def descendants(root: int, leaving_out: Collection[int] = ()) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc") if sys.platform == "linux" else ():
+        if name.isdigit() and (fields := _status(int(name))):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = [root]
+    for pid in found:
+        found += [child for child in children.pop(pid, ()) if child not in leaving_out]
+    return found[1:]
+
+
+def is_exiting(pid: int) -> bool:
+    fields = _status(pid)
+    return bool(fields) and (fields[0] == b"Z" or bool(int(fields[6]) & _PF_EXITING))
+
+
+def command_of(pid: int) -> str:
+    return _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+
+
+def processor_seconds(pid: int) -> float:
+    return sum(map(int, _status(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def bytes_moved(pid: int) -> int:
+    return sum(int(line.split()[1]) for line in _read(pid, "io").splitlines()[:2])
+
+
+def open_paths(pid: int, for_writing: bool = False) -> Iterator[str]:
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return
+    for descriptor in descriptors:
+        try:
+            link = f"/proc/{pid}/fd/{descriptor}"
+            if not for_writing or os.lstat(link).st_mode & stat.S_IWUSR:
+                yield os.readlink(link)
+        except OSError:  # it has just been closed
+            continue
+
+
+def kill(pid: int, number: int = signal.SIGKILL) -> None:
+    """A negative number is a process group."""
+    try:
+        os.kill(pid, number)
+    except ProcessLookupError:
+        return
+    except PermissionError as error:  # macOS says so of a group of zombies
+        passed_over(error)
+
+
+def count_oom_kills() -> int:
+    for path in filter(os.path.exists, _OOM_COUNTERS):
+        with swallowed(OSError, KeyError), open(path) as counters:
+            return int(dict(line.split() for line in counters)["oom_kill"])
+    return 0

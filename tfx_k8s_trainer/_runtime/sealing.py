@@ -1,0 +1,106 @@
+"""Makes a successful attempt's output into something that never changes again, and that the engine can read."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import shutil
+import stat
+from collections.abc import Collection
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import passed_over, swallowed
+from tfx_k8s_trainer._protocol.causes import TaskError
+from tfx_k8s_trainer._protocol.folder import RunFolder
+
+
+def seal(output_dir: str) -> tuple[dict[str, int], list[str]]:
+    """The files with their sizes, and the folders. Raises TaskError if the output is not whole."""
+    folders = []
+    if not _storage.is_uri(output_dir):
+        if not os.path.isdir(output_dir):
+            raise FileNotFoundError(f"{output_dir} is missing")
+        try:
+            _replace_links(output_dir)
+        except PermissionError as error:
+            cure = "Leave every file and folder of the output readable by its owner."
+            raise TaskError("invalid", f"The output cannot be read: {error}.", cure) from None
+        folders = [os.path.relpath(entry.path, output_dir) for entry in _storage.walk(output_dir) if entry.is_dir()]
+    files = _storage.sizes(output_dir)
+    check_saves(files, marks_its_commits=output_dir.startswith("gs://"))
+    return files, folders
+
+
+def check_saves(files: Collection[str], marks_its_commits: bool) -> None:
+    """The savers that work in the background leave signs of having been cut short."""
+    for path in files:
+        folder, name = posixpath.split(path)
+        # Where it cannot rename, orbax writes a last file instead. Its items lie one folder further down.
+        ends = [posixpath.join(each, "commit_success.txt") for each in (folder, posixpath.dirname(folder))]
+        lacks_commit = name in ("_CHECKPOINT_METADATA", "_METADATA") and not any(end in files for end in ends)
+        if ".orbax-checkpoint-tmp" in path or (marks_its_commits and lacks_commit):
+            summary = f"Training returned while orbax was still saving {folder}."
+            raise TaskError("unfinished_write", summary, "Call wait_until_finished() first.")
+        if name.endswith(".distcp") and posixpath.join(folder, ".metadata") not in files:
+            summary = f"torch.distributed.checkpoint did not finish saving {folder}."
+            raise TaskError("unfinished_write", summary, "Call result() on the future that async_save returns.")
+
+
+def _replace_links(folder: str) -> None:
+    """With the rights and the view of a worker, so that the engine never has to follow one."""
+    for entry in list(_storage.walk(folder)):
+        info = entry.stat(follow_symlinks=False)
+        if stat.S_ISDIR(info.st_mode) or (stat.S_ISREG(info.st_mode) and info.st_nlink == 1):
+            continue
+        target, draft = os.path.realpath(entry.path), f"{entry.path}.copy-of-link"
+        if os.path.isfile(target):
+            shutil.copy2(target, draft)
+        elif os.path.isdir(target) and not f"{os.path.realpath(folder)}/".startswith(f"{target.rstrip('/')}/"):
+            _copy_folder(target, draft, entry.path)
+            os.remove(entry.path)
+        else:
+            raise _unusable(entry.path)
+        os.replace(draft, entry.path)
+
+
+def _copy_folder(source: str, target: str, link: str) -> None:
+    if f"{os.path.realpath(os.path.dirname(link))}/".startswith(f"{source}/"):
+        raise _unusable(link)
+    shutil.rmtree(target, ignore_errors=True)
+    try:
+        shutil.copytree(source, target)
+    except shutil.Error as error:
+        if "No space left" in str(error):
+            raise
+        raise _unusable(link) from None
+
+
+def _unusable(path: str) -> TaskError:
+    summary = f"{path} is neither a file nor a folder, nor a link to one that worker 0 can copy."
+    return TaskError("invalid", summary, "Write the file itself to the output.")
+
+
+def hand_over(folder: RunFolder) -> None:
+    """Lets the engine read, link and delete what workers wrote, when it is another user."""
+    if _storage.is_uri(folder.path):
+        return
+    with swallowed(OSError):
+        engine = os.stat(folder.ticket)
+        for base, _, names in os.walk(folder.path) if engine.st_uid != os.geteuid() else ():
+            for path in (base, *(os.path.join(base, name) for name in names)):
+                with swallowed(OSError):
+                    _give(path, engine)
+
+
+def _give(path: str, owner: os.stat_result) -> None:
+    info = os.lstat(path)
+    if info.st_uid != os.geteuid() or stat.S_ISLNK(info.st_mode):
+        return None
+    if os.geteuid() == 0:
+        try:
+            return os.chown(path, owner.st_uid, owner.st_gid)
+        except OSError as error:
+            passed_over(error)
+    # Root may lack the capability to read another user's files, but needs no right to write them.
+    for_folders = 0o555 if owner.st_uid == 0 else 0o777
+    return os.chmod(path, info.st_mode | (for_folders if stat.S_ISDIR(info.st_mode) else 0o444))

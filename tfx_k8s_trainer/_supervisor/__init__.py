@@ -1,1 +1,0 @@
-"""Observes, decides and acts, attempt by attempt."""

@@ -1,0 +1,22 @@
+"""What a rank can run. Each module has `load(data, place)`, which imports the user's code and returns the call."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfx_k8s_trainer._protocol.briefing import Briefing, Task
+
+
+class Place(NamedTuple):
+    briefing: Briefing
+    beside: str  # the folder of the user's main file
+    scratch: str  # this rank's own, for this attempt
+
+
+def load(task: Task, place: Place) -> Callable[[], object]:
+    module = importlib.import_module(f"{__name__}.{task.entry}")
+    call: Callable[[], object] = module.load(json.loads(task.data), place)
+    return call
