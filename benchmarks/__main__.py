@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from benchmarks import hub, input_speed, local, many_pods, recovery, startup, throughput, worker_cost
+from benchmarks import hub, input_speed, local, many_pods, memory, recovery, startup, throughput, worker_cost
 from benchmarks.harness.session import Session
 from benchmarks.scale import simulation
 
@@ -14,13 +14,18 @@ from benchmarks.scale import simulation
 MEASURES = {
     "worker-cost": worker_cost.measure,
     "local": local.measure,
+    "memory": memory.measure,
+    "recovery-torchrun": recovery.against_torchrun,
     "reading": input_speed.measure,
     "hub": hub.measure,
     "startup-tensorflow": startup.tensorflow,
+    "startup-late-import": startup.late_import,
     "startup-jax": startup.jax,
     "startup-pytorch": startup.pytorch,
     "throughput": throughput.measure,
-    "recovery": recovery.measure,
+    "recovery-crash": recovery.crash,
+    "recovery-resize": recovery.resize,
+    "goodput": recovery.goodput,
     "many-pods": many_pods.measure,
     "scale": simulation.measure,
 }

@@ -1,12 +1,10 @@
 """The real hub against simulated agents over loopback, which talk as much as real ones that report at every step."""
 
 import asyncio
-import json
 import multiprocessing
 import os
 import random
 import resource
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,10 +16,11 @@ import psutil
 from benchmarks.harness import without_executor
 from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, compared, comparison
-from tfx_k8s_trainer._pod import wire
-from tfx_k8s_trainer._pod.briefing import LISTENER_VARIABLE, Briefing, Task
-from tfx_k8s_trainer._pod.console import Console
-from tfx_k8s_trainer._pod.hub import Hub
+from tfx_k8s_trainer._protocol import codec, messages, timeouts, wire
+from tfx_k8s_trainer._protocol.briefing import POD_VARIABLE, Briefing, Task
+from tfx_k8s_trainer._protocol.snapshot import Pace
+from tfx_k8s_trainer._runtime.console import Console
+from tfx_k8s_trainer._runtime.hub import Hub
 
 _STEPS_A_SECOND = 10
 
@@ -39,27 +38,27 @@ def measure(session: Session) -> Iterator[str]:
 
 def _run(size: int, seconds: float) -> Figures:
     context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
-        task = Task("", "", {}, "null", [])
-        briefing = without_executor.prepare(Path(folder), task, size, listener.getsockname()[1])
+    with tempfile.TemporaryDirectory() as folder:
+        briefing = without_executor.prepare(Path(folder), Task("none"), size)
         listening = context.Event()
-        process = context.Process(target=_serve, args=(briefing, listener, listening), daemon=True)
+        process = context.Process(target=_serve, args=(briefing, listening), daemon=True)
         process.start()
         try:
             if not listening.wait(60):
                 raise TimeoutError("The hub did not start.")
             figures = asyncio.run(asyncio.wait_for(_play(briefing, psutil.Process(process.pid), seconds), 180))
-            without_executor.check_success(briefing)
+            without_executor.output_of(briefing)
         finally:
             process.kill()
     return figures
 
 
-def _serve(briefing: Briefing, listener: socket.socket, listening: Event) -> None:
+def _serve(briefing: Briefing, listening: Event) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.environ[LISTENER_VARIABLE] = str(listener.detach())
-    Hub(briefing, without_executor.TICKET, Console()).start()
+    os.environ[POD_VARIABLE] = "pod-0"
+    hub = Hub(briefing, 1, without_executor.TICKET, None, Console())
     listening.set()
+    hub.serve()
     time.sleep(200)  # the process must be there to be measured
 
 
@@ -96,25 +95,26 @@ class _Agent:
         while not await self._introduce():
             self.redials += 1
             await asyncio.sleep(min(0.05 * (1 + len(self._briefing.hosts) / 16), 2))  # as an agent does
-        self._send("ready")
-        await self._expect("go")
+        self._send(messages.Warm())
+        await self._expect(messages.Start)
 
     async def train(self, seconds: float) -> None:
-        interval = min(0.25 * max(1, self._briefing.num_ranks / 64), 5)  # as a rank chooses it
-        await asyncio.gather(self._repeat(seconds, wire.PING_SECONDS / 2), self._repeat(seconds, interval, report=True))
+        interval = min(0.25 * max(1, len(self._briefing.hosts) / 64), 5)  # as a rank chooses it
+        await asyncio.gather(self._repeat(seconds, timeouts.PING / 2), self._repeat(seconds, interval, report=True))
 
     async def leave(self) -> None:
-        self._send("returned", rank=self._worker)
-        await self._expect("release")
-        self._send("finished")
+        self._send(messages.Returned(self._worker))
+        self._send(messages.Settled(self._worker))
+        await self._expect(messages.Release)
+        self._send(messages.Idle())
         await self._reader.read()
         self._writer.close()
 
     async def _introduce(self) -> bool:
         self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._briefing.hub_port)
-        self._send("hello", token=self._briefing.token, worker=self._worker)
+        self._send(messages.Hello(self._briefing.token, self._worker, f"pod-{self._worker}"))
         try:
-            await self._expect("welcome")
+            await self._expect(messages.Welcome)
         except (EOFError, ConnectionError):  # the hub keeps only so many connections that have not spoken yet
             self._writer.close()
             return False
@@ -125,19 +125,18 @@ class _Agent:
         while due < seconds:
             await asyncio.sleep(started + due - time.monotonic())
             if report:
-                metrics = {"loss": random.random(), "accuracy": random.random()}
-                points = [(step + offset, metrics) for offset in range(int(interval * _STEPS_A_SECOND))]
-                step += len(points)
-                facts = {"step": step, "seconds_per_step": 1 / _STEPS_A_SECOND, "metrics": metrics, "points": points}
-                self._send("progress", rank=self._worker, **facts)
+                steps = range(step, step := step + int(interval * _STEPS_A_SECOND))
+                points = tuple((name, tuple((it, random.random()) for it in steps)) for name in ("loss", "accuracy"))
+                pace = Pace(self._worker, step, 1 / _STEPS_A_SECOND, step, 0)
+                self._send(messages.Progress(pace, 1, due, 0, points, step))
             else:
-                self._send("ping", printed=True)
+                self._send(messages.Ping(printed=True))
             due += interval
 
-    def _send(self, kind: str, **fields: object) -> None:
-        self._writer.write(wire.encode(kind, **fields))
+    def _send(self, message: object) -> None:
+        self._writer.write(wire.encode(message))
 
-    async def _expect(self, kind: str) -> None:
-        while (heard := json.loads(await self._reader.readuntil())["type"]) != kind:
-            if heard != "ping":
-                raise RuntimeError(f"Worker {self._worker} expected {kind!r} from the hub, and got {heard!r}.")
+    async def _expect(self, kind: type) -> None:
+        while not isinstance(heard := codec.decode(await self._reader.readuntil()), kind):
+            if not isinstance(heard, messages.Ping):
+                raise RuntimeError(f"Worker {self._worker} expected {kind.__name__} from the hub, and got {heard}.")

@@ -24,7 +24,7 @@ def measure(session: Session) -> Iterator[str]:
         def trial() -> Trial:
             return Trial(Path(folder), "all_reduce_pytorch", "pytorch", workers=2)
 
-        sides = {"Ours": _ours, "torchrun": _torchrun, "Ray Train": _ray_train}
+        sides = {"Ours": _ours, "torchrun": torchrun, "Ray Train": _ray_train}
         results = session.in_turn({name: lambda run=run: run(trial()) for name, run in sides.items()}, rounds=3)
     seconds = {name: column(rounds, "returned") for name, rounds in results.items()}
     own = seconds.pop("Ours")
@@ -38,10 +38,10 @@ def _ours(trial: Trial) -> Figures:
     return trial.timeline(*ours.run(trial, None))
 
 
-def _torchrun(trial: Trial) -> Figures:
+def torchrun(trial: Trial, *more: str) -> Figures:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = [f"--nproc-per-node={trial.workers}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    options = [f"--nproc-per-node={trial.workers}", "--master-addr=127.0.0.1", f"--master-port={port}", *more]
     called = time.time()
     _run(trial, [sys.executable, "-m", "torch.distributed.run", *options, *trial.by_hand()])
     return trial.timeline(called, time.time())

@@ -1,27 +1,97 @@
-"""From a rank's crash to the next all-reduce, against the same run's own start. Two PyTorch pods."""
+"""What a crash and a resize cost, against the same run's own cold start. Two workers."""
 
 import functools
+import json
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
+from benchmarks import local
 from benchmarks.harness import on_cluster, ours
 from benchmarks.harness.session import Figures, Session
-from benchmarks.harness.tables import Target, breakdown, column, compared, comparison
+from benchmarks.harness.tables import Target, column, compared, comparison, number, table
 from benchmarks.harness.trial import Trial
+from dev.cluster.client import Namespace
+from dev.cluster.waiting import wait_for
+from tests.support import pods
 
-_AFTER_THE_CRASH = ("containers started", "run_fn entered", "first all-reduce")
+FRAMEWORKS = ("pytorch", "jax", "tensorflow")
 
 
-def measure(session: Session) -> Iterator[str]:
+def _trial(parent: Path, framework: str, plot: str, **config: object) -> Trial:
+    return Trial(parent, f"steps_{framework}", framework, workers=2, plot=plot, **config)
+
+
+def crash(session: Session) -> Iterator[str]:
     with session.cluster.namespace() as namespace:
 
-        def crash() -> Figures:
-            trial = Trial(namespace.root, "crash_once", "pytorch", workers=2)
-            marks = on_cluster.timeline(session.cluster, namespace, functools.partial(ours.run, max_restarts=1), trial)
-            return {"cold start": marks["cold start"], **{key: marks[key] - marks["crash"] for key in _AFTER_THE_CRASH}}
+        def timed(framework: str) -> Figures:
+            runner, trial = functools.partial(ours.run, max_restarts=1), _trial(namespace.root, framework, "crash_once")
+            marks = on_cluster.timeline(session.cluster, namespace, runner, trial)
+            return {"recovery": marks["next step"] - marks["crash"], "cold start": marks["cold start"]}
 
-        rounds = session.in_turn({"ours": crash}, rounds=3)["ours"]
-    seconds = column(rounds, "first all-reduce"), column(rounds, "cold start")
-    row = compared("Until the first all-reduce, s", *seconds, Target("at most", 1.3))
-    yield comparison("From the call", row, ours="From a crash")
-    steps = [{key: figures[key] for key in _AFTER_THE_CRASH} for figures in rounds]
-    yield breakdown({"Ours": steps}, "Seconds from the crash")
+        results = session.in_turn({name: functools.partial(timed, name) for name in FRAMEWORKS}, rounds=3, warm_up={})
+    rows = (
+        compared(f"{name}, s", column(rounds, "recovery"), column(rounds, "cold start"), Target("at most", 0.25))
+        for name, rounds in results.items()
+    )
+    yield comparison("Call to first step", *rows, ours="Crash to next step")
+
+
+def against_torchrun(session: Session) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+
+        def timed(is_ours: bool) -> Figures:
+            trial = _trial(Path(folder), "pytorch", "crash_once")
+            ours.run(trial, None, max_restarts=1) if is_ours else local.torchrun(trial, "--max-restarts=3")
+            return {"recovery": trial.marks()["next step"] - trial.marks()["crash"]}
+
+        results = session.in_turn({"ours": lambda: timed(True), "torchrun": lambda: timed(False)}, rounds=3, warm_up={})
+    seconds = (column(side, "recovery") for side in results.values())
+    yield comparison("torchrun", compared("Crash to next step, on one machine, s", *seconds, Target("at most", 0.5)))
+
+
+def resize(session: Session) -> Iterator[str]:
+    def evicting(trial: Trial, namespace: Namespace) -> tuple[float, float]:
+        child, marks = ours.start(trial, namespace, min_workers=1), Path(trial.config["marks"])
+        wait_for(lambda: marks.exists() and marks.read_text().count("first step 1 of 2") == 2, "both to train", 300)
+        pods.evict(namespace, pods.worker_pod(namespace, 1))
+        called, returned = child.result()
+        return called, returned
+
+    with session.cluster.namespace() as namespace:
+
+        def timed(framework: str) -> Figures:
+            marks = on_cluster.timeline(
+                session.cluster, namespace, evicting, _trial(namespace.root, framework, "be_resized")
+            )
+            return {
+                "cold start": marks["first step 1 of 2"],
+                "shrinking": marks["first step 2 of 1"] - marks["last step 1"],
+                "growing": marks["first step 3 of 2"] - marks["last step 2"],
+            }
+
+        results = session.in_turn({name: functools.partial(timed, name) for name in FRAMEWORKS}, rounds=2, warm_up={})
+    rows = (
+        compared(f"{name}, {way}, s", column(rounds, way), column(rounds, "cold start"), Target("at most", 0.5))
+        for name, rounds in results.items()
+        for way in ("shrinking", "growing")
+    )
+    yield comparison("Call to first step", *rows, ours="Last step to next step")
+
+
+def goodput(session: Session) -> Iterator[str]:
+    steps, every = (60, 3) if session.smoke else (2800, 30)
+    with session.cluster.namespace() as namespace:
+        trial = _trial(namespace.root, "pytorch", "crash_regularly", steps=steps, crash_every=every)
+        ours.run(trial, namespace, max_restarts=50)
+        record = json.loads((trial.folder / "Trainer/model_run/1/run.json").read_text())
+    spent = record["goodput"]
+    share = spent["kept"] / sum(spent.values())
+    row = [
+        str(len(record["attempts"]) - 1),
+        *map(number, spent.values()),
+        f"{share:.3f}",
+        *Target("at least", 0.9, "").cells(share),
+    ]
+    yield table(["Crashes", *(f"{name}, s" for name in spent), "Goodput", "Target", "Met"], [row])

@@ -11,11 +11,11 @@ from benchmarks.harness.trial import Trial
 _JOB = "Hand-written Job"
 
 
-def _measure(framework: str, session: Session) -> Iterator[str]:
+def _measure(framework: str, session: Session, variant: str = "") -> Iterator[str]:
     with session.cluster.namespace() as namespace:
 
         def timed(runner: on_cluster.Runner) -> Figures:
-            trial = Trial(namespace.root, f"all_reduce_{framework}", framework, workers=2)
+            trial = Trial(namespace.root, f"all_reduce_{framework}{variant}", framework, workers=2)
             return on_cluster.timeline(session.cluster, namespace, runner, trial)
 
         results = session.in_turn({"Ours": lambda: timed(ours.run), _JOB: lambda: timed(hand_written.run)}, rounds=3)
@@ -25,12 +25,15 @@ def _measure(framework: str, session: Session) -> Iterator[str]:
 
         yield comparison(
             _JOB,
-            row(f"{framework}: call to return, s", "returned", 0.8),
+            row(f"{framework}: call to return, s", "returned", 0.7 if variant else 0.8),
             row(f"{framework}: submission to first all-reduce, s", "first all-reduce", 1.15),
         )
-        if framework == "tensorflow":  # this peer imports all of TFX whatever the framework, so once will do
+        if (
+            framework == "tensorflow" and not variant
+        ):  # this peer imports all of TFX whatever the framework, so once will do
             results["`run_executor` pods (one round)"] = [timed(tfx_pods.run)]
         yield breakdown(results)
 
 
 tensorflow, jax, pytorch = (functools.partial(_measure, name) for name in ("tensorflow", "jax", "pytorch"))
+late_import = functools.partial(_measure, "tensorflow", variant="_late")

@@ -1,15 +1,13 @@
-"""What agent, hub and rank add to a bare `python` that runs the same function, from spawn to exit."""
+"""What agent, hub, warm parent and rank add to a bare `python` that runs the same function, from spawn to exit."""
 
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,14 +17,14 @@ from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, column, table
 from benchmarks.harness.trial import Trial
 from tfx_k8s_trainer._backends import archive
-from tfx_k8s_trainer._pod import briefing, user_code
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._code.packing import Packer
+from tfx_k8s_trainer._protocol import briefing
+from tfx_k8s_trainer._protocol.folder import RunFolder
 
 _ROWS = {
     "seconds": ("Spawn to exit, s", Target("under", 0.15, " s")),
     "until returned": ("Spawn until `run_fn` has returned, s", None),
     "megabytes": ("Memory, MB", Target("under", 25, " MB")),
-    "summed RSS": ("Sum of resident sets, MB", None),
 }
 
 
@@ -40,10 +38,7 @@ def measure(session: Session) -> Iterator[str]:
         figures = (f"{value:.3g}" for value in (statistics.median(own), statistics.median(bare), added))
         rows.append([title, *figures, *(target.cells(added) if target else ["", ""])])
     yield table(["Measure", "Worker 0", "Bare `python`", "Added", "Target", "Met"], rows)
-    yield (
-        "Memory is read inside `run_fn`: the anonymous pages of every process, plus the mapped files of the one that "
-        "has most. The processes share those files, and the sum of resident sets counts them twice."
-    )
+    yield "Memory is read inside `run_fn`: all anonymous pages, shared ones once, and one process's mapped files."
 
 
 def _bare(parent: Path) -> Figures:
@@ -53,26 +48,26 @@ def _bare(parent: Path) -> Figures:
 
 def _worker(parent: Path) -> Figures:
     trial = Trial(parent, "own_memory", "tensorflow", 1, has_agent=True)
-    task = briefing.Task(trial.workload, "run_fn", {}, json.dumps(trial.config), [])
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        brief = without_executor.prepare(trial.folder / "run", task, 1, listener.getsockname()[1])
-        run_folder, agent = RunFolder(brief.run_dir), trial.folder / briefing.ARCHIVE_FILE
-        agent.write_bytes(archive.build())
-        (trial.folder / briefing.BRIEFING_FILE).write_bytes(brief.encode())
-        with zipfile.ZipFile(run_folder.code, "w") as code:
-            for name in (f"{trial.workload}.py", "marking.py"):
-                code.write(trial.code / name, f"{user_code.BESIDE}/{name}")
-        (scratch := trial.folder / "scratch").mkdir()
-        variables = {
-            briefing.INDEX_VARIABLE: "0",
-            briefing.OFFSET_VARIABLE: "0",
-            briefing.SCRATCH_VARIABLE: str(scratch),
-            briefing.TERMINATION_VARIABLE: str(scratch / "termination"),
-            briefing.LISTENER_VARIABLE: str(listener.fileno()),
-        }
-        times = _timed([str(agent)], env={**os.environ, **variables}, pass_fds=[listener.fileno()])
-    without_executor.check_success(brief)
-    trial.model = Path(run_folder.model(without_executor.TICKET))
+    packer = Packer(str(trial.folder))
+    code = packer.finish("tensorflow", packer.add_main_file(str(trial.code / f"{trial.workload}.py")), "run_fn")
+    names = {"module": trial.workload, "function": "run_fn"}
+    task = code.task("trainer", {**names, "fn_args": {}, "custom_config": json.dumps(trial.config), "examples": []})
+    brief, launch = without_executor.prepare(trial.folder / "run", task, 1), trial.folder / "launch"
+    (scratch := launch / "scratch").mkdir(parents=True)
+    (launch / briefing.ARCHIVE_FILE).write_bytes(archive.build())
+    (launch / briefing.BRIEFING_FILE).write_bytes(brief.encode())
+    (launch / briefing.LEASE_FILE).touch()
+    os.utime(launch / briefing.LEASE_FILE, (time.time() + 60,) * 2)
+    Path(RunFolder(brief.run_dir).code).write_bytes(code.archive)
+    variables = {
+        briefing.INDEX_VARIABLE: "0",
+        briefing.OFFSET_VARIABLE: "0",
+        briefing.POD_VARIABLE: "worker-0",
+        briefing.SCRATCH_VARIABLE: str(scratch),
+        briefing.TERMINATION_VARIABLE: str(scratch / "termination"),
+    }
+    times = _timed([str(launch / briefing.ARCHIVE_FILE)], env={**os.environ, **variables})
+    trial.model = without_executor.output_of(brief)
     return _figures(trial, *times)
 
 

@@ -58,7 +58,8 @@ def _holding(faults: int, scenarios: Iterator[schedule.Scenario]) -> Iterator[sc
 
 def _describe(result: run.Result) -> str:
     faults = ", ".join(f"{blow.fault.kind.name} ({blow.fault.moment})" for blow in result.blows)
-    lines = [f"{faults or 'no fault'} -> {', '.join(result.outcomes) or 'no end'}"]
+    faults = f"{result.scenario.framework or 'elastic' * result.scenario.is_elastic or 'plain'}: {faults}"
+    lines = [f"{faults} -> {', '.join(result.outcomes) or 'no end'}"]
     lines += [f"  {kind.upper()}: {text}" for kind, text in result.findings]
     return "\n".join(lines + ([f"  Evidence: {result.evidence}"] if result.evidence else []))
 
@@ -67,6 +68,8 @@ def _summary(results: list[run.Result], seed: int, seconds: float) -> str:
     faults = [blow.fault for result in results for blow in result.blows]
     found = collections.Counter(kind for result in results for kind, _ in result.findings)
     counts = {"seed": seed, "runs": len(results), "faults": len(faults), **{kind: found[kind] for kind in run.FINDINGS}}
+    counts["resizes"] = sum(result.outcomes.count("resized") for result in results)
+    counts["faults under a real framework"] = sum(len(it.blows) for it in results if it.scenario.framework)
     waits = collections.defaultdict(list)
     for result in results:
         if result.seconds_to_error is not None:

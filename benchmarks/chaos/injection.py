@@ -1,6 +1,7 @@
 """Does the harm that comes from outside a rank, to one run on the chaos run's own cluster."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -13,13 +14,13 @@ from dev.cluster.client import KubectlError, Manifest, Namespace
 from dev.cluster.local import LocalCluster
 from tests.support import pods
 from tfx_k8s_trainer._backends.kubernetes import labels, manifests
-from tfx_k8s_trainer._pod import briefing
+from tfx_k8s_trainer._protocol import briefing
 
 RUN_VARIABLE = "CHAOS_RUN"  # marks a run's processes
 _STRANGER = """
 import socket, sys, time
 held = []
-for data in [b"", b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 5000, b'{"type":"hello","worker":1}\\n', b"[]\\n"] * 4:
+for data in [b"", b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 5000, b'[1,{"@":"Warm"}]\\n', b"[]\\n"] * 4:
     held.append(socket.create_connection((sys.argv[1], int(sys.argv[2])), 5))
     held[-1].sendall(data)
 time.sleep(1)
@@ -35,6 +36,8 @@ class Injector:
         kind = fault.kind.name
         if kind in ("kill-rank", "kill-agent"):
             return self._kill(fault)
+        if kind == "storage-outage":
+            return self._take_storage_away(fault)
         pod = self.pod(0 if kind == "stray-connections" else fault.rank)
         if not pod:
             return None
@@ -76,12 +79,12 @@ class Injector:
         """This run's agents and ranks, each with its worker and its role."""
         found = []
         for process in psutil.Process(int(self._cluster.state.keeper_pid.read_text())).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 command = process.cmdline()
-                if command[1:] and command[1].endswith(briefing.ARCHIVE_FILE):
+                if any(word.endswith(briefing.ARCHIVE_FILE) for word in command):
                     variables = process.environ()
                     if variables.get(RUN_VARIABLE) == self._namespace.name:
-                        role = "rank" if command[2:] else "agent"
+                        role = _role_of(process)
                         found.append((process, int(variables[briefing.INDEX_VARIABLE]), role))
         return found
 
@@ -93,6 +96,15 @@ class Injector:
                     process.kill()
                     return Blow(fault, began, time.time())
         return None
+
+    def _take_storage_away(self, fault: Fault) -> Blow:
+        (runs,), began = self._namespace.root.glob("*/Trainer/runs"), time.time()
+        away = runs.rename(runs.with_name("away"))
+        runs.symlink_to("nowhere/at/all")  # so that nothing can be made in its place
+        time.sleep(1 + 9 * fault.length)
+        runs.unlink()
+        away.rename(runs)
+        return Blow(fault, began, time.time())
 
     def _suspend(self, job: str, seconds: float) -> None:
         self._namespace.kubectl("patch", f"job/{job}", '--patch={"spec": {"suspend": true}}')
@@ -106,3 +118,10 @@ class Injector:
         command = [sys.executable, "-c", _STRANGER, address, str(manifests.HUB_PORT)]
         with self._cluster.popen(command, stderr=subprocess.DEVNULL) as stranger:
             return stranger.wait() == 0
+
+
+def _role_of(process: psutil.Process) -> str:
+    """All are forks of the agent. A warm parent that is at rest has no rank's output to write to."""
+    if not any(word.endswith(briefing.ARCHIVE_FILE) for word in psutil.Process(process.ppid()).cmdline()):
+        return "agent"
+    return "parent" if os.readlink(f"/proc/{process.pid}/fd/1") == os.devnull else "rank"

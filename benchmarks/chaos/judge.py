@@ -14,6 +14,7 @@ from benchmarks.chaos import workload
 from benchmarks.chaos.schedule import WORKERS, Fault
 
 Attempt = dict[str, Any]
+_LINGER = 3.0  # a signal can take this long to arrive, and by then the next attempt may have begun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +32,11 @@ def wrong_verdicts(attempts: Sequence[Attempt], blows: Sequence[Blow], error: st
     for position, attempt in enumerate(attempts):
         # An executor that was killed has not closed its attempt.
         end = attempt["ended"] or min((later["started"] for later in attempts[position + 1 :]), default=math.inf)
-        during = [blow for blow in blows if blow.began <= end and blow.ended >= attempt["started"]]
+        during = [blow for blow in blows if blow.began <= end and blow.ended + _LINGER >= attempt["started"]]
         if attempt["outcome"] == "succeeded":
-            is_right = not any(blow.fault.kind.in_rank for blow in during)
+            is_right = not any(blow.fault.kind.in_rank and blow.began >= attempt["training_since"] for blow in during)
+        elif attempt["reason"] == "resized":
+            is_right = len(attempt["members"]) < WORKERS
         else:
             is_right = any(_explains(blow, attempt) for blow in during)
         if not is_right:
@@ -61,7 +64,8 @@ def _explains(blow: Blow, attempt: Attempt) -> bool:
         return True
     on_node = [worker["index"] for worker in attempt["workers"] if worker["node"] == blow.node]
     rank = attempt["failed_rank"]
-    return rank in (on_node if blow.node else [blow.fault.rank]) and cause.startswith(f"rank {rank} ")
+    worker = None if rank is None else (attempt["members"] or range(WORKERS))[rank]
+    return worker in (on_node if blow.node else [blow.fault.rank]) and cause.startswith(f"rank {rank} ")
 
 
 def flaw_of_model(folder: Path, steps: int | None) -> str:
@@ -69,7 +73,7 @@ def flaw_of_model(folder: Path, steps: int | None) -> str:
     if steps is None:
         return "a model was published before training was told to finish"
     state = functools.reduce(workload.advance, range(1, steps + 1), "")
-    names = [name for rank in range(WORKERS) for name in workload.part_names(rank)]
+    names = workload.PARTS
     wanted = {name: hashlib.sha256(b"".join(workload.chunks(state, name))).hexdigest() for name in names}
     found = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.glob("part-*")}
     if wrong := sorted(name for name in {*wanted, *found} if wanted.get(name) != found.get(name)):

@@ -73,16 +73,19 @@ class _Run:
         args = {
             **namespace.args,
             "num_workers": WORKERS,
-            "framework": "pytorch",  # so that the ranks share the model's folder; nothing imports it
-            "memory_per_worker": "200Mi",
+            "framework": scenario.framework or "pytorch",
+            "memory_per_worker": None if scenario.framework else "200Mi",
+            "min_workers": WORKERS - 1 if scenario.is_elastic else None,
             "max_restarts": budget,
             "max_preemptions": budget,
-            "env": {RUN_VARIABLE: namespace.name},
+            "env": {RUN_VARIABLE: namespace.name, "CHAOS_FRAMEWORK": scenario.framework},
         }
         if any(fault.kind.name == "stall" for fault in scenario.faults):
             args["stall_timeout"] = STALL_SECONDS
         self._namespace, self._injector, self._result = namespace, Injector(cluster, namespace), Result(scenario)
-        self._training = Training(namespace.root, args, Path(workload.__file__).read_text())
+        library = {"pytorch": "torch"}.get(scenario.framework, scenario.framework or "os")
+        self._training = Training(namespace.root, args, f"import {library}\n{Path(workload.__file__).read_text()}")
+        self._training.is_new_each_time = True
         self._control: Path = self._training.control
         self._doomed_groups: set[str] = set()
         self._ending: tuple[str, float] | None = None
@@ -140,16 +143,18 @@ class _Run:
             group, phase = self._phase()
             return phase == fault.moment and group not in self._doomed_groups
 
-        if fault.moment == "saving":
+        if fault.moment in ("saving", "delivering"):
             (self._control / "finish").touch()
         if fault.moment == "start-up":
             self._wait(lambda: self._injector.pod(fault.rank), "the first pods")
+        elif fault.moment == "delivering":
+            self._await_result()
         elif fault.moment != "restart":
             self._wait(has_come, f"a fresh group's {fault.moment}")
         time.sleep(fault.delay)
         if self._step.has_ended():
             raise _StepEndedError
-        if fault.kind.outcome:
+        if fault.kind.outcome and not (self._result.scenario.is_elastic and fault.moment in ("start-up", "restart")):
             self._doomed_groups.add(self._phase()[0])
         if fault.kind.in_rank:
             self._order(fault)
@@ -159,6 +164,14 @@ class _Run:
             self._result.blows.append(
                 self._wait(lambda: self._injector.strike(fault), f"a chance to {fault.kind.name}")
             )
+
+    def _await_result(self) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not any(self._training.root.glob("Trainer/runs/*/group/result.json")):
+            if self._step.has_ended(0.01):
+                raise _StepEndedError
+            if time.monotonic() > deadline:
+                raise _HangError(f"Waited {_PATIENCE} s for a result.")
 
     def _order(self, fault: Fault) -> None:
         receipt = self._control / f"receipt-{uuid.uuid4().hex}"
@@ -190,7 +203,7 @@ class _Run:
 
     def _judge(self, error: str, ended: float) -> None:
         result, attempts = self._result, self._attempts()
-        result.outcomes = [attempt["outcome"] or "stopped" for attempt in attempts]
+        result.outcomes = [attempt["reason"] or attempt["outcome"] or "stopped" for attempt in attempts]
         wrong = list(judge.wrong_verdicts(attempts, result.blows, error, result.scenario.may_restart))
         goal = self._control / "goal"
         steps = int(goal.read_text()) if goal.exists() else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 WORKERS = 3
 _WHILE_RUN_FN_RUNS = ("training", "saving")
 _ANY_MOMENT = ("start-up", "training", "saving", "restart")
-_LONGEST_DELAY = {"start-up": 1.5, "training": 2.0, "saving": 1.8, "restart": 3.0}
+_LONGEST_DELAY = {"start-up": 1.5, "training": 2.0, "saving": 1.8, "restart": 1.0, "delivering": 0.15}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,12 @@ KINDS = (
     Kind("delete-pod-at-once", "preempted", "deleted|SIGTERM"),
     Kind("suspend", "preempted", "suspended|deleted|SIGTERM", blames_rank=False),
     Kind("stray-connections"),
+    Kind("storage-outage"),
     Kind("terminate-executor", "stopped", blames_rank=False),
-    Kind("kill-executor", "stopped", blames_rank=False),
+    Kind("kill-executor"),  # the next pipeline run adopts the workers
 )
+_WHILE_DELIVERING = KINDS[-3:]
+_FRAMEWORKS = ("pytorch", "jax", "pytorch", "jax", "tensorflow")
 CLUSTER_WIDE = (Kind("api-outage"), Kind("power-off", "preempted", "node|silent|stopped answering"))
 
 
@@ -52,6 +55,8 @@ class Fault:
 class Scenario:
     faults: tuple[Fault, ...]
     may_restart: bool = True
+    framework: str = ""  # whose all-reduce keeps the ranks in step
+    is_elastic: bool = False
 
     @property
     def is_cluster_wide(self) -> bool:
@@ -62,12 +67,19 @@ def scenarios(chance: random.Random) -> Iterator[Scenario]:
     """Endless. Kinds are dealt from shuffled decks, so a short run too has most of them."""
     kinds, wide = _deck(KINDS, chance), _deck(CLUSTER_WIDE, chance)
     fatal = _deck([kind for kind in KINDS if kind.outcome in ("crashed", "preempted")], chance)
-    while True:
-        yield _scenario(list(itertools.islice(kinds, 4)), chance)
+    # A framework's import would pass both the memory limit and the stall_timeout.
+    quick = _deck([kind for kind in KINDS if kind.name not in ("out-of-memory", "stall")], chance)
+    last = _deck(_WHILE_DELIVERING, chance)
+    for framework in itertools.cycle(_FRAMEWORKS):
+        yield _scenario(list(itertools.islice(kinds, 6)), chance)
         yield _scenario([next(fatal)], chance, may_restart=False)
-        yield _scenario([next(wide), next(kinds)], chance)
-        yield _scenario(list(itertools.islice(kinds, 4)), chance)
-        yield _scenario([next(fatal)], chance, may_restart=False)
+        yield dataclasses.replace(_scenario(list(itertools.islice(quick, 6)), chance), framework=framework)
+        yield dataclasses.replace(_scenario(list(itertools.islice(kinds, 6)), chance), is_elastic=True)
+        faults = _scenario(list(itertools.islice(kinds, 5)), chance).faults
+        delay = chance.uniform(0, _LONGEST_DELAY["delivering"])
+        yield Scenario((*faults, Fault(next(last), "delivering", delay, 0, chance.random())))
+        if framework != "jax":
+            yield _scenario([next(wide), next(kinds)], chance)
 
 
 def _deck(kinds: tuple[Kind, ...] | list[Kind], chance: random.Random) -> Iterator[Kind]:
@@ -79,7 +91,7 @@ def _scenario(kinds: list[Kind], chance: random.Random, may_restart: bool = True
     faults: list[Fault] = []
     for position, kind in enumerate(kinds):
         possible = {
-            "start-up": not faults,
+            "start-up": not faults and kind.name != "storage-outage",  # it would look like a root that is not shared
             "training": all(fault.moment != "saving" for fault in faults),
             "saving": position >= len(kinds) - 2,
             "restart": bool(faults and faults[-1].kind.outcome),

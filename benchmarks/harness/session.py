@@ -34,7 +34,7 @@ class Session:
         warm_up: Mapping[str, Callable[[], Figures]] | None = None,
     ) -> dict[str, list[Figures]]:
         """Each side's figures, round by round. Every other round runs in reverse, so that drift favours nobody."""
-        for name, run in {} if self.smoke else (warm_up or sides).items():
+        for name, run in {} if self.smoke else (sides if warm_up is None else warm_up).items():
             print(f"  warm-up: {name}", file=sys.stderr)
             run()
         results: dict[str, list[Figures]] = {name: [] for name in sides}

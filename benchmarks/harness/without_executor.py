@@ -1,36 +1,38 @@
-"""What an executor prepares for its workers, for measures of the workers' side alone."""
+"""What an engine prepares for its workers, for measures of the workers' side alone."""
 
-import os
 import secrets
+import socket
 from pathlib import Path
 
-from tfx_k8s_trainer._pod import snapshot
-from tfx_k8s_trainer._pod.briefing import Briefing, Task
-from tfx_k8s_trainer._pod.layout import RunFolder, Ticket
+from tfx_k8s_trainer._protocol import folder
+from tfx_k8s_trainer._protocol.briefing import Briefing, Task
+from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
+from tfx_k8s_trainer._protocol.snapshot import Result
 
-TICKET = Ticket("bench", 1)
+TICKET = Ticket("bench")
 
 
-def prepare(run_dir: Path, task: Task, workers: int, hub_port: int) -> Briefing:
-    folder = RunFolder(str(run_dir))
-    os.makedirs(folder.logs(TICKET.attempt))
-    folder.write_ticket(TICKET)
+def prepare(run_dir: Path, task: Task, workers: int) -> Briefing:
+    run = RunFolder(str(run_dir))
+    folder.write(run.ticket, TICKET)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        hub_port = free.getsockname()[1]
     return Briefing(
         name="benchmark",
         launch=TICKET.launch,
         token=secrets.token_hex(16),
         task=task,
         framework="tensorflow",
-        run_dir=folder.path,
-        checkpoint_dir=folder.checkpoints,
-        hosts=["127.0.0.1"] * workers,
-        ports=[0],
+        run_dir=run.path,
+        checkpoint_dir=run.checkpoints,
+        hosts=("127.0.0.1",) * workers,
+        ports=(0,),
         hub_port=hub_port,
         local=True,
     )
 
 
-def check_success(briefing: Briefing) -> None:
-    last = snapshot.decode(Path(RunFolder(briefing.run_dir).state(TICKET.attempt)).read_bytes())
-    if not last or (last.phase, last.outcome) != ("ended", "succeeded"):
-        raise RuntimeError(f"The group did not succeed: {last}")
+def output_of(briefing: Briefing) -> Path:
+    if not (result := folder.read(Result, RunFolder(briefing.run_dir).result)):
+        raise RuntimeError("The group did not succeed.")
+    return Path(briefing.run_dir, result.output)

@@ -19,8 +19,9 @@ from benchmarks.scale.proxy import Server, StreamingHandler
 from dev.cluster.client import Manifest
 from dev.cluster.layout import CONTROL_ADDRESS, State
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._pod import snapshot, wire
-from tfx_k8s_trainer._pod.layout import RunFolder
+from tfx_k8s_trainer._protocol import codec, folder, wire
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.snapshot import Snapshot
 
 SIMULATED = "tfx-k8s-trainer.test/simulated"  # a label, and a taint that keeps other pods away
 PODS_A_NODE = 100
@@ -33,7 +34,7 @@ class Kubelets:
         self._api, self._namespace = Api(state), namespace
         self._nodes = [f"{namespace}-node-{number}" for number in range(count)]
         self._running: dict[str, Manifest] = {}
-        self._state_file: Path | None = None
+        self._state_file = ""
         self._threads = ThreadPoolExecutor(4)
         log = self._log
 
@@ -86,7 +87,7 @@ class Kubelets:
             self._later("DELETE", metadata["name"], {"gracePeriodSeconds": 0})
         elif metadata["name"] not in self._running:
             self._running[metadata["name"]] = pod
-            self._state_file = Path(RunFolder(metadata["annotations"][labels.RUN_DIR]).state(1))
+            self._state_file = RunFolder(metadata["annotations"][labels.RUN_DIR]).state
             address = str(_POD_ADDRESSES[len(self._running)])
             self._set_status(pod, "Running", {"running": {"startedAt": _now()}}, podIP=address, startTime=_now())
 
@@ -118,17 +119,15 @@ class Kubelets:
         with contextlib.suppress(RuntimeError):  # the nodes are being removed
             self._threads.submit(send)
 
-    def _snapshot(self) -> snapshot.Snapshot | None:
-        with contextlib.suppress(FileNotFoundError):
-            return snapshot.decode(self._state_file.read_bytes()) if self._state_file else None
-        return None
+    def _snapshot(self) -> Snapshot | None:
+        return folder.read(Snapshot, self._state_file) if self._state_file else None
 
     def _log(self) -> Iterator[bytes]:
         printed = None
         while not (printed and printed.phase == "ended"):
             if (latest := self._snapshot()) and latest != printed:
                 printed = latest
-                yield f"{_now()} {wire.STATE_PREFIX}{latest.encode()}\n".encode()
+                yield f"{_now()} {wire.STATE_PREFIX}{codec.encode(latest).decode()}\n".encode()
             time.sleep(0.05)
 
 

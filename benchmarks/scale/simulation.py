@@ -25,8 +25,9 @@ from dev.cluster.waiting import wait_for
 from dev.environment.tools import CHECKOUT
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._pod.layout import RunFolder
-from tfx_k8s_trainer._pod.snapshot import Snapshot
+from tfx_k8s_trainer._protocol import folder
+from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
+from tfx_k8s_trainer._protocol.snapshot import Ending, Result, Snapshot, Steps
 
 _TIME = "Call to return, less training, s"
 _OWN_TIME = "The executor's share: before the first pod, and after the group ends, s"
@@ -129,6 +130,7 @@ class _Group:
     """Plays the hub: a snapshot a second in the run folder, from the first pod until `finish`."""
 
     def __init__(self, changes: Iterator[Manifest], size: int) -> None:
+        self._members = tuple(range(size))
         self.all_run, self._finished = threading.Event(), threading.Event()
         self._hub = threading.Thread(target=self._publish, daemon=True)
         threading.Thread(target=self._count_pods, args=(changes, size), daemon=True).start()
@@ -153,18 +155,20 @@ class _Group:
                 return
 
     def _publish(self) -> None:
-        ticket = self._folder.read_ticket()
-        path, state = self._folder.state(ticket.attempt), Snapshot(*ticket, sequence=0, phase="gathering")
+        run, ticket = self._folder, folder.read(Ticket, self._folder.ticket)
+        assert ticket
+        state = Snapshot(ticket.launch, 1, 0, "gathering", ticket.attempt)
         while not self._finished.wait(1):
             state = state._replace(sequence=state.sequence + 1)
             if self.all_run.is_set():
-                state = state._replace(phase="training", trained=True, step=state.sequence)
-            _storage.write(path, state.encode().encode())
-        _storage.make_folder(serving := _storage.join(self._folder.model(ticket), "Format-Serving"))
-        _storage.write(_storage.join(serving, "model"), b"trained")
+                steps = Steps(0, self.all_ran_at, state.sequence, time.time())
+                state = state._replace(phase="training", workers=self._members, started=self.all_ran_at, steps=steps)
+            folder.write(run.state, state)
+        _storage.write(_storage.join(run.path, "output", "Format-Serving/model"), b"trained")
         self.ended_at = time.time()
-        last = state._replace(sequence=state.sequence + 1, phase="ended", outcome="succeeded")
-        _storage.write(path, last.encode().encode())
+        ending = Ending(ticket.attempt, None, self.ended_at, state.started, self._members, state.steps, orderly=True)
+        folder.write(run.result, Result(ending, "output", (("Format-Serving/model", 7),)))
+        folder.write(run.state, Snapshot(ticket.launch, 1, state.sequence + 1, "ended", 2, endings=(ending,)))
 
 
 class _Usage:

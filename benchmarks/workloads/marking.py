@@ -30,3 +30,10 @@ def check_sum(fn_args, total):
     """Each rank has put in a one."""
     if total != fn_args.custom_config["workers"]:
         raise RuntimeError(f"The all-reduce gave {total}, so the ranks are not one group.")
+
+
+def megabytes(pid):
+    """A process's share of its anonymous pages, and its mapped files."""
+    with open(f"/proc/{pid}/smaps_rollup") as shares, open(f"/proc/{pid}/status") as status:
+        sizes = dict(line.split()[:2] for line in (*shares, *status) if line.startswith(("Pss_Anon", "RssFile")))
+    return int(sizes["Pss_Anon:"]) * 1024 / 1e6, int(sizes["RssFile:"]) * 1024 / 1e6

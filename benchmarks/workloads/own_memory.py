@@ -1,4 +1,4 @@
-"""Does nothing but note the memory of its process and, under the trainer, of the agent above it."""
+"""Does nothing but note the memory of its process and, under the trainer, of the agent and the warm parent."""
 
 import os
 
@@ -6,13 +6,18 @@ import marking
 
 
 def run_fn(fn_args):
-    pids = [os.getpid(), os.getppid()] if fn_args.custom_config["has_agent"] else [os.getpid()]
-    anonymous, mapped = ([_megabytes(pid, field) for pid in pids] for field in ("RssAnon", "RssFile"))
-    marking.mark(fn_args, "megabytes", sum(anonymous) + max(mapped))
-    marking.mark(fn_args, "summed RSS", sum(anonymous) + sum(mapped))
+    pids, agent = [os.getpid()], os.getppid()
+    if fn_args.custom_config["has_agent"]:
+        others = (pid for pid in os.listdir("/proc") if pid.isdigit() and abs(int(pid) - agent) < 1000)
+        pids = [agent, *(pid for pid in others if _parent_of(pid) == agent)]
+    own, mapped = zip(*map(marking.megabytes, pids), strict=True)
+    marking.mark(fn_args, "megabytes", sum(own) + max(mapped))
     marking.leave(fn_args)
 
 
-def _megabytes(pid, field):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith(field)) * 1024 / 1e6
+def _parent_of(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return int(stat.read().rpartition(")")[2].split()[1])
+    except OSError:
+        return None
