@@ -9,6 +9,7 @@ from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._events import Event, Halted
 from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._protocol import causes
+from tfx_k8s_trainer._protocol.causes import Failure
 
 Emit = Callable[[Event], None]
 
@@ -54,6 +55,9 @@ class Backend(Protocol):
     def find(self) -> list[Found]: ...
 
     def launch(self, plan: Plan, name: str, emit: Emit) -> Launch: ...
+
+    def step_down(self, failure: Failure) -> str | None:
+        """If less privilege may mend this, later launches have less, and a warning is returned."""
 
     def remove_all(self) -> None:
         """What is left of a run that has its result."""

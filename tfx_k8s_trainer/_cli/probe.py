@@ -98,6 +98,9 @@ class Probe:
     def note(self, event: Event) -> None:
         """The view has all that matters here."""
 
+    def warn(self, text: str) -> None:
+        note(text)
+
     def update(self, view: View, history: list[Ending]) -> None:
         if not view.is_stopping:
             self._pod = view.current[0].status if view.current else self._pod

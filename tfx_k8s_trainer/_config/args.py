@@ -73,6 +73,9 @@ class TrainingArgs(pydantic.BaseModel):
     orphan_timeout: _Duration = 600.0
     min_workers: Annotated[_Count, Field(ge=1, le=MAX_WORKERS)] | None = None
     resume: bool = True
+    python: Annotated[list[str], BeforeValidator(pods.command)] = ["python3"]
+    labels: Annotated[dict[str, str], BeforeValidator(pods.labels)] = {}
+    annotations: Annotated[dict[str, str], BeforeValidator(pods.annotations)] = {}
 
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 

@@ -6,6 +6,7 @@ import json
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from tfx_k8s_trainer._config import values
 CONTAINER = "worker"
 _MAX_VARIABLE_BYTES = 128_000  # Linux refuses to start a process with a longer one
 _SOURCES = ("secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef", "fileKeyRef")
+_LABEL_NAME = r"[a-zA-Z0-9]([-a-zA-Z0-9_.]{0,61}[a-zA-Z0-9])?"
 _MERGE_KEYS = {"volumeMounts": "mountPath", "volumeDevices": "devicePath"}
 
 
@@ -38,6 +40,32 @@ def _variable(name: str, value: Any) -> str | dict[str, Any]:
     if "\0" in text or len(text.encode(errors="replace")) > _MAX_VARIABLE_BYTES:
         raise ValueError(f"{name} has a NUL or more than {_MAX_VARIABLE_BYTES:,} bytes. Pass it in a file")
     return text
+
+
+def command(value: Any) -> list[str]:
+    words = shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(words, list | tuple) or not words or not all(isinstance(it, str) and it for it in words):
+        raise ValueError('write it as a list of words, like ["conda", "run", "--no-capture-output", "python"]')
+    return list(words)
+
+
+def labels(value: Any) -> dict[str, str]:
+    checked = annotations(value)
+    for key, text in checked.items():
+        if text and not re.fullmatch(_LABEL_NAME, text):
+            raise ValueError(f"the value of {key} is no label. Use up to 63 letters, digits, '-', '_' and '.'")
+    return checked
+
+
+def annotations(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(it, str | int | float) for it in value.values()):
+        raise ValueError('write it as a mapping to text, like {"team": "vision"}')
+    for key in map(str, value):
+        if not re.fullmatch(rf"([a-z0-9][-a-z0-9.]{{0,252}}(?<![-.])/)?{_LABEL_NAME}", key):
+            raise ValueError(f"{key!r} is not a key that Kubernetes takes. Write it like team or example.com/team")
+        if key.startswith("tfx-k8s-trainer/") or key == "app.kubernetes.io/managed-by":
+            raise ValueError(f"{key} is how runs are found again. Choose another key")
+    return {str(key): str(it).lower() if isinstance(it, bool) else str(it) for key, it in value.items()}
 
 
 def volumes(value: Any) -> dict[str, dict[str, Any]]:

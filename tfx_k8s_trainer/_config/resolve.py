@@ -13,11 +13,11 @@ from tfx_k8s_trainer._errors import ConfigError
 
 
 def resolve(*layers: TrainingArgs) -> TrainingArgs:
-    """Later layers win. `env` and `volumes` are merged by key, and pod templates as they are over our own."""
+    """Later layers win. Mappings are merged by key, and pod templates as they are over our own."""
     given: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.given().items():
-            if name in ("env", "volumes"):
+            if name in ("env", "volumes", "labels", "annotations"):
                 value = given.get(name, {}) | value  # noqa: PLW2901
             elif name == "pod_template":
                 value = pods.merge(given.get(name, {}), value, keep_nulls=True)  # noqa: PLW2901

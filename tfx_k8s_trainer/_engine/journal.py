@@ -174,7 +174,11 @@ class Journal:
         view = self._view
         if failure and view and view.is_stopping and not earlier:
             self._ended_by_us.update([ending.attempt] if failure.category == "preemption" and ending.started else [])
-        elif failure and failure.cause != "quota" and not (earlier and earlier.failure == failure):
+        elif (
+            failure
+            and failure.cause not in ("quota", "stepped_down", "overprivileged")
+            and not (earlier and earlier.failure == failure)
+        ):
             what = f"Attempt {ending.attempt} {'ended' if ending.started else 'could not start'}"
             level = logging.INFO if failure.category == "free" else logging.WARNING
             _log.log(level, "%s: %s", what, self._cause(failure, ending.workers))

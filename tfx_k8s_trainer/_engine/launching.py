@@ -39,7 +39,7 @@ def supervisor(plan: Plan, backend: Backend, ledger: Ledger, observer: Observer,
     )
     limits = dataclasses.replace(limits, **other_limits)  # type: ignore[arg-type]
     new_launch, new_inbox = functools.partial(backend.launch, plan), functools.partial(Inbox, plan.size)
-    return Supervisor(plan.size, limits, new_launch, new_inbox, ledger, observer)
+    return Supervisor(plan.size, limits, new_launch, new_inbox, ledger, observer, backend.step_down)
 
 
 def check_neighbours(plan: Plan, found: list[Found]) -> list[str]:

@@ -22,6 +22,7 @@ from tfx_k8s_trainer._protocol.snapshot import Ending, Result, Snapshot
 
 _log = logging.getLogger(__name__)
 _AFTER_GRACE_SECONDS = 5.0
+_FORGOTTEN = ("quota", "stepped_down", "overprivileged")  # by the next launch
 
 
 class Inbox(Protocol):
@@ -54,6 +55,8 @@ class Observer(Protocol):
 
     def update(self, view: View, history: list[Ending]) -> None: ...
 
+    def warn(self, text: str) -> None: ...
+
 
 class Outcome(NamedTuple):
     result: Result | None
@@ -70,7 +73,9 @@ class Supervisor:
         new_inbox: Callable[[], Inbox],
         ledger: Ledger,
         observer: Observer,
+        step_down: Callable[[Failure], str | None] = lambda failure: None,
     ) -> None:
+        self._step_down = step_down
         self._size, self._limits, self._ledger, self._observer = size, limits, ledger, observer
         self._new_launch, self._new_inbox = new_launch, new_inbox
         self._clocks = Clocks()
@@ -94,6 +99,9 @@ class Supervisor:
                     if once_started:
                         once_started()
                 verdict = self._watch(launch, view, inbox)
+                if isinstance(verdict, Conclude) and verdict.failure and (warning := self._step_down(verdict.failure)):
+                    self._observer.warn(warning)
+                    verdict = Relaunch(Failure("stepped_down", warning))
                 self._is_restarting = isinstance(verdict, Relaunch)
             history = self._close_history(view, verdict.failure, inbox.now())
             # The hub may have stored its result, and died before it could say so.
@@ -104,13 +112,13 @@ class Supervisor:
                 return Outcome(None, verdict.failure or _UNREADABLE, verdict.ending)
             if view.halt:
                 return Outcome(None, view.halt)
+            history = [it for it in history if it.failure and it.failure.cause not in _FORGOTTEN]
             decision = policy.decide(history, self._limits.budgets)
             if decision.last_straw:
                 return Outcome(None, decision.last_straw.failure, decision.last_straw)
             pause, adopt = self._pause_after(verdict.failure, decision.pause), False
             number = view.snapshot.next_attempt if view.snapshot else ticket.attempt
-            charged = tuple(ending for ending in history if ending.failure and ending.failure.cause != "quota")
-            ticket = Ticket(new_launch_name(), number, charged, ticket.shape)
+            ticket = Ticket(new_launch_name(), number, tuple(history), ticket.shape)
 
     def retire(self, ticket: Ticket) -> None:
         """Ends a launch that an earlier engine has left. Its ranks may checkpoint first."""
@@ -193,6 +201,8 @@ class Supervisor:
         return history
 
     def _pause_after(self, failure: Failure, pause: float) -> float:
+        if failure.cause == "stepped_down":
+            return 0
         if failure.cause != "quota":
             self._clocks.startup = -pause
             _log.warning("Starting all workers afresh in %.0f s.", pause)

@@ -11,8 +11,8 @@ MAX_DETAIL = 8000
 Cause = Literal[
     "exception", "exit", "signal", "out_of_memory", "stall", "early_return", "unfinished_write",
     "preempted", "suspended", "bad_node", "lost",
-    "resized", "quota",
-    "setup", "invalid", "refused", "startup_timeout", "timeout", "storage", "internal",
+    "resized", "quota", "stepped_down",
+    "setup", "invalid", "refused", "overprivileged", "startup_timeout", "timeout", "storage", "internal",
     "cancelled", "superseded",
 ]  # fmt: skip
 Category = Literal["crash", "preemption", "free", "fatal", "stop"]
@@ -20,8 +20,8 @@ Category = Literal["crash", "preemption", "free", "fatal", "stop"]
 _CAUSES: dict[Category, tuple[Cause, ...]] = {
     "crash": ("exception", "exit", "signal", "out_of_memory", "stall", "early_return", "unfinished_write"),
     "preemption": ("preempted", "suspended", "bad_node", "lost"),  # lost: contact ended, and nobody has said why
-    "free": ("resized", "quota"),
-    "fatal": ("setup", "invalid", "refused", "startup_timeout", "timeout", "storage", "internal"),
+    "free": ("resized", "quota", "stepped_down"),
+    "fatal": ("setup", "invalid", "refused", "overprivileged", "startup_timeout", "timeout", "storage", "internal"),
     "stop": ("cancelled", "superseded"),
 }
 _CATEGORIES = {cause: category for category, causes in _CAUSES.items() for cause in causes}

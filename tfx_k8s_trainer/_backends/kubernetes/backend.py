@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tfx_k8s_trainer._backends import Emit, Found
-from tfx_k8s_trainer._backends.kubernetes import labels, pod, status
+from tfx_k8s_trainer._backends.kubernetes import labels, pod, preflight, status
 from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.launch import KubernetesLaunch
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
@@ -14,6 +14,7 @@ from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.preflight import EXAMPLE_LAUNCH, Preflight
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._protocol.causes import Failure
 
 _PATIENCE = 60.0
 
@@ -30,9 +31,9 @@ class KubernetesBackend:
         return Manifests(self._plan, self.placement, EXAMPLE_LAUNCH).grace_seconds
 
     def prepare(self, warn: Callable[[str], None]) -> tuple[str, str]:
-        preflight = Preflight(self._plan, self._api, self._threads, warn)
-        self.placement = preflight.run()
-        return self._api.namespace, pod.worker_container(preflight.admitted[0]["spec"])["image"]
+        checks = Preflight(self._plan, self._api, self._threads, warn)
+        self.placement = checks.run()
+        return self._api.namespace, pod.worker_container(checks.admitted[0]["spec"])["image"]
 
     def find(self) -> list[Found]:
         """Pods that write this run's checkpoints count too, as they outlast their Job by a grace period."""
@@ -49,6 +50,17 @@ class KubernetesBackend:
 
     def launch(self, plan: Plan, name: str, emit: Emit) -> KubernetesLaunch:
         return KubernetesLaunch(plan, self.placement, self._api, self._threads, name, emit)
+
+    def step_down(self, failure: Failure) -> str | None:
+        """A dry run is judged by this account's rights, and a Job's pods by others, so a refusal can come late."""
+        levels, level = preflight.LEVELS[self._plan.args.privileged], self.placement.security
+        is_unsafe = failure.cause == "overprivileged" and level == "privileged"
+        is_refused = failure.cause == "refused" and preflight.is_about_privilege(failure.summary)
+        if level == levels[-1] or not (is_unsafe or is_refused):
+            return None
+        self.placement = preflight.secured(self.placement, levels[levels.index(level) + 1])
+        why = f"A privileged worker {failure.summary}" if is_unsafe else f"The cluster refuses {level} workers"
+        return f"{why}, so they are {self.placement.security} instead. Set privileged to false to start faster."
 
     def remove_all(self) -> None:
         with swallowed(ApiError):

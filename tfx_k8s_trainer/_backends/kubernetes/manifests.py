@@ -7,7 +7,7 @@ import math
 
 from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._backends import archive
-from tfx_k8s_trainer._backends.kubernetes import labels, pod
+from tfx_k8s_trainer._backends.kubernetes import accelerators, labels, pod
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
 from tfx_k8s_trainer._config import values
@@ -154,8 +154,7 @@ def _describe(spec: Object) -> Object:
     container = pod.worker_container(spec)
     variables = container["env"]
     return {
-        "privileged": bool(container.get("securityContext", {}).get("privileged")),
-        "template_has_gpus": any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
+        **accelerators.facts(container),
         "owns_shared_memory": pod.owns_shared_memory(spec),
         "user_variables": tuple(each["name"] for each in variables),
         "secret_variables": tuple(each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})),

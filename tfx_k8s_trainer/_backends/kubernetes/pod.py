@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
-from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
+from tfx_k8s_trainer._backends.kubernetes import accelerators, gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes.container import in_worker, resources
 from tfx_k8s_trainer._config.pods import CONTAINER, merge
 from tfx_k8s_trainer._plan import Plan, Pool
 from tfx_k8s_trainer._protocol import briefing
 
-Security = Literal["privileged", "unprivileged", "restricted"]
+Security = Literal["privileged", "unprivileged", "restricted", "restricted, as the namespace's user"]
 
-TPU_RESOURCE = "google.com/tpu"
 _AGENT_FOLDER = "/tfx-k8s-trainer/agent"
 SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
-_NODE_POOL = "cloud.google.com/gke-nodepool"
 _SHARED_MEMORY = "tfx-k8s-trainer-shm"
 _LARGE_TASK_BYTES = 200_000
 _UNPRIVILEGED_USER = 65532
@@ -41,7 +40,7 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     """The calling pod's settings, then ours and the arguments, then `pod_template`."""
     prefix = name_prefix(plan, launch)
     result: Object = {"metadata": _metadata(plan, placement), "spec": _security(placement.security)}
-    for spec in (placement.inherited, _base(plan, placement, pool, prefix), _accelerators(plan, pool, prefix)):
+    for spec in (placement.inherited, _base(plan, placement, pool, prefix), accelerators.spec(plan, pool, prefix)):
         result = merge(result, {"spec": spec})
     for layer in ({"spec": _arguments(plan)}, plan.args.pod_template, {"metadata": identity(plan, launch, pool)}):
         result = merge(result, layer)
@@ -87,10 +86,11 @@ def _from_secrets(names: list[str]) -> Object:
 
 
 def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
-    marks = {labels.MANAGED_BY: labels.MANAGER, labels.RUN: plan.name, labels.LAUNCH: launch}
+    marks = {**plan.args.labels, labels.MANAGED_BY: labels.MANAGER, labels.RUN: plan.name, labels.LAUNCH: launch}
     if pool is None:
-        return {"labels": marks}
+        return {"labels": marks, "annotations": dict(plan.args.annotations)}
     annotations = {
+        **plan.args.annotations,
         labels.RUN_DIR: plan.run_dir,
         labels.FRAMEWORK: plan.args.framework,
         labels.FIRST_WORKER: str(pool.first),
@@ -114,10 +114,6 @@ def _containers(spec: Object) -> list[Object]:
     return [*spec["containers"], *spec.get("initContainers", [])]
 
 
-def _in_worker(**fields: Any) -> Object:
-    return {"containers": [{"name": CONTAINER, **fields}]}
-
-
 def _metadata(plan: Plan, placement: Placement) -> Object:
     volumes = [*plan.args.volumes.values(), *(plan.args.pod_template.get("spec", {}).get("volumes") or [])]
     # A mesh proxy never exits, and breaks the frameworks' pod-to-pod traffic. Autoscalers must not drain a worker.
@@ -135,16 +131,12 @@ def _metadata(plan: Plan, placement: Placement) -> Object:
 
 
 def _security(level: Security) -> Object:
-    if level != "restricted":
-        return _in_worker(securityContext={"privileged": level == "privileged"})
+    if not level.startswith("restricted"):
+        return in_worker(securityContext={"privileged": level == "privileged"})
+    user = dict.fromkeys(("runAsUser", "runAsGroup"), _UNPRIVILEGED_USER) if level == "restricted" else {}
     return {
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _UNPRIVILEGED_USER,
-            "runAsGroup": _UNPRIVILEGED_USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        **_in_worker(
+        "securityContext": {"runAsNonRoot": True, **user, "seccompProfile": {"type": "RuntimeDefault"}},
+        **in_worker(
             securityContext={"privileged": False, "allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
         ),
     }
@@ -163,9 +155,13 @@ def _base(plan: Plan, placement: Placement, pool: Pool, prefix: str) -> Object:
             {"name": "tfx-k8s-trainer-scratch", "emptyDir": {}},
             {"name": _SHARED_MEMORY, "emptyDir": shared_memory},
         ],
-        **_in_worker(
+        **in_worker(
             image=placement.image,
-            command=["python3", "-u", f"{_AGENT_FOLDER}/{briefing.ARCHIVE_FILE}"],
+            command=[
+                *(word.replace("$", "$$") for word in plan.args.python),
+                "-u",
+                f"{_AGENT_FOLDER}/{briefing.ARCHIVE_FILE}",
+            ],
             terminationMessagePolicy="FallbackToLogsOnError",
             env=[
                 {"name": briefing.INDEX_VARIABLE, "valueFrom": index},
@@ -195,61 +191,9 @@ def _arguments(plan: Plan) -> Object:
     mounts = [{"name": name, "mountPath": path} for name, path in zip(volumes, args.volumes, strict=True)]
     return {
         "volumes": [{"name": name, **source} for name, source in volumes.items()],
-        **_in_worker(
+        **in_worker(
             env=variables,
             volumeMounts=mounts,
-            resources=_resources({"cpu": args.cpus_per_worker, "memory": args.memory_per_worker}),
-        ),
-    }
-
-
-def _resources(amounts: Object) -> Object:
-    given = {name: str(amount) for name, amount in amounts.items() if amount}
-    return {"requests": given, "limits": dict(given)} if given else {}
-
-
-def _accelerators(plan: Plan, pool: Pool, prefix: str) -> Object:
-    args, tpu = plan.args, plan.tpu
-    if tpu:
-        resource, count = TPU_RESOURCE, tpu.chips
-        selector = {
-            "cloud.google.com/gke-tpu-accelerator": tpu.accelerator_label,
-            "cloud.google.com/gke-tpu-topology": tpu.topology,
-        }
-    elif args.num_gpus_per_worker and pool.has_accelerators:
-        resource, count = args.gpu_resource, args.num_gpus_per_worker
-        selector = _gpu_selector(args.gpu_type, resource) if args.gpu_type else {}
-    else:
-        return {}  # GKE Autopilot refuses the toleration without the request
-    taint = f"{resource.partition('/')[0]}/gpu" if "/mig-" in resource else resource
-    return {
-        "nodeSelector": selector or None,
-        "tolerations": [{"key": taint, "operator": "Exists", "effect": "NoSchedule"}],
-        "affinity": _own_node_pool(prefix + pool.suffix) if tpu and tpu.hosts_per_slice > 1 else None,
-        **_in_worker(resources=_resources({resource: count})),
-    }
-
-
-def _gpu_selector(gpu_type: str, resource: str) -> dict[str, str]:
-    """GKE's names are lower case (nvidia-l4); the vendors' labellers use product names (NVIDIA-L4)."""
-    label, equals, value = gpu_type.partition("=")
-    if equals:
-        return {label: value}
-    if resource.startswith("amd.com/"):
-        return {"amd.com/gpu.product-name": gpu_type}
-    return {"cloud.google.com/gke-accelerator" if gpu_type.islower() else "nvidia.com/gpu.product": gpu_type}
-
-
-def _own_node_pool(pool: str) -> Object:
-    """A slice is a node pool: all of its hosts go to one, and no other slice's do."""
-
-    def rule(*expressions: Object) -> Object:
-        term = {"labelSelector": {"matchExpressions": list(expressions)}, "topologyKey": _NODE_POOL}
-        return {"requiredDuringSchedulingIgnoredDuringExecution": [{**term, "namespaceSelector": {}}]}
-
-    return {
-        "podAffinity": rule({"key": labels.POOL, "operator": "In", "values": [pool]}),
-        "podAntiAffinity": rule(
-            {"key": labels.POOL, "operator": "Exists"}, {"key": labels.POOL, "operator": "NotIn", "values": [pool]}
+            resources=resources({"cpu": args.cpus_per_worker, "memory": args.memory_per_worker}),
         ),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor
 from decimal import Decimal
@@ -22,17 +23,17 @@ OLDEST_KUBERNETES = "1.29"  # the first with backoffLimitPerIndex on by default
 EXAMPLE_LAUNCH = "xxxx"
 _DRY_RUN = {"dryRun": "All", "fieldValidation": "Strict"}
 _PATIENCE = 30.0  # once the cluster has answered at all
-_LEVELS: dict[bool | None, tuple[Security, ...]] = {
-    None: ("privileged", "unprivileged", "restricted"),
+LEVELS: dict[bool | None, tuple[Security, ...]] = {
+    None: ("privileged", "unprivileged", "restricted", "restricted, as the namespace's user"),
     True: ("privileged",),
-    False: ("restricted",),
+    False: ("restricted", "restricted, as the namespace's user"),
 }
 
 
 def default_placement(plan: Plan, namespace: str) -> Placement:
     """As far as it can be known without a cluster."""
     args = plan.args
-    image, security = args.image or _default_image(), _LEVELS[args.privileged][0]
+    image, security = args.image or _default_image(), LEVELS[args.privileged][0]
     return Placement(namespace, image, security, args.service_account, is_queued=bool(args.queue))
 
 
@@ -40,6 +41,17 @@ def _default_image() -> str:
     with swallowed(importlib.metadata.PackageNotFoundError):
         return f"tensorflow/tfx:{importlib.metadata.version('tfx')}"
     return "tensorflow/tfx:1.21.0"
+
+
+def secured(placement: Placement, level: Security) -> Placement:
+    inherited = placement.inherited
+    if level.startswith("restricted") and inherited.get("securityContext", {}).get("runAsUser") == 0:
+        inherited = {name: value for name, value in inherited.items() if name != "securityContext"}
+    return dataclasses.replace(placement, security=level, inherited=inherited)
+
+
+def is_about_privilege(message: str) -> bool:
+    return bool(re.search(r"(?i)privileged|runAs|security ?context|PodSecurity|capabilit|non-?root", message))
 
 
 def is_over_quota(message: str) -> bool:
@@ -117,8 +129,8 @@ class Preflight:
     def check_admission(self) -> None:
         """A Job whose pods will be refused is itself accepted, so a pod is tried as well."""
         refusals = []
-        for level in _LEVELS[self._plan.args.privileged]:
-            placement = self._secured(level)
+        for level in LEVELS[self._plan.args.privileged]:
+            placement = secured(self.placement, level)
             try:
                 jobs, self.admitted = self._dry_run(placement)
             except ApiError as error:
@@ -128,7 +140,7 @@ class Preflight:
                 continue
             self.placement = placement
             self._follow_imposed_queue(jobs)
-            if refusals:
+            if refusals and self._plan.args.privileged is None:
                 self._warn(
                     f"Namespace {placement.namespace} does not admit privileged pods, so the workers are {level}. "
                     "Only GPU profiling needs privilege. Set privileged to false to choose this and be quiet."
@@ -147,12 +159,6 @@ class Preflight:
                 "Use another namespace, or train with one slice and no num_ps."
             )
         self.placement = dataclasses.replace(self.placement, is_queued=True)
-
-    def _secured(self, level: Security) -> Placement:
-        inherited = self.placement.inherited
-        if level == "restricted" and inherited.get("securityContext", {}).get("runAsUser") == 0:
-            inherited = {name: value for name, value in inherited.items() if name != "securityContext"}
-        return dataclasses.replace(self.placement, security=level, inherited=inherited)
 
     def _dry_run(self, placement: Placement) -> tuple[list[Object], list[Object]]:
         """The Jobs, and a pod of each, as the server would store them."""

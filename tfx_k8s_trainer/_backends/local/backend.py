@@ -10,6 +10,7 @@ from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._backends.local.launch import GRACE_SECONDS, LocalLaunch
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._runtime import devices
 
 MAX_LOCAL_RANKS = 128
@@ -47,6 +48,9 @@ class LocalBackend:
 
     def launch(self, plan: Plan, name: str, emit: Emit) -> LocalLaunch:
         return LocalLaunch(plan, name, emit, self._gpus)
+
+    def step_down(self, failure: Failure) -> None:
+        """Local workers have no privilege to give up."""
 
     def remove_all(self) -> None:
         for entry, folder in registry.live().items():

@@ -1,0 +1,66 @@
+"""What GPUs and TPUs add to a worker's pod, and to its briefing. Pure."""
+
+from __future__ import annotations
+
+from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes.container import in_worker, resources
+from tfx_k8s_trainer._plan import Plan, Pool
+
+TPU_RESOURCE = "google.com/tpu"
+_NODE_POOL = "cloud.google.com/gke-nodepool"
+
+
+def facts(container: Object) -> Object:
+    """The briefing's fields that follow from our container, once `pod_template` has had its say."""
+    return {
+        "privileged": bool(container.get("securityContext", {}).get("privileged")),
+        "template_has_gpus": any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
+    }
+
+
+def spec(plan: Plan, pool: Pool, prefix: str) -> Object:
+    args, tpu = plan.args, plan.tpu
+    if tpu:
+        resource, count = TPU_RESOURCE, tpu.chips
+        selector = {
+            "cloud.google.com/gke-tpu-accelerator": tpu.accelerator_label,
+            "cloud.google.com/gke-tpu-topology": tpu.topology,
+        }
+    elif args.num_gpus_per_worker and pool.has_accelerators:
+        resource, count = args.gpu_resource, args.num_gpus_per_worker
+        selector = _gpu_selector(args.gpu_type, resource) if args.gpu_type else {}
+    else:
+        return {}  # GKE Autopilot refuses the toleration without the request
+    taint = f"{resource.partition('/')[0]}/gpu" if "/mig-" in resource else resource
+    return {
+        "nodeSelector": selector or None,
+        "tolerations": [{"key": taint, "operator": "Exists", "effect": "NoSchedule"}],
+        "affinity": _own_node_pool(prefix + pool.suffix) if tpu and tpu.hosts_per_slice > 1 else None,
+        **in_worker(resources=resources({resource: count})),
+    }
+
+
+def _gpu_selector(gpu_type: str, resource: str) -> dict[str, str]:
+    """GKE's names are lower case (nvidia-l4); the vendors' labellers use product names (NVIDIA-L4)."""
+    label, equals, value = gpu_type.partition("=")
+    if equals:
+        return {label: value}
+    if resource.startswith("amd.com/"):
+        return {"amd.com/gpu.product-name": gpu_type}
+    return {"cloud.google.com/gke-accelerator" if gpu_type.islower() else "nvidia.com/gpu.product": gpu_type}
+
+
+def _own_node_pool(pool: str) -> Object:
+    """A slice is a node pool: all of its hosts go to one, and no other slice's do."""
+
+    def rule(*expressions: Object) -> Object:
+        term = {"labelSelector": {"matchExpressions": list(expressions)}, "topologyKey": _NODE_POOL}
+        return {"requiredDuringSchedulingIgnoredDuringExecution": [{**term, "namespaceSelector": {}}]}
+
+    return {
+        "podAffinity": rule({"key": labels.POOL, "operator": "In", "values": [pool]}),
+        "podAntiAffinity": rule(
+            {"key": labels.POOL, "operator": "Exists"}, {"key": labels.POOL, "operator": "NotIn", "values": [pool]}
+        ),
+    }
