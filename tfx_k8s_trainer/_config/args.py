@@ -75,7 +75,7 @@ class TrainingArgs(pydantic.BaseModel):
     resume: bool = True
     python: Annotated[list[str], BeforeValidator(pods.command)] = ["python3"]
     labels: Annotated[dict[str, str], BeforeValidator(pods.labels)] = {}
-    annotations: Annotated[dict[str, str], BeforeValidator(pods.annotations)] = {}
+    annotations: Annotated[dict[str, str], BeforeValidator(pods.notes)] = {}
 
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 

@@ -50,14 +50,15 @@ def command(value: Any) -> list[str]:
 
 
 def labels(value: Any) -> dict[str, str]:
-    checked = annotations(value)
+    checked = notes(value)
     for key, text in checked.items():
         if text and not re.fullmatch(_LABEL_NAME, text):
             raise ValueError(f"the value of {key} is no label. Use up to 63 letters, digits, '-', '_' and '.'")
     return checked
 
 
-def annotations(value: Any) -> dict[str, str]:
+def notes(value: Any) -> dict[str, str]:
+    """Annotations."""
     if not isinstance(value, Mapping) or not all(isinstance(it, str | int | float) for it in value.values()):
         raise ValueError('write it as a mapping to text, like {"team": "vision"}')
     for key in map(str, value):
