@@ -29,6 +29,7 @@ class PodStatus:
 class Queued:
     waiting: bool
     reason: str = ""  # in the queue's words
+    behind: str = ""  # an older run, where there is no queue
 
 
 @dataclasses.dataclass(frozen=True)

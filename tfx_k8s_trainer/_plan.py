@@ -43,6 +43,7 @@ class Plan:
     task: Task
     run_dir: str
     cache_dir: str = ""
+    key: str = dataclasses.field(default="", repr=False)
     is_standalone: bool = False  # one worker, whose run folder is in its own pod
     uninherited: tuple[str, ...] = ()  # variables of this process that local workers must not get
 
@@ -103,6 +104,7 @@ class Plan:
             framework=args.framework,
             run_dir=self.run_dir,
             checkpoint_dir=self.checkpoint_dir,
+            key=self.key,
             budgets=self.budgets,
             cache_dir=self.cache_dir,
             min_workers=args.min_workers,

@@ -54,7 +54,7 @@ def read(path: str) -> bytes:
         return file.read()
 
 
-def write(path: str, content: bytes) -> None:
+def write(path: str, content: bytes, mode: int = 0o644) -> None:
     """Replaces the file in one step, so that a reader never sees half of it."""
     if is_uri(path):
         with _remote(path) as store:
@@ -63,8 +63,8 @@ def write(path: str, content: bytes) -> None:
     draft = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
     try:
         with open_file(draft, "wb") as file:
+            set_mode(draft, mode)  # whatever the umask: the engine and the workers may be different users
             file.write(content)
-        _set_mode(draft, 0o644)  # the executor and the workers may be different users
         os.replace(draft, path)
     finally:
         if os.path.exists(draft):
@@ -82,7 +82,7 @@ def create(path: str, content: bytes) -> bool:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "xb") as file:
                 file.write(content)
-            _set_mode(path, 0o644)
+            set_mode(path, 0o644)
     except FileExistsError as error:
         passed_over(error)
     return read(path) == content
@@ -158,12 +158,13 @@ def make_folder(path: str, mode: int = 0o755) -> None:
         return
     make_folder(os.path.dirname(os.path.abspath(path)))
     os.makedirs(path, exist_ok=True)
-    _set_mode(path, mode)
+    set_mode(path, mode)
 
 
-def _set_mode(path: str, mode: int) -> None:
-    with swallowed(OSError):  # mounted buckets and SMB shares have no modes
-        os.chmod(path, mode)
+def set_mode(path: str, mode: int) -> None:
+    if not is_uri(path):
+        with swallowed(OSError):  # mounted buckets and SMB shares have no modes
+            os.chmod(path, mode)
 
 
 def copy(source: str, target: str) -> None:
@@ -198,7 +199,8 @@ def remove_file(path: str) -> None:
 def remove(folder: str) -> None:
     """Removes a folder, as far as this user may."""
     if is_uri(folder):
-        for_each(lambda name: remove_file(join(folder, name)), list_files(folder))
+        for name in list_files(folder):
+            remove_file(join(folder, name))
     elif os.path.lexists(folder):
         shutil.rmtree(folder, onerror=lambda _, __, failure: passed_over(failure[1]))
 

@@ -25,7 +25,7 @@ from dev.cluster.waiting import wait_for
 from dev.environment.tools import CHECKOUT
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._protocol import folder
+from tfx_k8s_trainer._protocol import folder, signing
 from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
 from tfx_k8s_trainer._protocol.snapshot import Ending, Result, Snapshot, Steps
 
@@ -167,7 +167,8 @@ class _Group:
         _storage.write(_storage.join(run.path, "output", "Format-Serving/model"), b"trained")
         self.ended_at = time.time()
         ending = Ending(ticket.attempt, None, self.ended_at, state.started, self._members, state.steps, orderly=True)
-        folder.write(run.result, Result(ending, "output", (("Format-Serving/model", 7),)))
+        result = Result(ending, "output", (("Format-Serving/model", 7),))
+        folder.write(run.result, signing.signed(result, _storage.read(run.key).decode()))
         folder.write(run.state, Snapshot(ticket.launch, 1, state.sequence + 1, "ended", 2, endings=(ending,)))
 
 

@@ -49,6 +49,10 @@ class Backend(Protocol):
     def grace_seconds(self) -> float:
         """From SIGTERM to SIGKILL."""
 
+    @property
+    def workers_are_this_user(self) -> bool:
+        """False if that is not certain."""
+
     def prepare(self, warn: Callable[[str], None]) -> tuple[str, str]:
         """Checks what can be checked without creating anything. Returns the namespace and the image."""
 

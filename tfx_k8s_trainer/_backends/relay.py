@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit
 from tfx_k8s_trainer._protocol import codec, logfile, wire
-from tfx_k8s_trainer._protocol.briefing import EXIT_UNFIT_IMAGE
+from tfx_k8s_trainer._protocol.briefing import DISMISSED, EXIT_UNFIT_IMAGE
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.snapshot import Snapshot
 
@@ -47,7 +47,7 @@ def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def explain_exit(worker: int, code: int, message: str) -> Failure | None:
     """`message` is the agent's termination message or, if it left none, the end of its output."""
-    if code == 0:
+    if message == DISMISSED:
         return None
     if code == EXIT_UNFIT_IMAGE:
         return Failure("setup", message.strip(), worker, cure="Use another image.")
@@ -57,6 +57,9 @@ def explain_exit(worker: int, code: int, message: str) -> Failure | None:
     lines = [line for line in message.splitlines() if not line.endswith("]}]") and wire.STATE_PREFIX not in line]
     tail = "\n".join(lines[-30:])
     detail = f"Its last output:\n{tail}" if tail else ""
+    if code == 0:
+        cure = "Check python, and leave command and args out of pod_template: they must run their arguments."
+        return Failure("setup", "exited without having run its agent", worker, detail=detail, cure=cure)
     number = -code if code < 0 else code - 128
     if number == signal.SIGTERM:
         return Failure("preempted", "received SIGTERM while it was starting", worker)

@@ -54,7 +54,9 @@ def _one_worker(args: TrainingArgs, modest: bool, seconds: float) -> TrainingArg
     )
     _without_devices(template["spec"])
     limits = {"startup_timeout": seconds, "timeout": seconds + 1, "orphan_timeout": 5}  # it goes if `doctor` is killed
-    return parse(given | _ONE_WORKER | limits | {"pod_template": template})
+    changed = parse(given | _ONE_WORKER | limits | {"pod_template": template})
+    changed._from_site_file = args._from_site_file
+    return changed
 
 
 def _without_devices(spec: Object) -> None:

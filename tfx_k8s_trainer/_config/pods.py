@@ -24,7 +24,7 @@ def env(value: Any) -> dict[str, Any]:
         raise ValueError('write it as a mapping, like {"NCCL_DEBUG": "INFO"}')
     for name in value:
         if not isinstance(name, str) or not re.fullmatch(r"[-._a-zA-Z][-._a-zA-Z0-9]*", name):
-            raise ValueError(f"{str(name).partition('=')[0]!r} is not a variable name. Use letters, digits and '_'")
+            raise ValueError(f"{re.split('[=: ]', str(name))[0]!r} is not a variable name. Use letters, digits and '_'")
     return {name: _variable(name, item) for name, item in value.items()}
 
 

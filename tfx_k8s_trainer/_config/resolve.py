@@ -32,6 +32,7 @@ def resolve(*layers: TrainingArgs) -> TrainingArgs:
         given["checkpoint_dir"] = _storage.absolute(os.path.expanduser(args.checkpoint_dir))
     args = parse(given)
     _check_fit(args)
+    args._from_site_file = frozenset().union(*(layer._from_site_file for layer in layers))
     return args
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 import yaml
@@ -32,12 +33,16 @@ def read_file(path: str) -> TrainingArgs:
         if len(content) > _MAX_BYTES:
             raise ConfigError("it is larger than 1 MiB, so it cannot be a file of training arguments.")
         loaded = _load(content)
-        return parse({} if loaded is None else loaded)
+        args = parse({} if loaded is None else loaded)
+        args._from_site_file = frozenset(args.env)
+        return args
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}. Indent with spaces.") from None
+        problem = re.split("['\"]", error.problem or "")[0].removesuffix(", but found ").strip(" ,:")
+        cure = "Indent with spaces, and put quotes around values that start with a sign."
+        raise ConfigError(f"{path}{line}: not valid YAML: {problem}. {cure}") from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"{path} is not YAML text. Save it as UTF-8.") from None
     except ConfigError as error:
@@ -62,6 +67,10 @@ def _keep_as_text(variables: yaml.MappingNode) -> None:
     for key, node in variables.value:
         for scalar in (key, node):
             if isinstance(scalar, yaml.ScalarNode) and scalar.value != "<<":
+                is_mark = not scalar.value and not scalar.style and scalar.end_mark.index > scalar.start_mark.index
+                if is_mark or not scalar.tag.startswith("tag:yaml.org,2002:"):
+                    line = scalar.start_mark.line + 1
+                    raise ConfigError(f"line {line} has a value that starts with ! or &. Put quotes around it.")
                 scalar.tag = "tag:yaml.org,2002:str"
 
 

@@ -129,11 +129,6 @@ class Controller:
             )
         for pod in ended:
             if pod.status.pod not in view.losses and now - pod.since >= KUBELET_SECONDS:
-                if view.snapshot is None:
-                    cure = "Leave command and args out of pod_template."
-                    return Conclude(
-                        Failure("setup", "exited without having joined the group", pod.status.worker, cure=cure)
-                    )
                 return Relaunch(Failure("preempted", "exited, and the group's result never arrived", pod.status.worker))
         if now - view.expired_at >= _RETRY_SECONDS:
             return Relaunch(Failure("preempted", "The workers' lease ran out, as it could not be renewed."))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tfx_k8s_trainer import _debug, _report, _storage
 from tfx_k8s_trainer._engine import ledger
 from tfx_k8s_trainer._errors import TrainingError
-from tfx_k8s_trainer._protocol import logfile
+from tfx_k8s_trainer._protocol import logfile, signing
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.snapshot import Result
 from tfx_k8s_trainer._record import RunRecord
@@ -36,6 +36,8 @@ def verified_output(folder: RunFolder, result: Result) -> str:
     output = _storage.join(folder.path, result.output)
 
     def compare() -> None:
+        if not signing.is_genuine(result, _storage.read(folder.key).decode()):
+            raise TrainingError(f"{folder.result} was not written by this run's workers. Delete it, and run again.")
         _refuse_links(folder, output)
         found = _storage.sizes(output)
         if differing := [name for name, size in result.files if found.get(name) != size]:

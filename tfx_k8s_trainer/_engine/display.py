@@ -62,7 +62,9 @@ class Display:
     def _explain_waiting(self, view: View, record: RunRecord) -> None:
         statuses = [pod.status for pod in view.current.values() if pod.status.phase in ("pending", "running")]
         reasons = {status.reason for status in statuses if status.reason}
-        if view.queued.waiting:
+        if view.queued.behind:
+            reasons = {f"the older run {view.queued.behind} needs the same nodes, and goes first"}
+        elif view.queued.waiting:
             queue = f"the queue {record.args['queue']}" if record.args.get("queue") else "its queue"
             held = f"the Job is suspended until {queue} admits it"
             reasons = {f"{held}: {view.queued.reason}" if view.queued.reason else held}

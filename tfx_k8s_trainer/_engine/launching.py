@@ -6,13 +6,12 @@ import dataclasses
 import functools
 import logging
 import math
-import os
 import posixpath
 
 from tfx_k8s_trainer import __version__, _debug, _storage
 from tfx_k8s_trainer._backends import Backend, Found
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._engine import controller, ownership
+from tfx_k8s_trainer._engine import access, controller, ownership
 from tfx_k8s_trainer._engine.controller import Limits
 from tfx_k8s_trainer._engine.journal import Journal
 from tfx_k8s_trainer._engine.ledger import FolderLedger, Inbox
@@ -67,6 +66,7 @@ def check_neighbours(plan: Plan, found: list[Found]) -> list[str]:
 def train(
     plan: Plan, code: bytes, backend: Backend, found: list[Found], ledger: FolderLedger, journal: Journal
 ) -> Outcome:
+    plan = dataclasses.replace(plan, key=access.key_of(plan.folder))
     supervising = supervisor(plan, backend, ledger, journal)
     arguments = {name: value for name, value in plan.args if name != "resume"}
     shape = digest([__version__, codec.VERSION, arguments, plan.budgets, plan.task])
@@ -88,7 +88,8 @@ def train(
     if launches and (result := folder.read(Result, plan.folder.result)):  # they finished meanwhile
         return Outcome(result)
     number = journal.begin_afresh(ledger.last_snapshot() if launches or last else None)
-    _lay_out_folder(plan, code)
+    _storage.write(plan.folder.code, code)
+    access.open_to_workers(plan, backend.workers_are_this_user)
     journal.save()
     where = f"in namespace {journal.record.namespace}" if journal.record.namespace else "on this machine"
     size = f"{plan.args.min_workers} to {plan.size}" if plan.args.min_workers else plan.size
@@ -98,14 +99,3 @@ def train(
     # Two runs that start together have each found the other absent.
     check_again = (lambda: check_neighbours(plan, backend.find())) if plan.args.checkpoint_dir else None
     return supervising.run(Ticket(new_launch_name(), number, (), shape), once_started=check_again)
-
-
-def _lay_out_folder(plan: Plan, code: bytes) -> None:
-    mode = 0o755 if plan.args.backend == "local" else 0o777  # a pod may run as any user
-    _storage.write(plan.folder.code, code)
-    for path in (plan.folder.notes, plan.folder.group, posixpath.dirname(plan.folder.proof(0))):
-        _storage.make_folder(path, mode)
-    for path in filter(None, [plan.checkpoint_dir, plan.cache_dir]):
-        if os.path.isdir(os.path.dirname(path)):  # otherwise it may exist only in the pods
-            with _debug.swallowed(OSError):
-                _storage.make_folder(path, mode)

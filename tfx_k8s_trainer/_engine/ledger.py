@@ -77,7 +77,9 @@ class FolderLedger:
         def write() -> None:
             if not self._ownership.holds():
                 raise TrainingError(SUPERSEDED.summary)
-            folder.write(self._folder.ticket, ticket)
+            numbered = ticket._replace(serial=self._next_serial())
+            folder.write(self._folder.ticket_of(ticket.launch), numbered)
+            folder.write(self._folder.ticket, numbered)
 
         try:
             insist(f"write to {self._folder.path}", write, self._patience)
@@ -87,7 +89,10 @@ class FolderLedger:
     def revoke(self) -> None:
         with _debug.swallowed(OSError):
             if self._ownership.holds():
-                folder.write(self._folder.ticket, Ticket(launch=""))
+                folder.write(self._folder.ticket, Ticket(launch="", serial=self._next_serial()))
+
+    def _next_serial(self) -> int:
+        return 1 + (folder.read(Ticket, self._folder.ticket) or Ticket("")).serial
 
     def last_snapshot(self) -> Snapshot | None:
         with _debug.swallowed(OSError):

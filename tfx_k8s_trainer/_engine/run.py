@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from tfx_k8s_trainer import _backends, _debug, _storage
 from tfx_k8s_trainer._config.values import describe_duration
-from tfx_k8s_trainer._engine import delivery, display, interruption, launching
+from tfx_k8s_trainer._engine import access, delivery, display, interruption, launching
 from tfx_k8s_trainer._engine.journal import Journal
 from tfx_k8s_trainer._engine.ledger import FolderLedger
 from tfx_k8s_trainer._engine.ownership import Ownership
@@ -181,6 +181,7 @@ def _recorded(plan: Plan, journal: Journal, since: float) -> Iterator[None]:
         fail(failure, None, journal.explain(failure, None))
         raise
     finally:
+        _if_ours(journal, lambda: access.close(plan.folder))
         if lines := _debug.lines_since(since):
             _if_ours(
                 journal, lambda: _storage.write(plan.folder.debug_log, "\n".join([*lines, ""]).encode(errors="replace"))

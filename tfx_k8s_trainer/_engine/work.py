@@ -18,7 +18,7 @@ from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._engine import ownership
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, digest, is_within, run_name
-from tfx_k8s_trainer._protocol.briefing import Task
+from tfx_k8s_trainer._protocol.briefing import Task, is_secret_name
 
 _log = logging.getLogger(__name__)
 _INDEX = ".runs-index-1"  # with its format's version
@@ -44,7 +44,8 @@ class Work:
         args = self.args
         # Two claims can be mounted at the same path, so a path alone does not say which root this is.
         storage = [source for path, source in args.volumes.items() if is_within(self.root, path)]
-        settings = [args.framework, args.image, args.env, args.checkpoint_dir]
+        env = {name: None if is_secret_name(name) else value for name, value in args.env.items()}  # those get renewed
+        settings = [args.framework, args.image, env, args.checkpoint_dir]
         return digest([self.title, self.root, storage, self.code.digest, self.purpose, settings])
 
     def plan(self, number: int) -> Plan:
@@ -87,8 +88,7 @@ class Index:
         plan = self._work.plan(choice.number)
         if choice.is_new:
             _storage.write(_storage.join(self._folder, str(choice.number)), b"")
-        # Workers make each attempt's folder, and a pod may run as any user. They cannot replace what is ours.
-        _storage.make_folder(plan.run_dir, 0o755 if plan.args.backend == "local" else 0o1777)
+        _storage.make_folder(plan.run_dir)
         claim = ownership.Ownership(plan.folder, choice.last_owner + 1, digest(self._work.execution))
         return claim if claim.acquire() else None
 

@@ -34,10 +34,11 @@ def may_pass(error: OSError) -> bool:
 def read_ticket(run_dir: str, launch: str, local: bool, at_least: float = 0) -> Ticket:
     """The ticket was written for this launch, so an old copy of the folder does not pass for the shared one."""
     lag = _CLOUD_CREDENTIALS_LAG if _storage.is_uri(run_dir) else _NETWORK_FILE_SYSTEM_LAG
+    run = RunFolder(run_dir)
     deadline = time.monotonic() + max(lag, at_least)
     while True:
         try:
-            ticket = folder.read(Ticket, RunFolder(run_dir).ticket)
+            ticket = folder.read(Ticket, run.ticket_of(launch)) or folder.read(Ticket, run.ticket)
             if ticket and ticket.launch == launch:
                 return ticket
             raise OSError("it holds another run's files" if ticket else "it is not there")

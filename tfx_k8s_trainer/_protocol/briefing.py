@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from typing import NamedTuple
 
@@ -23,10 +24,12 @@ CPUS_VARIABLE = "TFX_K8S_TRAINER_CPUS"
 SCRATCH_VARIABLE = "TFX_K8S_TRAINER_SCRATCH"
 TERMINATION_VARIABLE = "TFX_K8S_TRAINER_TERMINATION_LOG"
 SUCCESSOR_VARIABLE = "TFX_K8S_TRAINER_SUCCESSOR"  # set if the worker's earlier pod is known to have ended
+HOST_ADDRESS_VARIABLE = "TFX_K8S_TRAINER_HOST_ADDRESS"  # set on the node's network
 CACHE_VARIABLE = "TFX_K8S_TRAINER_CACHE"
 
 TPU_PORT = 8471
 MEGASCALE_PORT = 8081
+DISMISSED = "dismissed"  # the termination message of an agent whose run is over
 EXIT_UNFIT_IMAGE = 78  # of an agent that cannot run at all
 
 # The two folders of the code archive. TFX puts the files beside the module last on sys.path, where one called
@@ -60,6 +63,8 @@ class Briefing(NamedTuple):
     hosts: tuple[str, ...]  # one for each worker, parameter servers last
     ports: tuple[int, ...]  # the ranks' ports, worker by worker; the list repeats when it is shorter than the group
     hub_port: int
+    key: str = ""  # signs the result
+    has_small_disk: bool = False
     budgets: Budgets = Budgets()
     cache_dir: str = ""
     local: bool = False
@@ -99,6 +104,11 @@ class Briefing(NamedTuple):
 
     def encode(self) -> bytes:
         return zlib.compress(codec.encode(self))
+
+
+def is_secret_name(variable: str) -> bool:
+    words = "TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|(ACCESS|ACCOUNT|PRIVATE)_KEY|CREDENTIALS?"
+    return bool(re.search(f"(?i)(^|_)({words})($|_)", variable))
 
 
 def load(folder: str) -> Briefing:

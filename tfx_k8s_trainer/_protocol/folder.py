@@ -19,6 +19,11 @@ class Ticket(NamedTuple):
     attempt: int = 1  # the first
     endings: tuple[Ending, ...] = ()  # what earlier launches have charged to the budgets
     shape: str = ""  # a hash of all that the workers were made from
+    serial: int = 0  # higher in each new one
+
+    def is_revoked_by(self, current: Ticket) -> bool:
+        """A mounted bucket may go on showing a file that has been replaced, so an older ticket revokes nothing."""
+        return current.launch != self.launch and current.serial >= self.serial
 
 
 class RunFolder:
@@ -30,6 +35,7 @@ class RunFolder:
         self.checkpoints = _storage.join(path, "checkpoints")
         # Only the engine writes these.
         self.owners = _storage.join(path, "owners")
+        self.key = _storage.join(path, "key")
         self.code = _storage.join(path, "code.zip")
         self.ticket = _storage.join(path, "ticket.json")
         # Workers write these.
@@ -37,6 +43,10 @@ class RunFolder:
         self.group = _storage.join(path, "group")
         self.state = _storage.join(self.group, "state.json")
         self.result = _storage.join(self.group, "result.json")
+
+    def ticket_of(self, launch: str) -> str:
+        """A copy that is never replaced."""
+        return _storage.join(self.path, "tickets", f"{launch}.json")
 
     def attempt(self, number: int) -> str:
         return _storage.join(self.path, f"attempt-{number}")

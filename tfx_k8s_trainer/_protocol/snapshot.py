@@ -94,3 +94,4 @@ class Result(NamedTuple):
     folders: tuple[str, ...] = ()  # some may be empty
     value: str = "null"  # JSON
     metrics: tuple[tuple[str, float], ...] = ()
+    signature: str = ""

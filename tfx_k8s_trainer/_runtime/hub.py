@@ -58,6 +58,7 @@ class Hub:
         self._scribe = scribe.Scribe(
             briefing,
             number,
+            ticket,
             stored=functools.partial(self._post, group.note_stored),
             sealed=functools.partial(self._post, group.note_sealed),
             fenced=functools.partial(self._post, self._on_fenced),

@@ -41,6 +41,8 @@ def run_worker(briefing: Briefing, archive: str, parents: list[tuple[int, socket
             console.write(f"Worker {worker} {failure.summary}. {failure.cure}".strip())
             brief = failure._replace(summary=failure.summary[:600], detail=causes.shorten(failure.detail, 1500))
             message.write(codec.encode(brief))  # Kubernetes keeps 4 KB
+        else:
+            message.write(briefings.DISMISSED.encode())
     console.drain(timeout=5)
     if release_lease:
         release_lease()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import select
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 
 from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer._protocol.briefing import is_secret_name
 from tfx_k8s_trainer._protocol.logfile import LogFile, readable
 
 _LINES_A_SECOND = 100
@@ -21,17 +21,14 @@ _BUSY_BYTES = 1 << 13  # with this much waiting the pipe may fill, and the rank 
 _TAIL_BYTES = 4000
 _MAX_HELD_BYTES = 1 << 16
 _SHORTEST_SECRET = 6  # masking "1" or "true" would ruin the log and hide nothing
-_SECRET_NAME = re.compile(
-    r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|(ACCESS|ACCOUNT|PRIVATE)_KEY|CREDENTIALS?)($|_)"
-)
 
 
 class Mask:
     """Hides the values of variables that come from a Secret, or are named like one."""
 
     def __init__(self, environment: Mapping[str, str], secret_names: Iterable[str]) -> None:
-        named = {name for name, value in environment.items() if _SECRET_NAME.search(name) and value[:1] != "/"}
-        lines = {line.strip() for name in {*named, *secret_names} for line in environment.get(name, "").splitlines()}
+        values = (environment.get(name, "") for name in {*filter(is_secret_name, environment), *secret_names})
+        lines = {line.strip() for value in values if not _is_path(value) for line in value.splitlines()}
         forms = {form for line in lines if len(line) >= _SHORTEST_SECRET for form in (line, json.dumps(line)[1:-1])}
         self._secrets = sorted(map(os.fsencode, forms), key=len, reverse=True)
         self.longest = len(self._secrets[0]) if self._secrets else 0
@@ -43,6 +40,12 @@ class Mask:
 
     def text(self, text: str) -> str:
         return self.data(text.encode(errors="replace")).decode(errors="replace")
+
+
+def _is_path(value: str) -> bool:
+    """A key may start with a slash too, so the folder must exist."""
+    folder = os.path.dirname(value)
+    return value.startswith("/") and (os.path.exists(value) or (folder != "/" and os.path.isdir(folder)))
 
 
 class Throttle:

@@ -19,7 +19,7 @@ from typing import NoReturn
 from tfx_k8s_trainer import _debug, _frameworks
 from tfx_k8s_trainer._protocol import briefing as briefings
 from tfx_k8s_trainer._protocol import codec, messages, wire
-from tfx_k8s_trainer._runtime import processes, rank
+from tfx_k8s_trainer._runtime import habitat, processes, rank
 
 STACKS_SIGNAL = signal.SIGUSR2
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfio", "/dev/dxg")
@@ -82,6 +82,8 @@ class _Parent:
         faulthandler.register(STACKS_SIGNAL, os.open(files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
         sys.path.insert(1, files.project)
         sys.path += [files.beside, *(entry for entry in self._briefing.search_path if entry not in sys.path)]
+        if not self._briefing.local:
+            habitat.settle()
         inherited = os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self._archive, files.project, inherited]))
         return files

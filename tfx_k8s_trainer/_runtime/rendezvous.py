@@ -78,7 +78,8 @@ def is_over(briefing: Briefing) -> bool:
     with swallowed(OSError):
         ticket, state = folder.read(Ticket, run.ticket), folder.read(Snapshot, run.state)
         has_ended = state is not None and (state.launch, state.phase) == (briefing.launch, "ended")
-        return has_ended or (ticket is not None and ticket.launch != briefing.launch) or _storage.exists(run.result)
+        own = folder.read(Ticket, run.ticket_of(briefing.launch))
+        return has_ended or bool(own and ticket and own.is_revoked_by(ticket)) or _storage.exists(run.result)
     return False
 
 

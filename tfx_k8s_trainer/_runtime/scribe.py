@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import passed_over, swallowed
-from tfx_k8s_trainer._protocol import folder, timeouts
+from tfx_k8s_trainer._protocol import folder, signing, timeouts
 from tfx_k8s_trainer._protocol.briefing import SUCCESSOR_VARIABLE, Briefing
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
@@ -49,12 +49,14 @@ class Scribe:
         self,
         briefing: Briefing,
         hub: int,
+        ticket: Ticket,
         stored: Callable[[Snapshot], None],
         sealed: Callable[[Failure | None], None],
         fenced: Callable[[bool], None],
     ) -> None:
         """`fenced` is told whether the whole launch has been given up, and not only this hub."""
         self._briefing, self._hub, self._folder = briefing, hub, RunFolder(briefing.run_dir)
+        self._ticket = ticket
         self._stored, self._sealed, self._fenced = stored, sealed, fenced
         self.details: dict[int, Details] = {}
         self.snapshot: Snapshot | None = None
@@ -95,9 +97,9 @@ class Scribe:
         ticket = folder.read(Ticket, self._folder.ticket)
         if ticket is None:
             raise FileNotFoundError("it has vanished")
-        is_revoked = ticket.launch != self._briefing.launch
+        is_revoked = self._ticket.is_revoked_by(ticket)
         _storage.refresh(self._folder.group)
-        if is_revoked or _storage.exists(self._folder.claim(ticket.launch, self._hub + 1)):
+        if is_revoked or _storage.exists(self._folder.claim(self._briefing.launch, self._hub + 1)):
             self._fenced(is_revoked)
             return False
         return True
@@ -130,5 +132,6 @@ class Scribe:
         sealing.hand_over(self._folder)
         if not self._leads():
             raise OSError("a newer worker 0 has taken over")
-        folder.write(self._folder.result, result._replace(files=tuple(files.items()), folders=tuple(folders)))
+        whole = result._replace(files=tuple(files.items()), folders=tuple(folders))
+        folder.write(self._folder.result, signing.signed(whole, self._briefing.key))
         return None

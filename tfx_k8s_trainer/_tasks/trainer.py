@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
 import importlib.util
@@ -48,8 +49,12 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
     def call() -> None:
         me = context()
         keeps_model = me.is_chief or _frameworks.load(place.briefing.framework).shares_model_dir
-        model_dir = me.output_dir if keeps_model else place.scratch
-        run_fn(_fn_args(data, model_dir, RunFolder(place.briefing.run_dir).notes))
+        run, scratch = RunFolder(place.briefing.run_dir), place.scratch
+        if place.briefing.has_small_disk:
+            scratch = _storage.join(run.attempt(me.attempt), f"discarded-{me.rank}")
+        run_fn(_fn_args(data, me.output_dir if keeps_model else scratch, run.notes))
+        if place.briefing.has_small_disk and not keeps_model:
+            atexit.register(_storage.remove, scratch)  # after the threads that may still write there
 
     return call
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,6 +30,12 @@ class KubernetesBackend:
     @property
     def grace_seconds(self) -> float:
         return Manifests(self._plan, self.placement, EXAMPLE_LAUNCH).grace_seconds
+
+    @property
+    def workers_are_this_user(self) -> bool:
+        """Root may be squashed by a file server, and a step down may yet change the user."""
+        is_final = self.placement.security.startswith("restricted") or "runAsUser" in str(self._plan.args.pod_template)
+        return is_final and self.placement.user == os.geteuid() != 0
 
     def prepare(self, warn: Callable[[str], None]) -> tuple[str, str]:
         checks = Preflight(self._plan, self._api, self._threads, warn)

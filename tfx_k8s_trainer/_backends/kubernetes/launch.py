@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import logging
+import random
 import secrets
+import time
 from collections.abc import Collection
 from concurrent.futures import Executor
 
@@ -15,6 +17,7 @@ from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
 from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms, Manifests, owned_by
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
+from tfx_k8s_trainer._backends.kubernetes.precedence import Line
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.pods import merge
@@ -24,6 +27,7 @@ from tfx_k8s_trainer._plan import Plan
 
 _log = logging.getLogger(__name__)
 _FINAL_PATIENCE = 10.0
+_CONFLICTS = 30
 
 
 class KubernetesLaunch:
@@ -34,6 +38,7 @@ class KubernetesLaunch:
         self._selector = labels.selector(plan.name, name)
         self._tracker = Tracker(api, self._manifests.prefix, self._selector, emit, self._lease.kept_after_finish)
         self._renewer = Renewer(api, self._tracker, self._lease)
+        self._line = Line(api, self._tracker, plan.args.min_workers or plan.size)
         self._is_terminated = self._is_out_of_reach = False
 
     def start(self, pause: float, bad_nodes: Collection[str]) -> None:
@@ -87,6 +92,7 @@ class KubernetesLaunch:
             self.detach()
 
     def detach(self) -> None:
+        self._line.close()
         self._renewer.close()
         self._tracker.close()
 
@@ -116,6 +122,8 @@ class KubernetesLaunch:
         for job in wanted:
             release = {} if is_queued else {"spec": {"parallelism": job["spec"]["parallelism"]}}
             self._patch(job, {"metadata": {"annotations": {labels.JOBS: str(len(wanted))}}, **release})
+        if not is_queued:
+            _debug.start_thread(self._line.run, halt_on_error(self._emit))
 
     def _patch(self, job: Object, change: Object) -> None:
         self._api.request("PATCH", self._api.path("jobs", job["metadata"]["name"]), change, patience=self._patience)
@@ -133,12 +141,16 @@ class KubernetesLaunch:
 
     def _create(self, resource: str, manifest: Object) -> Object | None:
         """None if it exists: the name is this launch's own, so that was a try whose reply got lost."""
-        try:
-            return self._api.request("POST", self._api.path(resource), manifest, patience=self._patience)
-        except ApiError as error:
-            if error.status == 409 and "already exists" in str(error):
-                return None
-            raise
+        for tries_left in reversed(range(_CONFLICTS)):
+            try:
+                return self._api.request("POST", self._api.path(resource), manifest, patience=self._patience)
+            except ApiError as error:
+                if error.status == 409 and "already exists" in str(error):
+                    break
+                if error.status != 409 or not tries_left:  # a quota's own record was changed meanwhile
+                    raise
+            time.sleep(random.random() / 4)
+        return None
 
     def _replace(self, worker: int, lost: str, bad_nodes: set[str]) -> None:
         api, pool = self._api, next(pool for pool in self._plan.pools if worker in pool.workers)
@@ -147,7 +159,7 @@ class KubernetesLaunch:
         jobs = api.list("jobs", f"{labels.POOL}={name}")
         if not jobs:
             self._tracker.note_job_missing(self._tracker.jobs.get(name, {}))
-        elif not (self._is_terminated or jobs[0]["spec"].get("suspend") or status.makes_no_more_pods(jobs[0])):
+        elif not self._is_terminated and status.wants_pods(jobs[0]):
             api.delete_all("pods", self._selector, grace=0, name=lost)
             api.request("POST", api.path("pods"), successor.of(lost, jobs[0], worker - pool.first, bad_nodes))
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import time
 
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker
+from tfx_k8s_trainer._config.values import describe_duration
+
+_log = logging.getLogger(__name__)
+_TELL_SECONDS = 60.0
 
 
 def deadline(job: Object, now: float, ahead: int) -> int:
@@ -34,7 +40,7 @@ class Renewer:
         self._tracker.jobs_changed.set()
 
     def run(self) -> None:
-        pause = self._lease.renew_every
+        pause, renewed_at, told_at = self._lease.renew_every, time.monotonic(), -math.inf
         while True:
             self._tracker.jobs_changed.wait(pause)
             self._tracker.jobs_changed.clear()
@@ -44,11 +50,15 @@ class Renewer:
                 for job in list(self._tracker.jobs.values()):
                     self._renew(job)
                 self._tracker.note_jobs_alive()
-                pause = self._lease.renew_every
+                pause, renewed_at = self._lease.renew_every, time.monotonic()
             except ApiError as error:
                 pause = min(1.0, self._lease.renew_every)
-                if error.status != 404:
+                if error.status == 0:
                     self._api.complain(error)
+                elif error.status != 404 and time.monotonic() - told_at > _TELL_SECONDS:
+                    told_at, left = time.monotonic(), max(0, renewed_at + self._lease.ahead - time.monotonic())
+                    text = "Cannot renew the workers' lease (%s). Unless that mends, they are ended in %s."
+                    _log.warning(text, str(error).rstrip("."), describe_duration(left))
 
     def _renew(self, job: Object) -> None:
         path = self._api.path("jobs", job["metadata"]["name"])

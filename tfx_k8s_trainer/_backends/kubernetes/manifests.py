@@ -15,8 +15,6 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, Pool
 from tfx_k8s_trainer._protocol import briefing
 
-HUB_PORT = 2221
-FIRST_RANK_PORT = 2222
 MAX_BRIEFING_BYTES = 1_000_000  # a Secret holds 1 MiB
 _MAX_VIRTUAL_ADDRESSES = 32
 _DNS_SETTLE_SECONDS = 2.0
@@ -74,7 +72,19 @@ class Manifests:
             {
                 "apiVersion": "v1",
                 "kind": "Pod",
-                "metadata": {**template["metadata"], "name": f"{self.prefix}{pool.suffix}-0"},
+                "metadata": {
+                    **template["metadata"],
+                    "name": f"{self.prefix}{pool.suffix}-0",
+                    "ownerReferences": [  # policies against bare pods look for one
+                        {
+                            "apiVersion": "batch/v1",
+                            "kind": "Job",
+                            "name": self.prefix,
+                            "uid": "none",
+                            "controller": True,
+                        }
+                    ],
+                },
                 "spec": template["spec"],
             }
             for pool, template in zip(self._plan.pools, self.templates, strict=True)
@@ -84,9 +94,7 @@ class Manifests:
         return [self._service(pool, worker) for pool in self._plan.pools for worker in pool.workers]
 
     def _service(self, pool: Pool, worker: int) -> Object:
-        ports = [*([HUB_PORT] if worker == 0 else []), *self._rank_ports]
-        if self._plan.tpu:
-            ports += [briefing.TPU_PORT, briefing.MEGASCALE_PORT]
+        ports = pod.ports(self._plan, has_hub=worker == 0)
         spec: Object = {
             "selector": {labels.POOL: self.prefix + pool.suffix, labels.INDEX: str(worker - pool.first)},
             "publishNotReadyAddresses": True,
@@ -96,10 +104,6 @@ class Manifests:
             spec["clusterIP"] = "None"
         metadata = self._metadata(f"{self.prefix}-{worker}")
         return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
-
-    @property
-    def _rank_ports(self) -> list[int]:
-        return list(range(FIRST_RANK_PORT, FIRST_RANK_PORT + self._plan.ranks_per_worker))
 
     @property
     def _peers_are_dialled(self) -> bool:
@@ -120,20 +124,22 @@ class Manifests:
             token,
             # Without the cluster's domain, which differs from site to site.
             hosts=tuple(f"{self.prefix}-{worker}.{self._placement.namespace}.svc" for worker in range(plan.size)),
-            ports=tuple(self._rank_ports),
-            hub_port=HUB_PORT,
+            ports=tuple(pod.ports(plan, has_hub=False)[: plan.ranks_per_worker]),
+            hub_port=pod.HUB_PORT,
+            has_small_disk=self._placement.has_small_disk,
             hosts_per_slice=tpu.hosts_per_slice if tpu else 0,
             grace_seconds=self.grace_seconds,
             settle_seconds=_DNS_SETTLE_SECONDS if self._peers_are_dialled and not self._all_have_addresses else 0,
             **self._container_facts,
         ).encode()
-        if len(brief) > MAX_BRIEFING_BYTES:
+        told = {pod.secret_key(name): text.encode(errors="replace") for name, text in plan.args.secrets().items()}
+        told[briefing.BRIEFING_FILE] = brief
+        if (size := sum(map(len, told.values()))) > MAX_BRIEFING_BYTES:
             raise ConfigError(
-                f"custom_config and the other arguments take {len(brief):,} bytes compressed, and the limit "
+                f"custom_config and the other arguments take {size:,} bytes compressed, and the limit "
                 f"is {MAX_BRIEFING_BYTES:,}. Put large values in a file under the pipeline root."
             )
-        agent, told = {briefing.ARCHIVE_FILE: archive.build()}, {briefing.BRIEFING_FILE: brief}
-        names = pod.secret_names(plan, self.prefix)
+        agent, names = {briefing.ARCHIVE_FILE: archive.build()}, pod.secret_names(plan, self.prefix)
         return list(map(self._secret, names, [agent, told] if names[1:] else [agent | told]))
 
     def _secret(self, name: str, files: dict[str, bytes]) -> Object:

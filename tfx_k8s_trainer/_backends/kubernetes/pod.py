@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import json
+import re
 from typing import Literal
 
 from tfx_k8s_trainer._backends.kubernetes import accelerators, gcs_fuse, labels
@@ -15,6 +17,9 @@ from tfx_k8s_trainer._protocol import briefing
 
 Security = Literal["privileged", "unprivileged", "restricted", "restricted, as the namespace's user"]
 
+HUB_PORT = 2221
+FIRST_RANK_PORT = 2222
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _AGENT_FOLDER = "/tfx-k8s-trainer/agent"
 SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
 _SHARED_MEMORY = "tfx-k8s-trainer-shm"
@@ -34,6 +39,8 @@ class Placement:
     inherited: Object = dataclasses.field(default_factory=dict)  # a partial pod spec
     inherited_annotations: dict[str, str] = dataclasses.field(default_factory=dict)
     owner: Object | None = None
+    has_small_disk: bool = False  # admission limits its ephemeral storage
+    user: int | None = None  # where the pod's spec says
 
 
 def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Object:
@@ -42,7 +49,11 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     result: Object = {"metadata": _metadata(plan, placement), "spec": _security(placement.security)}
     for spec in (placement.inherited, _base(plan, placement, pool, prefix), accelerators.spec(plan, pool, prefix)):
         result = merge(result, {"spec": spec})
-    for layer in ({"spec": _arguments(plan)}, plan.args.pod_template, {"metadata": identity(plan, launch, pool)}):
+    for layer in (
+        {"spec": _arguments(plan, prefix)},
+        plan.args.pod_template,
+        {"metadata": identity(plan, launch, pool)},
+    ):
         result = merge(result, layer)
     result = copy.deepcopy(result)  # it shares parts with the arguments
     mounted = {mount["name"] for item in _containers(result["spec"]) for mount in item.get("volumeMounts", [])}
@@ -50,7 +61,36 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     result["spec"]["volumes"] = [volume for volume in result["spec"]["volumes"] if volume["name"] not in unused]
     _list_each_claim_once(result["spec"])
     result["spec"]["restartPolicy"] = "Never"
+    if result["spec"].get("hostNetwork"):
+        _fit_host_network(plan, result["spec"])
+    _give_way_to_others(plan, result)
     return result
+
+
+def ports(plan: Plan, has_hub: bool) -> list[int]:
+    tpu = [briefing.TPU_PORT, briefing.MEGASCALE_PORT] if plan.tpu else []
+    return [*[HUB_PORT] * has_hub, *range(FIRST_RANK_PORT, FIRST_RANK_PORT + plan.ranks_per_worker), *tpu]
+
+
+def _fit_host_network(plan: Plan, spec: Object) -> None:
+    """Declared ports keep two workers off one node."""
+    container = worker_container(spec)
+    spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    declared = {port["containerPort"] for port in container.setdefault("ports", [])}
+    container["ports"] += [{"containerPort": port} for port in ports(plan, has_hub=True) if port not in declared]
+    container["env"].append(
+        {"name": briefing.HOST_ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    )
+
+
+def _give_way_to_others(plan: Plan, pod: Object) -> None:
+    """Drops those of our defaults that would fight what the user has asked of the cluster."""
+    asked, notes = plan.args.pod_template, pod["metadata"]["annotations"]
+    is_ours = _SAFE_TO_EVICT not in {**plan.args.annotations, **(asked.get("metadata", {}).get("annotations") or {})}
+    if is_ours and re.search(r"cloud\.google\.com/(gke-spot|gke-provisioning)", json.dumps(pod["spec"])):
+        notes.pop(_SAFE_TO_EVICT, None)  # Autopilot takes it to mean a node that is not Spot
+    if any(re.match(r"kueue\.x-k8s\.io/podset-.*topology", key) for key in notes):
+        pod["spec"]["affinity"] = asked.get("spec", {}).get("affinity") or {}  # Kueue chooses the nodes
 
 
 def _list_each_claim_once(spec: Object) -> None:
@@ -76,7 +116,12 @@ def name_prefix(plan: Plan, launch: str) -> str:
 
 def secret_names(plan: Plan, prefix: str) -> list[str]:
     """The agent's comes first. A Secret holds 1 MiB, so a large briefing gets one of its own."""
-    return [prefix, *[f"{prefix}-briefing"] * (len(plan.task.data) > _LARGE_TASK_BYTES)]
+    size = len(plan.task.data) + sum(map(len, plan.args.secrets().values()))
+    return [prefix, *[f"{prefix}-briefing"] * (size > _LARGE_TASK_BYTES)]
+
+
+def secret_key(variable: str) -> str:
+    return f"env.{variable}"
 
 
 def _from_secrets(names: list[str]) -> Object:
@@ -121,7 +166,7 @@ def _metadata(plan: Plan, placement: Placement) -> Object:
         "labels": {"sidecar.istio.io/inject": "false"},
         "annotations": {
             "linkerd.io/inject": "disabled",
-            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            _SAFE_TO_EVICT: "false",
             "karpenter.sh/do-not-disrupt": "true",
             "kubectl.kubernetes.io/default-container": CONTAINER,
             **placement.inherited_annotations,
@@ -180,12 +225,15 @@ def _base(plan: Plan, placement: Placement, pool: Pool, prefix: str) -> Object:
     }
 
 
-def _arguments(plan: Plan) -> Object:
-    args = plan.args
+def _arguments(plan: Plan, prefix: str) -> Object:
+    args, secret = plan.args, secret_names(plan, prefix)[-1]
+    hidden = {
+        name: {"valueFrom": {"secretKeyRef": {"name": secret, "key": secret_key(name)}}} for name in args.secrets()
+    }
     # Kubernetes would expand $(NAME) in a value, and halve $$.
     variables = [
         {"name": name, **({"value": value.replace("$", "$$")} if isinstance(value, str) else value)}
-        for name, value in args.env.items()
+        for name, value in (args.env | hidden).items()
     ]
     volumes = {f"tfx-k8s-trainer-{number}": source for number, source in enumerate(args.volumes.values())}
     mounts = [{"name": name, "mountPath": path} for name, path in zip(volumes, args.volumes, strict=True)]

@@ -15,6 +15,7 @@ from tfx_k8s_trainer._backends.kubernetes import calling_pod, kueue, permissions
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement, Security
+from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, is_within
@@ -47,7 +48,13 @@ def secured(placement: Placement, level: Security) -> Placement:
     inherited = placement.inherited
     if level.startswith("restricted") and inherited.get("securityContext", {}).get("runAsUser") == 0:
         inherited = {name: value for name, value in inherited.items() if name != "securityContext"}
-    return dataclasses.replace(placement, security=level, inherited=inherited)
+    return dataclasses.replace(placement, security=level, inherited=inherited, user=None)
+
+
+def _as_admitted(spec: Object) -> Object:
+    container = pod.worker_container(spec)
+    user = {**spec.get("securityContext", {}), **container.get("securityContext", {})}.get("runAsUser")
+    return {"has_small_disk": "ephemeral-storage" in container.get("resources", {}).get("limits", {}), "user": user}
 
 
 def is_about_privilege(message: str) -> bool:
@@ -138,7 +145,7 @@ class Preflight:
                     raise
                 refusals.append(error)
                 continue
-            self.placement = placement
+            self.placement = dataclasses.replace(placement, **_as_admitted(self.admitted[0]["spec"]))
             self._follow_imposed_queue(jobs)
             if refusals and self._plan.args.privileged is None:
                 self._warn(
@@ -146,10 +153,15 @@ class Preflight:
                     "Only GPU profiling needs privilege. Set privileged to false to choose this and be quiet."
                 )
             return
-        raise ConfigError(self._explain(refusals[-1] if "PodSecurity" in str(refusals[0]) else refusals[0]))
+        raise ConfigError(self._explain(refusals[-1] if is_about_privilege(str(refusals[0])) else refusals[0]))
 
     def _follow_imposed_queue(self, jobs: list[Object]) -> None:
         """Kueue suspends every Job of a namespace that has a LocalQueue called default."""
+        if any("multikueue" in job["spec"].get("managedBy", "") for job in jobs):
+            raise ConfigError(
+                "That queue sends Jobs to other clusters through MultiKueue, which leaves their Services and Secret "
+                "behind. Choose a queue of this cluster, or point KUBECONFIG at the cluster that has the nodes."
+            )
         if self.placement.is_queued or not any(job["spec"].get("suspend") for job in jobs):
             return
         if len(jobs) > 1:
@@ -184,10 +196,19 @@ class Preflight:
             return f"The cluster is too old: Kubernetes {OLDEST_KUBERNETES} or newer is needed."
         if error.status == 404:
             return f"Namespace {self._api.namespace} does not exist. Create it, or set namespace."
+        template = self._plan.args.pod_template.get("spec", {})
+        own = [each["name"] for kind in ("containers", "initContainers") for each in template.get(kind) or []]
+        named = re.findall(r'(?:containers? |for: )((?:"?[-a-z0-9]+"?,? ?)+)', str(error))
+        culprits = [name for name in own if name != CONTAINER and name in re.findall(r"[-a-z0-9]+", " ".join(named))]
         cures = {
+            **({"": f"Correct the container {culprits[0]} in pod_template."} if culprits else {}),
+            "ephemeral-storage": "Set that resource for the container worker, in pod_template.",
             "privileged (container": "Leave privileged out, or set it to false.",
             "PodSecurity": "Change volumes or pod_template to meet that policy, or use another namespace.",
             "must specify": "Set cpus_per_worker and memory_per_worker.",
+            "usage per": "Change cpus_per_worker or memory_per_worker.",
+            "label": "Set it in labels.",
+            "annotation": "Set it in annotations.",
             "service account": "Create it, or change service_account.",
         }
         default = "Correct that field in pod_template, volumes or env."

@@ -15,6 +15,7 @@ from tfx_k8s_trainer._events import PodStatus
 from tfx_k8s_trainer._protocol.causes import Failure
 
 _IMAGE_CURE = "Check image, and imagePullSecrets in pod_template."
+_PYTHON_CURE = "The image needs python3, version 3.9 or newer, on its PATH. Or name its command in python."
 _REFERENCE_CURE = "Create it, or correct env, volumes or pod_template."
 _TROUBLES = {
     "InvalidImageName": _IMAGE_CURE,
@@ -59,6 +60,10 @@ def has_failed(job: Object) -> bool:
 
 def makes_no_more_pods(job: Object) -> bool:
     return bool(has_failed(job) or finished_at(job) or "deletionTimestamp" in job["metadata"])
+
+
+def wants_pods(job: Object) -> bool:
+    return bool(job["spec"]["parallelism"]) and not job["spec"].get("suspend") and not makes_no_more_pods(job)
 
 
 def has_started(pod: Object) -> bool:
@@ -121,7 +126,7 @@ def _imposed_end(pod: Object, worker: int, gone: bool) -> Failure | None:
 def _explain_end(worker: int, end: Object) -> Failure | None:
     reason, message = end.get("reason"), end.get("message", "")
     if reason in ("StartError", "ContainerCannotRun"):
-        cure = "The image needs python3, version 3.9 or newer, on its PATH." if "python3" in message else ""
+        cure = _PYTHON_CURE if "exec" in message else ""
         return Failure("setup", f"cannot start: {message}", worker, cure=cure)
     if reason in ("Unknown", "ContainerStatusUnknown"):
         return Failure("preempted", "vanished from its node, which may have restarted", worker)

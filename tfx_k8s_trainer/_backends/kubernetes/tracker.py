@@ -6,7 +6,7 @@ import threading
 import time
 
 from tfx_k8s_trainer._backends import Emit, halt_on_error
-from tfx_k8s_trainer._backends.kubernetes import kueue, status
+from tfx_k8s_trainer._backends.kubernetes import kueue, labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 from tfx_k8s_trainer._backends.kubernetes.preflight import is_over_quota
 from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower, Watch
@@ -55,6 +55,13 @@ class Tracker:
     def has_stuck_pods(self) -> bool:
         with self._changing:
             return any(status.is_unreachable(pod) or not status.has_started(pod) for pod in self._pods.values())
+
+    def count_placed(self) -> tuple[int, int]:
+        """How many pods have a node, and for how many the scheduler has found none."""
+        with self._changing:
+            live = [pod for pod in self._pods.values() if "deletionTimestamp" not in pod["metadata"]]
+        reasons = [status.condition(pod, "PodScheduled").get("reason") for pod in live]
+        return sum("nodeName" in pod["spec"] for pod in live), reasons.count("Unschedulable")
 
     def note_jobs_alive(self) -> None:
         self._seen_alive_at = time.time()
@@ -105,7 +112,9 @@ class Tracker:
         return any(job["spec"].get("suspend") for job in self.jobs.values())
 
     def _emit_queued(self) -> None:
-        self._emit(Queued(self._is_suspended(), "; ".join(self._queue_reasons.values())))
+        notes = (job["metadata"].get("annotations", {}) for job in self.jobs.values())
+        behind = max((each.get(labels.IN_LINE, "") for each in notes), default="")
+        self._emit(Queued(self._is_suspended() or bool(behind), "; ".join(self._queue_reasons.values()), behind))
 
     def _on_event(self, event: Object, gone: bool) -> None:
         subject = event.get("involvedObject", {})

@@ -18,6 +18,7 @@ MAX_LOCAL_RANKS = 128
 
 class LocalBackend:
     grace_seconds = GRACE_SECONDS
+    workers_are_this_user = True
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan

@@ -55,7 +55,7 @@ class LocalLaunch:
             hub_port=hub_port,
             local=True,
             user_variables=tuple(self._literal),
-            secret_variables=tuple(plan.args.env.keys() - self._literal.keys()),
+            secret_variables=(*plan.args.env.keys() - self._literal.keys(), *plan.args.secrets()),
             search_path=tuple(os.path.abspath(entry) for entry in sys.path),
             grace_seconds=GRACE_SECONDS,
         )
@@ -184,7 +184,7 @@ class LocalLaunch:
         if message is None:  # the agent did not live to end its children
             self._folder.kill(pod)
         if code is None:  # only a process's parent learns it
-            code = -9 if message is None else int(bool(message))
+            code = -9 if message is None else 1
         self._renew()
         failure = relay.explain_exit(pod.worker, code, message or _text_of(pod, "errors") or "")
         self._emit(PodStatus(pod.worker, pod.folder.name, "ended", failure=failure))

@@ -1,0 +1,18 @@
+"""Other users may be able to write to a run folder. Only the run's workers and its engines have the key."""
+
+from __future__ import annotations
+
+import hmac
+
+from tfx_k8s_trainer._protocol import codec
+from tfx_k8s_trainer._protocol.snapshot import Result
+
+
+def signed(result: Result, key: str) -> Result:
+    return result._replace(
+        signature=hmac.new(key.encode(), codec.encode(result._replace(signature="")), "sha256").hexdigest()
+    )
+
+
+def is_genuine(result: Result, key: str) -> bool:
+    return hmac.compare_digest(signed(result, key).signature.encode(), str(result.signature).encode())
