@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,7 @@ def test_render_prints_what_the_executor_creates_and_gc_waits_for_its_death(name
     printed = cli.invoke("render", "--pipeline-root", training.root, *cli.settings(args)).stdout
     quoted = json.dumps(list(yaml.safe_load_all(printed)))  # in YAML, a launch name of digits would turn into a number
     quoted = quoted.replace("trainer-xxxxxxxx", marks[labels.RUN]).replace("xxxx", marks[labels.LAUNCH])
+    quoted = re.sub("[0-9a-f]{32}", marks[labels.CHECKPOINTS], quoted)
     for rendered, real in zip(json.loads(quoted), created, strict=True):
         assert rendered.pop("stringData", {}).keys() == real.get("data", {}).keys()
         assert is_part_of(rendered, real)

@@ -12,7 +12,11 @@ from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
 
-START_A_CHILD = "import subprocess; os.child = subprocess.Popen(['sleep', '600'], start_new_session=True)"
+# A rank that returns ends it. One that is killed cannot.
+START_A_CHILD = """
+import atexit, subprocess
+atexit.register(subprocess.Popen(["sleep", "600"], start_new_session=True).terminate)
+"""
 
 
 def local(root, source=None, **args):

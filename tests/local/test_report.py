@@ -89,7 +89,7 @@ def test_figures_and_bars_are_true_to_the_record(view):
     page = view(run(attempt(1, outcome="preempted", cause="rank 1 was evicted"), attempt(2), accelerators=8))
     assert "Accelerator-hours\n0.8\n67% spent training" in page.inner_text("#figures")
     assert "rank 1 was evicted" in page.inner_text("#timeline")
-    assert "all ranks wait for the slowest" in page.inner_text("#pace")
+    assert "all ranks take as long as the slowest" in page.inner_text("#pace")
     track, training = (page.locator(part).first.bounding_box() for part in (".track", ".track .training"))
     assert training["width"] / track["width"] == pytest.approx(0.6, abs=0.01)
     assert page.locator("#metrics g path").count() == 2

@@ -69,7 +69,7 @@ def train(
     plan = dataclasses.replace(plan, key=access.key_of(plan.folder))
     supervising = supervisor(plan, backend, ledger, journal)
     arguments = {name: value for name, value in plan.args if name != "resume"}
-    shape = digest([__version__, codec.VERSION, arguments, plan.budgets, plan.task])
+    shape = digest([__version__, codec.VERSION, arguments, plan.budgets])  # the run's name vouches for its task
     launches, last = [each for each in found if each.run == plan.name], ledger.last_snapshot()
     earlier = folder.read(Ticket, plan.folder.ticket) if launches else None
     has_ended = last is not None and earlier is not None and (last.launch, last.phase) == (earlier.launch, "ended")
