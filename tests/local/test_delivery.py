@@ -118,7 +118,7 @@ def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_
     assert_whole_and_trained_once(tmp_path)
 
 
-@pytest.mark.parametrize("forgery", ["link", "escape", "size"])
+@pytest.mark.parametrize("forgery", ["link", "escape", "size", "another folder"])
 def test_a_result_that_has_changed_since_it_was_sealed_is_refused(tmp_path, module, monkeypatch, forgery):
     monkeypatch.setattr(ledger, "PATIENCE", 0)
     direct.do(tmp_path / "root", LOCAL, module_file=module)
@@ -126,11 +126,15 @@ def test_a_result_that_has_changed_since_it_was_sealed_is_refused(tmp_path, modu
     (result,) = tmp_path.glob("root/Trainer/runs/*/group/result.json")
     version, sealed = json.loads(result.read_text())
     graph = Path(result.parents[1], sealed["output"], "Format-Serving/graph")
-    if forgery == "escape":
-        result.write_text(json.dumps([version, {**sealed, "output": "../../../../code"}]))
+    if forgery in ("escape", "another folder"):
+        shutil.copytree(graph.parents[1], result.with_name("planted"))
+        planted = "group/planted" if forgery == "another folder" else f"../{result.parents[1].name}/group/planted"
+        result.write_text(json.dumps([version, {**sealed, "output": planted}]))
     else:
         graph.unlink()
         graph.symlink_to(tmp_path / "trained") if forgery == "link" else graph.write_text("half")
-    with pytest.raises(TrainingError, match=r"not followed|outside the run folder|not as it was written"):
+    with pytest.raises(
+        TrainingError, match=r"not followed|outside the run folder|not as it was written|not written by"
+    ):
         direct.do(tmp_path / "root", LOCAL, module_file=module)
     assert list(tmp_path.glob("root/Trainer/model/1/*")) == []

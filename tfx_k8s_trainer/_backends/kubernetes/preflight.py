@@ -57,6 +57,14 @@ def _as_admitted(spec: Object) -> Object:
     return {"has_small_disk": "ephemeral-storage" in container.get("resources", {}).get("limits", {}), "user": user}
 
 
+def refuse_other_clusters(admitted_jobs: list[Object]) -> None:
+    if any("multikueue" in job["spec"].get("managedBy", "") for job in admitted_jobs):
+        raise ConfigError(
+            "That queue sends Jobs to other clusters through MultiKueue, which leaves their Services and Secret "
+            "behind. Choose a queue of this cluster, or point KUBECONFIG at the cluster that has the nodes."
+        )
+
+
 def is_about_privilege(message: str) -> bool:
     return bool(re.search(r"(?i)privileged|runAs|security ?context|PodSecurity|capabilit|non-?root", message))
 
@@ -146,6 +154,7 @@ class Preflight:
                 refusals.append(error)
                 continue
             self.placement = dataclasses.replace(placement, **_as_admitted(self.admitted[0]["spec"]))
+            refuse_other_clusters(jobs)
             self._follow_imposed_queue(jobs)
             if refusals and self._plan.args.privileged is None:
                 self._warn(
@@ -157,11 +166,6 @@ class Preflight:
 
     def _follow_imposed_queue(self, jobs: list[Object]) -> None:
         """Kueue suspends every Job of a namespace that has a LocalQueue called default."""
-        if any("multikueue" in job["spec"].get("managedBy", "") for job in jobs):
-            raise ConfigError(
-                "That queue sends Jobs to other clusters through MultiKueue, which leaves their Services and Secret "
-                "behind. Choose a queue of this cluster, or point KUBECONFIG at the cluster that has the nodes."
-            )
         if self.placement.is_queued or not any(job["spec"].get("suspend") for job in jobs):
             return
         if len(jobs) > 1:
