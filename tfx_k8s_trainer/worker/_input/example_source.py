@@ -1,61 +1,164 @@
-"""TFRecords of tf.Example as a source of rows. Records stay encoded until a rank has picked its share."""
+"""TFRecords of tf.Example as blocks. Records stay encoded until a rank has picked its rows."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import google_crc32c
 import numpy as np
+from numpy.typing import NDArray
 
-from tfx_k8s_trainer.worker._input import tfrecord
-from tfx_k8s_trainer.worker._input.layout import Arrays, DataError, Layout, Sample
-from tfx_k8s_trainer.worker._input.order import Rows
-from tfx_k8s_trainer.worker._input.tf_example import Examples
+from tfx_k8s_trainer.worker._input import stores, tf_example, tfrecord
+from tfx_k8s_trainer.worker._input.blocks import BLOCK_BYTES, Access, Blocks, Index, Part, keep
+from tfx_k8s_trainer.worker._input.files import File
+from tfx_k8s_trainer.worker._input.formats import Format
+from tfx_k8s_trainer.worker._input.layout import Arrays, Column, DataError, Layout, Sample, Survey
+from tfx_k8s_trainer.worker._input.options import Options
+from tfx_k8s_trainer.worker._input.streams import InflatingStream, Stream
+from tfx_k8s_trainer.worker._session import note_progress
 
 _ROW_OVERHEAD_BYTES = 64  # a bytes object, and its place in the arrays
-# Decoded at a time: enough to spread the cost of a feature's calls, little enough that malloc reuses its memory.
-_PIECE_BYTES = 600 << 10
+_MOST_BOOKMARKS = 1024  # in compressed files, however large they are
+_SLACK_BYTES = 64  # zlib's builds differ in how far they read ahead
 
 
-def samples(path: str, names: Collection[str] | None) -> Iterator[Sample]:
-    for records, lengths in tfrecord.read(path):
+class ExampleSource:
+    """A block's place is where it ends in its file."""
+
+    def __init__(self, files: list[File], options: Options) -> None:
+        self.files = files
+        self.indexes: dict[int, Index] = {}
+        self.checksum: Callable[[bytes], int] = google_crc32c.value
+        self._options = options
+        self._bookmarks: dict[int, InflatingStream] = {}  # at the start of runs, by block
+        self._cursors: dict[int, InflatingStream] = {}  # where reading last stopped, by block
+        self._locks = [threading.Lock() for _ in files]
+
+    def survey(self, least_rows: int) -> Survey:
+        survey = Survey(self._options.widths, least_rows)
+        for file in self.files:
+            for block, count, before in tfrecord.blocks(_stream(file), BLOCK_BYTES):
+                note_progress()
+                columns = self._columns(file, tfrecord.records(file.path, block, count, before))
+                size = len(block) - tfrecord.FRAME_BYTES * count
+                survey.add(Sample(file.path, count, size, size + _ROW_OVERHEAD_BYTES * count, columns))
+                if survey.has_enough() and survey.has_seen(self._options.widths or ()):
+                    return survey
+        return survey
+
+    def divide(self, row_bytes: int) -> None:
+        """TFRecords carry no index."""
+
+    def needs_cache(self, ranks: int) -> bool:
+        return any(map(_is_compressed, self.files))
+
+    def variant(self, file: int) -> object:
+        return sorted(self._options.widths or ())
+
+    def scan(self, file: int) -> Iterator[Callable[[], Any]]:
+        def decode(block: bytes, count: int, before: int) -> Any:
+            return self._as_arrow(file, tfrecord.records(self.files[file].path, block, count, before))
+
+        stream, index = _stream(self.files[file]), []
+        for block, count, before in tfrecord.blocks(stream, BLOCK_BYTES):
+            index.append((count, len(block), stream.position))
+            yield functools.partial(decode, block, count, before)
+        self.indexes[file] = np.array(index, np.int64).reshape(-1, 3)
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        return Blocks([self.indexes[file] for file in range(len(self.files))])
+
+    @functools.cached_property
+    def access(self) -> Access:
+        """Compressed data can be entered only at a bookmark, so there a run is the stretch between two."""
+        blocks = self.blocks
+        compressed = np.array([_is_compressed(file) for file in self.files])[blocks.files]
+        length = -(-len(blocks) // _MOST_BOOKMARKS)
+        opens_a_run = ~compressed | ((np.arange(len(blocks)) - blocks.firsts[blocks.files]) % length == 0)
+        return Access(np.cumsum(opens_a_run) - 1, in_sequence=True, open_runs=self._options.lanes)
+
+    def read(self, number: int) -> list[bytes]:
+        blocks = self.blocks
+        file, within = blocks.locate(number)
+        path, stop = self.files[file].path, int(blocks.places[number])
+        if _is_compressed(self.files[file]):
+            stream = self._cursors.pop(number, None) or self._stream_at(number)
+            stream.expect(stop + _SLACK_BYTES)
+            block = stream.read(int(blocks.sizes[number]))
+            if number + 1 < blocks.firsts[file + 1]:
+                keep(self._cursors, number + 1, stream.bookmark(), 4 * self._options.lanes)
+        else:
+            block = stores.read(path, stop - int(blocks.sizes[number]), stop)
+        before = int(blocks.starts[number] - blocks.starts[number - within])
+        return tfrecord.records(path, block, int(blocks.rows[number]), before)
+
+    def decoded(self, number: int) -> Any:
+        return self._as_arrow(self.blocks.locate(number)[0], self.read(number))
+
+    def join(self, parts: Sequence[Part], layout: Layout) -> _Records:
+        return _Records(parts, layout)
+
+    def _stream_at(self, number: int) -> InflatingStream:
+        """Inflates from the nearest bookmark on, and leaves new ones as it goes."""
+        runs, (file, within) = self.access.runs, self.blocks.locate(number)
+        first, opening = number - within, int(runs.searchsorted(runs[number]))
+        with self._locks[file]:
+            start = next((at for at in range(opening, first, -1) if at in self._bookmarks), first)
+            stream = self._bookmarks[start].bookmark() if start > first else InflatingStream(self.files[file])
+            for at in range(start, opening):
+                note_progress()
+                stream.read(int(self.blocks.sizes[at]))
+                if runs[at + 1] != runs[at]:
+                    self._bookmarks[at + 1] = stream.bookmark()
+        if opening < number:
+            stream.expect(int(self.blocks.places[number - 1]) + _SLACK_BYTES)
+        for at in range(opening, number):
+            note_progress()
+            stream.read(int(self.blocks.sizes[at]))
+        return stream
+
+    def _columns(self, file: File, records: list[bytes]) -> dict[str, Column | None]:
+        names = self._options.widths
         try:
-            examples = Examples(records)
-            columns = {
-                name: examples.column(name) if names is None or name in names else None for name in examples.names
-            }
+            return tf_example.columns(records, lambda name: names is None or name in names, {})
         except DataError as error:
-            raise ValueError(f"{path}: {error}") from None
-        yield Sample(path, len(records), int(lengths.sum()), columns)
+            raise ValueError(f"{file.path}: {error}") from None
+
+    def _as_arrow(self, file: int, records: list[bytes]) -> Any:
+        from tfx_k8s_trainer.worker._input import arrow_rows
+
+        return arrow_rows.record_batch(self._columns(self.files[file], records))
 
 
-def rows(path: str, layout: Layout) -> Iterator[Rows]:
-    for records, lengths in tfrecord.read(path):
-        paths = np.array([path], object).repeat(len(records))
-        yield Rows({"record": np.fromiter(records, object, len(records)), "path": paths}, lengths + _ROW_OVERHEAD_BYTES)
+class _Records:
+    def __init__(self, parts: Sequence[Part], layout: Layout) -> None:
+        records = itertools.chain.from_iterable(part.block[part.start : part.stop] for part in parts)
+        self._records = np.fromiter(records, object, sum(part.stop - part.start for part in parts))
+        self._layout = layout
+
+    def take(self, index: NDArray[Any]) -> Arrays:
+        layout = self._layout
+        records = self._records.take(index).tolist()
+        columns = tf_example.columns(
+            records, lambda name: name in layout.features or layout.unexpected(name), layout.features
+        )
+        for name, column in columns.items():
+            if column and layout.unexpected(name):
+                layout.leave_out(name)
+        arrays = {}
+        for name in layout.features:
+            arrays.update(layout.fit(name, layout.conformed(name, columns.get(name), len(records))))
+        return arrays
 
 
-def decode(block: Rows, layout: Layout) -> Arrays:
-    records, paths = block.arrays["record"], block.arrays["path"]
-    try:
-        count = min(1 + int(block.sizes.sum()) // _PIECE_BYTES, len(block))
-        pieces = [_decode(piece.tolist(), layout) for piece in np.array_split(records, count)]
-    except DataError:
-        for record, path in zip(records, paths):
-            try:
-                _decode([record], layout)
-            except DataError as error:
-                raise ValueError(f"{path}: {error}") from None
-        raise
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+def _is_compressed(file: File) -> bool:
+    return file.format == Format.COMPRESSED_TFRECORD
 
 
-def _decode(records: list[bytes], layout: Layout) -> Arrays:
-    examples = Examples(records)
-    for name in layout.unexpected(examples.names):
-        if examples.column(name) is not None:
-            layout.leave_out(name)
-    columns = {
-        name: examples.column(name, feature.dtype, likely_single=not feature.shape)
-        for name, feature in layout.features.items()
-    }
-    return layout.fit(columns, len(records))
+def _stream(file: File) -> Stream:
+    return InflatingStream(file) if _is_compressed(file) else Stream(file)

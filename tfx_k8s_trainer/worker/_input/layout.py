@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tfx_k8s_trainer.worker._input.options import Widths
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -21,10 +24,13 @@ class DataError(ValueError):
 
 
 class Column(NamedTuple):
-    """One feature of some rows: all their values end to end, and how many each row has."""
+    """One feature of some rows: all their values end to end, and how they are grouped.
+
+    The first level counts the items of each row. In a sequence or a list of lists, the next counts those of each item.
+    """
 
     values: NDArray[Any]
-    lengths: NDArray[Any]
+    levels: tuple[NDArray[Any], ...]
 
 
 class Sample(NamedTuple):
@@ -32,14 +38,24 @@ class Sample(NamedTuple):
 
     path: str
     rows: int
-    size: int
+    size: int  # as the format holds them
+    memory: int  # while they wait in the shuffle buffer
     columns: Mapping[str, Column | None]
 
 
 class Feature(NamedTuple):
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    cut: bool  # the user chose the width, so longer rows lose their ends
+    widths: tuple[int, ...]  # for each level
+    chosen: int  # the user gave this many of them, and there longer rows lose their ends
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        single = self.widths[-1] == 1 and self.chosen < len(self.widths)
+        return self.widths[:-1] if single else self.widths
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.widths)
 
 
 class Layout:
@@ -60,20 +76,34 @@ class Layout:
             keys.update({_length_key(name): (np.dtype(np.int32), ()) for name in self.features})
         return keys
 
-    def fit(self, columns: Mapping[str, Column | None], rows: int) -> Arrays:
-        arrays = {}
-        for name, feature in self.features.items():
-            column = columns.get(name) or Column(np.empty(0, feature.dtype), np.zeros(rows, np.int32))
-            arrays[name] = _padded(name, feature, column)
-            if self._lengths:
-                arrays[_length_key(name)] = np.minimum(column.lengths, _width(feature)).astype(np.int32)
+    def conformed(self, name: str, column: Column | None, rows: int) -> Column:
+        """The column with the feature's type and depth, which an empty one may not have shown."""
+        feature = self.features[name]
+        if column is None or (not column.levels[0].any() and len(column.levels) != len(feature.widths)):
+            inner = [np.zeros(0, np.int32)] * (len(feature.widths) - 1)
+            return Column(np.empty(0, feature.dtype), (np.zeros(rows, np.int32), *inner))
+        if not len(column.values):
+            column = Column(np.empty(0, feature.dtype), column.levels)
+        _check_alike(name, column, feature.dtype, len(feature.widths))
+        return column
+
+    def fit(self, name: str, column: Column) -> Arrays:
+        """A conformed column as dense arrays."""
+        feature, lengths = self.features[name], column.levels[0]
+        array = column.values
+        for level in reversed(range(len(feature.widths))):
+            longest = int(column.levels[level].max(initial=0))
+            if longest > feature.widths[level] and level >= feature.chosen:
+                raise _too_long(name, feature, level, longest)
+            array = _padded(array, column.levels[level], longest, feature.widths[level])
+        arrays = {name: array.reshape(len(lengths), *feature.shape)}
+        if self._lengths:
+            arrays[_length_key(name)] = np.minimum(lengths, feature.widths[0]).astype(np.int32)
         return arrays
 
-    def unexpected(self, names: Iterable[str]) -> list[str]:
-        """Those of the names that the user would expect to get, does not, and has not been told of."""
-        if not self._takes_all:
-            return []
-        return [name for name in names if name not in self.features and name not in self._left_out]
+    def unexpected(self, name: str) -> bool:
+        """Whether the user would expect to get this feature, does not, and has not been told."""
+        return self._takes_all and name not in self.features and name not in self._left_out
 
     def leave_out(self, name: str) -> None:
         self._left_out.add(name)
@@ -84,76 +114,95 @@ class Layout:
         )
 
 
-def infer(
-    samples: Iterable[Sample], widths: dict[str, int | None] | None, lengths: bool, least_rows: int
-) -> tuple[Layout, int]:
-    """The layout, and the rows seen: fewer than `least_rows` only if there are no more."""
-    dtypes: dict[str, np.dtype[Any]] = {}
-    longest: dict[str, int] = {}
-    names: set[str] = set()
-    rows = size = 0
-    sample_bytes = SAMPLE_BYTES if widths is None or None in widths.values() else 0
-    for sample in samples:
-        rows, size = rows + sample.rows, size + sample.size
-        names.update(sample.columns)
+class Survey:
+    """What the first rows show."""
+
+    def __init__(self, widths: Widths, least_rows: int) -> None:
+        self.rows = self.memory = self._size = 0
+        self._widths, self._least_rows = widths, least_rows
+        self._names: set[str] = set()
+        self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._longest: dict[str, list[int]] = {}
+
+    def add(self, sample: Sample) -> None:
+        self.rows += sample.rows
+        self.memory += sample.memory
+        self._size += sample.size
+        self._names.update(sample.columns)
         for name, column in sample.columns.items():
             if column is not None:
-                if dtypes.setdefault(name, column.values.dtype) != column.values.dtype:
-                    raise ValueError(f"{sample.path}: {type_conflict(name, column.values.dtype, dtypes[name])}")
-                longest[name] = max(longest.get(name, 0), int(column.lengths.max()))
-        if size >= sample_bytes and rows >= least_rows and dtypes.keys() >= set(widths or ()):
-            break
-    if rows:
-        _check_found(widths, names, typed=set(dtypes))
+                longest = self._longest.get(name, [1] * len(column.levels))
+                try:
+                    _check_alike(name, column, self._dtypes.setdefault(name, column.values.dtype), len(longest))
+                except DataError as error:
+                    raise ValueError(f"{sample.path}: {error}") from None
+                self._longest[name] = [int(level.max(initial=most)) for level, most in zip(column.levels, longest)]
 
-    features = {}
-    for name, width in (widths or dict.fromkeys(sorted(dtypes))).items():
-        if name in dtypes:
-            inferred = (longest[name],) if longest[name] > 1 else ()
-            features[name] = Feature(dtypes[name], (width,) if width else inferred, cut=width is not None)
-    return Layout(features, lengths, takes_all=widths is None), rows
+    def has_enough(self) -> bool:
+        """Of rows, whichever features they had."""
+        inferring = self._widths is None or () in self._widths.values()
+        nested = any(len(self._longest[name]) > len(self._chosen(name)) for name in self._wanted())
+        return self.rows >= self._least_rows and (self._size >= SAMPLE_BYTES or not (inferring or nested))
+
+    def has_seen(self, names: Iterable[str]) -> bool:
+        return self._dtypes.keys() >= set(names)
+
+    def layout(self, lengths: bool) -> Layout:
+        for name in self._widths or ():
+            if name not in self._dtypes:
+                close = difflib.get_close_matches(name, self._names - {name}, 1)
+                cure = (
+                    f"Did you mean {close[0]!r}?" if close else f"The data has {', '.join(sorted(self._names)[:50])}."
+                )
+                raise ValueError(f"No row has a value for the feature {name!r}. {cure}")
+        if not self._dtypes:
+            raise ValueError("The first rows of the data have no features. TFRecords must hold tf.Example messages.")
+        features = {}
+        for name in self._wanted():
+            chosen, longest = self._chosen(name), self._longest[name]
+            if len(chosen) > len(longest):
+                raise ValueError(f"features gives {name!r} {len(chosen)} widths, and it takes {len(longest)}.")
+            features[name] = Feature(self._dtypes[name], (*chosen, *longest[len(chosen) :]), len(chosen))
+        return Layout(features, lengths, takes_all=self._widths is None)
+
+    def _wanted(self) -> list[str]:
+        return [name for name in self._widths or sorted(self._dtypes) if name in self._dtypes]
+
+    def _chosen(self, name: str) -> tuple[int, ...]:
+        return self._widths[name] if self._widths else ()
 
 
-def type_conflict(name: str, found: np.dtype[Any], expected: np.dtype[Any]) -> DataError:
-    here, elsewhere = ("bytes" if dtype.kind == "O" else dtype.name for dtype in (found, expected))
+def conflict(name: str, here: object, elsewhere: object) -> DataError:
+    here, elsewhere = ("bytes" if str(kind) == "object" else kind for kind in (here, elsewhere))
     return DataError(
         f"{name!r} holds {here} in some rows and {elsewhere} in others. Give it one type, or leave it out of features."
     )
 
 
-def _check_found(widths: dict[str, int | None] | None, names: set[str], typed: set[str]) -> None:
-    for name in widths or ():
-        if name not in typed:
-            close = difflib.get_close_matches(name, names - {name}, 1)
-            cure = f"Did you mean {close[0]!r}?" if close else f"The data has {', '.join(sorted(names)[:50])}."
-            raise ValueError(f"No row has a value for the feature {name!r}. {cure}")
-    if not typed:
-        raise ValueError("The first rows of the data have no features. TFRecords must hold tf.Example messages.")
+def _check_alike(name: str, column: Column, dtype: np.dtype[Any], depth: int) -> None:
+    if column.values.dtype != dtype:
+        raise conflict(name, column.values.dtype, dtype)
+    if len(column.levels) != depth:
+        raise conflict(name, *("lists of " * (each - 1) + "values" for each in (len(column.levels), depth)))
 
 
-def _padded(name: str, feature: Feature, column: Column) -> NDArray[Any]:
-    values, lengths = column
-    if values.dtype != feature.dtype:
-        raise type_conflict(name, values.dtype, feature.dtype)
-    rows, width, longest = len(lengths), _width(feature), int(lengths.max())
-    if longest == width and len(values) == rows * width:
-        return np.require(values, requirements="W").reshape(rows, *feature.shape)
+def _too_long(name: str, feature: Feature, level: int, longest: int) -> DataError:
+    cure = (*feature.widths[:level], longest) if level else longest
+    return DataError(
+        f"{name!r} has {longest} values in {'an item of ' * bool(level)}a row, and at most {feature.widths[level]} in "
+        f"the first {SAMPLE_BYTES >> 20} MiB of the data. Choose its width: features={{{name!r}: {cure}, ...}}."
+    )
+
+
+def _padded(items: NDArray[Any], lengths: NDArray[Any], longest: int, width: int) -> NDArray[Any]:
+    shape = (len(lengths), width, *items.shape[1:])
+    if longest == width and len(items) == len(lengths) * width:
+        return np.require(items, requirements="W").reshape(shape)
     if longest > width:
-        if not feature.cut:
-            raise DataError(
-                f"{name!r} has {longest} values in a row, and at most {width} in the first {SAMPLE_BYTES >> 20} MiB "
-                f"of the data. Choose its width: features={{{name!r}: {longest}, ...}}."
-            )
-        position = np.arange(len(values)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        values = values[position < width]
-    padding = {"f": np.nan, "O": b""}.get(feature.dtype.kind, 0)
-    array = np.full((rows, width), padding, feature.dtype)
-    array[np.arange(width) < lengths[:, None]] = values
-    return array.reshape(rows, *feature.shape)
-
-
-def _width(feature: Feature) -> int:
-    return feature.shape[0] if feature.shape else 1
+        items = items[np.arange(len(items)) - np.repeat(np.cumsum(lengths) - lengths, lengths) < width]
+    array = np.full(shape, {"f": np.nan, "O": b""}.get(items.dtype.kind, 0), items.dtype)
+    array[np.arange(width) < lengths[:, None]] = items
+    return array
 
 
 def _length_key(name: str) -> str:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import importlib
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
+CACHE_VARIABLE = "TFX_K8S_TRAINER_CACHE"
+_OLDEST_ARROW = 15  # the first that can verify a Parquet page's checksum
+
 Files = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
-Features = Union[Iterable[str], Mapping[str, Union[int, None]], None]
+Features = Union[Iterable[str], Mapping[str, Union[int, Sequence[int], None]], None]
+Widths = Union[dict[str, tuple[int, ...]], None]  # for each named feature, the widths that the user chose
 
 
 class Options(NamedTuple):
     patterns: list[str]
     batch_size: int
-    widths: dict[str, int | None] | None
+    widths: Widths
     lengths: bool
     shuffle: bool
     seed: int
@@ -24,6 +28,12 @@ class Options(NamedTuple):
     start_step: int
     drop_remainder: bool
     prefetch: bool
+    cache: bool | None
+
+    @property
+    def lanes(self) -> int:
+        """A power of two: two for each MiB of the shuffle buffer, so that it holds about a block of each."""
+        return max(16, 1 << (self.shuffle_bytes >> 20).bit_length())
 
 
 def checked(
@@ -39,10 +49,13 @@ def checked(
     start_step: int,
     drop_remainder: bool,
     prefetch: bool,
+    cache: bool | None,
 ) -> Options:
     patterns = [os.fspath(file) for file in ([files] if isinstance(files, (str, os.PathLike)) else files or [])]
     if not patterns:
         raise ValueError("worker.batches was given no files. Pass paths or patterns, such as fn_args.train_files.")
+    if cache not in (None, True, False):
+        raise TypeError(f"cache must be True, False or None, not {cache!r}. {CACHE_VARIABLE} says where it lies.")
     return Options(
         patterns=patterns,
         batch_size=_whole("batch_size", batch_size, least=1),
@@ -55,6 +68,7 @@ def checked(
         start_step=_whole("start_step", start_step, least=0),
         drop_remainder=drop_remainder,
         prefetch=prefetch,
+        cache=cache,
     )
 
 
@@ -81,17 +95,28 @@ def require(purpose: str, packages: dict[str, str]) -> None:
         raise ImportError(f"{purpose} needs more than the image has ({causes}). Add to it: pip install {names}")
 
 
-def _widths(features: Features) -> dict[str, int | None] | None:
+def require_arrow(purpose: str, module: str = "pyarrow") -> None:
+    require(purpose, {module: "pyarrow"})
+    version = importlib.import_module("pyarrow").__version__
+    if int(version.partition(".")[0]) < _OLDEST_ARROW:
+        raise ImportError(
+            f"{purpose} needs a newer pyarrow than the image's {version}. "
+            f"Add to it: pip install 'pyarrow>={_OLDEST_ARROW}'"
+        )
+
+
+def _widths(features: Features) -> Widths:
     if features is None:
         return None
     if not isinstance(features, Mapping):
         features = dict.fromkeys([features] if isinstance(features, str) else features)
     if not features:
         raise ValueError("features is empty. Name at least one, or leave it out to read them all.")
-    return {
-        name: None if width is None else _whole(f"The width of {name!r} in features", width, least=1)
-        for name, width in features.items()
-    }
+    widths = {}
+    for name, given in features.items():
+        levels = () if given is None else given if isinstance(given, (tuple, list)) else [given]
+        widths[name] = tuple(_whole(f"The width of {name!r} in features", width, least=1) for width in levels)
+    return widths
 
 
 def _whole(name: str, value: Any, least: int) -> int:

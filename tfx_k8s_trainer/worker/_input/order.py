@@ -1,118 +1,198 @@
-"""Which rows make up each step. Nothing here depends on the number of ranks until `share` picks from it."""
+"""Which rows make up each step. It is arithmetic on row counts: nothing is read, and nothing replayed.
+
+To shuffle, an epoch cuts the data into equal **lanes**, and each lane passes through its blocks in a random order.
+Every lane fills fixed places of every global batch, so a batch draws on all of the data even if that is sorted, and a
+rank reads only the lanes that fill its places. Steps go by in **rounds**, within which the rows are mixed.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_k8s_trainer.worker._input.layout import Arrays
+from tfx_k8s_trainer.worker._input.blocks import Access
 from tfx_k8s_trainer.worker._input.options import Options
-from tfx_k8s_trainer.worker._session import note_progress
 
-# Handed on at a time, and so also how far a rank reads ahead. Never less than one step.
-_BLOCK_ROWS = 2048
-_BLOCK_BYTES = 1 << 20
+_UNSHUFFLED_ROUND_BYTES = 8 << 20
+_MOST_ROUNDS_AT_ONCE = 8  # a rank's part of one round can be too little to hide the latency of storage
 
 
-class Rows:
-    """Rows in whatever arrays their format needs, and the memory that each row takes."""
+class Selection(NamedTuple):
+    """A rank's rows for some steps: parts of blocks, and where each row is when those are put end to end."""
 
-    def __init__(self, arrays: Arrays, sizes: NDArray[Any]) -> None:
-        self.arrays = arrays
-        self.sizes = sizes
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def __getitem__(self, index: slice | NDArray[Any]) -> Rows:
-        return Rows({name: array[index] for name, array in self.arrays.items()}, self.sizes[index])
-
-    @staticmethod
-    def join(parts: Sequence[Rows]) -> Rows:
-        arrays = {name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays}
-        return Rows(arrays, np.concatenate([part.sizes for part in parts]))
+    parts: list[list[int]]  # block, start, stop
+    picks: NDArray[Any]
+    real: NDArray[Any]  # false for rows that only fill up the last batch
 
 
-class Steps(NamedTuple):
-    """Consecutive global batches. Only an epoch's last can lack rows."""
+class Order:
+    def __init__(self, starts: NDArray[Any], access: Access, row_bytes: int, options: Options) -> None:
+        self._starts, self._access, self._options = starts, access, options
+        self._rows, self._batch = int(starts[-1]), options.batch_size
+        self._whole_steps, remainder = divmod(self._rows, self._batch)
+        self.steps_per_epoch = self._whole_steps + bool(remainder and not options.drop_remainder)
+        round_bytes = options.shuffle_bytes if options.shuffle else _UNSHUFFLED_ROUND_BYTES
+        self._round_steps = max(1, round_bytes // (row_bytes * self._batch))
 
-    first: int
-    rows: Rows
+    def selections(self, steps: range, places: range) -> Iterator[Selection]:
+        """The rows at these places of the global batch, for these steps."""
+        at_once = min(self._batch // len(places), _MOST_ROUNDS_AT_ONCE) if self._options.shuffle else 1
+        while steps:
+            number, first = divmod(steps[0], self.steps_per_epoch)
+            epoch = self._epoch(number)
+            wanted = range(first, min(self.steps_per_epoch, steps.stop - number * self.steps_per_epoch), steps.step)
+            steps = steps[len(wanted) :]
+            while wanted:
+                rounds: list[tuple[NDArray[Any], ...]] = []
+                while wanted and len(rounds) < at_once:
+                    span = self._round_of(wanted[0])
+                    these = range(wanted[0], min(span.stop, wanted.stop), wanted.step)
+                    wanted = wanted[len(these) :]
+                    rounds.append(self._round(epoch, span, these, places))
+                yield _selection(rounds)
 
+    def _epoch(self, number: int) -> _Stored | _Lanes:
+        if not self._options.shuffle:
+            return _Stored(self._starts)
+        return _Lanes(self._starts, self._access, self._options, number)
 
-def steps(files: int, read: Callable[[int], Iterable[Rows]], options: Options) -> Iterator[Steps]:
-    """Every step from about `start_step` on. `read` gives the rows of a file, by its number."""
-    epoch = step = 0
-    while options.epochs is None or epoch < options.epochs:
-        random = np.random.default_rng([options.seed, epoch])
-        order = random.permutation(files).tolist() if options.shuffle else range(files)
-        chunks: Iterable[Rows] = itertools.chain.from_iterable(map(read, order))
-        if options.shuffle:
-            chunks = _shuffled(chunks, options.shuffle_bytes, random)
-        epoch_start = step
-        for rows in _whole_batches(chunks, options.batch_size, options.drop_remainder):
-            yield Steps(step, rows)
-            step += _count(rows, options.batch_size)
-        if step == epoch_start:
-            raise ValueError(f"The files {options.patterns} no longer fill a batch. They must not change during a run.")
-        # All epochs have as many steps, so those before start_step need no reading.
-        skipped = max(options.start_step - step, 0) // (step - epoch_start)
-        epoch, step = epoch + 1 + skipped, step + skipped * (step - epoch_start)
+    def _round_of(self, step: int) -> range:
+        if step == self._whole_steps:
+            return range(step, step + 1)
+        first = step - step % self._round_steps
+        return range(first, min(first + self._round_steps, self._whole_steps))
 
-
-def share(
-    all_steps: Iterable[Steps], batch_size: int, wanted: range, rank: int, world_size: int
-) -> Iterator[tuple[Rows, NDArray[Any]]]:
-    """The rank's rows of the wanted steps, several steps at a time, and which of those rows are not repeats."""
-    size = batch_size // world_size
-    own = np.arange(rank * size, (rank + 1) * size)
-    for first, rows in all_steps:
-        numbers = [number for number in range(_count(rows, batch_size)) if first + number in wanted]
-        if first < wanted.start:
-            note_progress()  # skipping to start_step is not a stall
-        block = max(1, min(_BLOCK_ROWS, int(_BLOCK_BYTES / rows.sizes.mean())) // size)
-        for start in range(0, len(numbers), block):
-            index = (np.array(numbers[start : start + block])[:, None] * batch_size + own).ravel()
-            yield rows[index % len(rows)], index < len(rows)
-
-
-def _count(rows: Rows, batch_size: int) -> int:
-    return -(-len(rows) // batch_size)
-
-
-def _shuffled(chunks: Iterable[Rows], buffer_bytes: int, random: np.random.Generator) -> Iterator[Rows]:
-    """Each time the buffer is full, a random half of it leaves."""
-    held: list[Rows] = []
-    size = 0
-    for chunk in chunks:
-        held.append(chunk)
-        size += int(chunk.sizes.sum())
-        if size >= buffer_bytes:
-            rows = Rows.join(held)
-            staying, leaving = np.split(random.permutation(len(rows)), [len(rows) // 2])
-            held, rows = [rows[staying]], rows[leaving]
-            size = int(held[0].sizes.sum())
-            yield rows
-    if held:
-        rows = Rows.join(held)
-        held.clear()
-        yield rows[random.permutation(len(rows))]
+    def _round(self, epoch: _Stored | _Lanes, span: range, steps: range, places: range) -> tuple[NDArray[Any], ...]:
+        first, own = span.start * self._batch, np.arange(places.start, places.stop)
+        if span.start == self._whole_steps:
+            left = self._rows - first
+            parts, grid = epoch.remainder(first, self._rows)
+            return parts, grid[own % left], own < left
+        parts, grid = epoch.round(span, self._batch, places)
+        picks = grid[steps.start - span.start : steps.stop - span.start : steps.step].ravel()
+        return parts, picks, np.ones(len(picks), bool)
 
 
-def _whole_batches(chunks: Iterable[Rows], batch_size: int, drop_remainder: bool) -> Iterator[Rows]:
-    held: list[Rows] = []
-    count = 0
-    for chunk in chunks:
-        held.append(chunk)
-        count += len(chunk)
-        if count >= batch_size:
-            rows = Rows.join(held)
-            whole, count = count - count % batch_size, count % batch_size
-            held = [rows[np.arange(whole, len(rows))]]  # a copy, as a slice would keep all the rows alive
-            yield rows[:whole]
-    if count and not drop_remainder:
-        yield Rows.join(held)
+class _Path:
+    """Pieces of blocks in some order, as one sequence of rows."""
+
+    def __init__(self, blocks: NDArray[Any], offsets: NDArray[Any], lengths: NDArray[Any]) -> None:
+        self._blocks, self._offsets = blocks, offsets
+        self._edges = np.concatenate([[0], np.cumsum(lengths)])
+
+    def parts(self, starts: NDArray[Any], stops: NDArray[Any]) -> NDArray[Any]:
+        """The block, start and stop of each part of these stretches of the sequence."""
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        firsts = self._edges.searchsorted(starts, "right") - 1
+        counts = self._edges.searchsorted(stops) - firsts
+        pieces = np.arange(counts.sum()) + np.repeat(firsts - np.cumsum(counts) + counts, counts)
+        shift = self._offsets[pieces] - self._edges[pieces]
+        begin = np.maximum(self._edges[pieces], np.repeat(starts, counts))
+        end = np.minimum(self._edges[pieces + 1], np.repeat(stops, counts))
+        return np.stack([self._blocks[pieces], begin + shift, end + shift], axis=1)
+
+
+class _Stored:
+    """An epoch in the order of the files."""
+
+    def __init__(self, starts: NDArray[Any]) -> None:
+        lengths = np.diff(starts)
+        self._path = _Path(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
+
+    def round(self, span: range, batch: int, places: range) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Parts of blocks, and for each step and place the number of a row of theirs."""
+        parts, rows = self.remainder(span.start * batch, span.stop * batch)
+        return parts, rows.reshape(len(span), batch)[:, places.start : places.stop]
+
+    def remainder(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        return self._path.parts(np.array([start]), np.array([stop])), np.arange(stop - start)
+
+
+class _Lanes:
+    """A shuffled epoch.
+
+    The places of a batch are cut into bands, and each band is fed by its own lanes: by one, unless the batch has
+    fewer places than there are lanes. Rows are mixed within cells, which are the bands or parts of them. Neither
+    depends on the number of ranks.
+    """
+
+    def __init__(self, starts: NDArray[Any], access: Access, options: Options, epoch: int) -> None:
+        self._seed, self._batch = [options.seed, epoch], options.batch_size
+        bands = min(self._batch, access.open_runs)
+        self._bands, self._cells = (_cut(self._batch, min(self._batch, n)) for n in (bands, options.lanes))
+        self._per_band = -(-access.open_runs // bands)
+
+        random = np.random.PCG64([*self._seed, 0])  # raw bits, as only those are the same in every NumPy
+        rows, sizes = int(starts[-1]), self._taken(int(starts[-1])).ravel()
+        self._origins = (np.cumsum(sizes) - sizes).reshape(bands, -1)
+        turn = int(random.random_raw()) % rows  # moves the lanes' borders, and so the rows that an epoch leaves out
+        lanes = np.argsort(random.random_raw(len(sizes)), kind="stable")
+        borders = np.cumsum(sizes[lanes]) - sizes[lanes]
+        cuts = np.union1d((starts[:-1] - turn) % rows, borders[borders < rows])
+        firsts = (cuts + turn) % rows
+        blocks = starts.searchsorted(firsts, "right") - 1
+        in_run = cuts if access.in_sequence else random.random_raw(len(cuts))
+        of_run = random.random_raw(int(access.runs[-1]) + 1)[access.runs[blocks]]
+        path = np.lexsort((in_run, of_run, lanes[borders.searchsorted(cuts, "right") - 1]))
+        self._path = _Path(blocks[path], (firsts - starts[blocks])[path], np.diff(cuts, append=rows)[path])
+
+    def round(self, span: range, batch: int, places: range) -> tuple[NDArray[Any], NDArray[Any]]:
+        bands, cells = (edges[_covering(edges, places)] for edges in (self._bands, self._cells))
+        own = slice(*self._bands.searchsorted(bands[[0, -1]]))
+        starts, stops = ((self._origins + self._taken(step * batch))[own].ravel() for step in (span.start, span.stop))
+        steps = len(span)
+        random = np.random.PCG64([*self._seed, 1 + span.start])
+        random.advance(int(cells[0]) * steps)
+        keys = _keys(random, int(cells[-1] - cells[0]) * steps)
+        columns = np.split(keys, (cells[1:-1] - cells[0]) * steps)
+        for column in columns:
+            column.sort()
+        grid = _rows_of(np.hstack([column.reshape(steps, -1) for column in columns]))
+        grid += (cells[0] - bands[0]) * steps
+        return self._path.parts(starts, stops), grid[:, places.start - cells[0] : places.stop - cells[0]]
+
+    def remainder(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        starts, stops = ((self._origins + self._taken(rows)).ravel() for rows in (start, stop))
+        keys = _keys(np.random.PCG64([*self._seed, 1 + start // self._batch]), stop - start)
+        return self._path.parts(starts, stops), _rows_of(np.sort(keys))
+
+    def _taken(self, rows: int) -> NDArray[Any]:
+        """How many of the epoch's first rows come from each lane, by band."""
+        steps, remainder = divmod(rows, self._batch)
+        by_band = steps * np.diff(self._bands) + np.diff(self._bands * remainder // self._batch)
+        taken: NDArray[Any] = (by_band[:, None] + np.arange(self._per_band)) // self._per_band
+        return taken
+
+
+def _cut(size: int, parts: int) -> NDArray[Any]:
+    return np.arange(parts + 1) * size // parts
+
+
+def _covering(edges: NDArray[Any], places: range) -> slice:
+    return slice(edges.searchsorted(places.start, "right") - 1, edges.searchsorted(places.stop) + 1)
+
+
+def _keys(random: np.random.PCG64, count: int) -> NDArray[Any]:
+    """Random in their upper half and counting in their lower, so that sorting them shuffles the count."""
+    keys: NDArray[Any] = random.random_raw(count) << np.uint64(32) | np.arange(count, dtype=np.uint64)
+    return keys
+
+
+def _rows_of(keys: NDArray[Any]) -> NDArray[Any]:
+    return keys.astype(np.uint32).astype(np.intp)
+
+
+def _selection(rounds: list[tuple[NDArray[Any], ...]]) -> Selection:
+    """Joins the rounds, and leaves out the parts from which nothing is picked."""
+    totals = np.cumsum([0, *((parts[:, 2] - parts[:, 1]).sum() for parts, _, _ in rounds)])
+    picks = np.concatenate([picks + total for (_, picks, _), total in zip(rounds, totals)])
+    parts, real = (np.concatenate([each[field] for each in rounds]) for field in (0, 2))
+    lengths = parts[:, 2] - parts[:, 1]
+    part_of = np.repeat(np.arange(len(parts)), lengths)[picks]
+    used = np.bincount(part_of, minlength=len(parts)) > 0
+    if not used.all():
+        picks -= np.cumsum(lengths * ~used)[part_of]
+    return Selection(parts[used].tolist(), picks, real)

@@ -2,121 +2,160 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tfx_k8s_trainer.worker._input import files, order
-from tfx_k8s_trainer.worker._input.files import Format
-from tfx_k8s_trainer.worker._input.layout import MASK, Arrays, Layout, Sample, infer
-from tfx_k8s_trainer.worker._input.options import Options, require
+from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._input import building, consumers, files, stores
+from tfx_k8s_trainer.worker._input.blocks import Part, Source
+from tfx_k8s_trainer.worker._input.formats import Format
+from tfx_k8s_trainer.worker._input.layout import MASK, Arrays, DataError
+from tfx_k8s_trainer.worker._input.options import Options, require_arrow
+from tfx_k8s_trainer.worker._input.order import Order, Selection
 from tfx_k8s_trainer.worker._session import note_progress
 
-
-class Source(Protocol):
-    """A module that reads one format."""
-
-    def samples(self, path: str, names: Collection[str] | None) -> Iterator[Sample]:
-        """The file's columns as they are, to derive a layout from."""
-
-    def rows(self, path: str, layout: Layout) -> Iterator[order.Rows]:
-        """The file's rows, with as little work done on them as possible."""
-
-    def decode(self, block: order.Rows, layout: Layout) -> Arrays:
-        """Does the rest of the work, on one rank's rows."""
+_Item = TypeVar("_Item")
+# Turned into arrays at a time, but never less than a step: enough to spread the cost of a feature's calls, little
+# enough that malloc reuses its memory.
+_PIECE_BYTES = 1 << 20
 
 
 class Reader:
-    """Checks the start of the data when it is made, so that most mistakes show at the user's call."""
+    """Prepares the data when it is made, so that most mistakes show at the user's call."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._paths = files.find(options.patterns)
-        self._first = next((path for path in self._paths if files.format_of(path) != Format.EMPTY), self._paths[0])
-        self._format = files.format_of(self._first)
-        self._source = _source(self._format)
-
-        least_rows = options.batch_size if options.drop_remainder else 1
-        self._layout, rows = infer(self._samples(), options.widths, options.lengths, least_rows)
         where = ", ".join(options.patterns[:3]) + (", ..." if options.patterns[3:] else "")
-        if not rows:
+        least_rows = options.batch_size if options.drop_remainder else 1
+        source = _source(files.find(options.patterns), options)
+        survey = source and source.survey(least_rows)
+        if not source or not survey or not survey.rows:
             raise ValueError(f"There are no rows in {where}. Check the component that wrote this split.")
-        if rows < least_rows:
+        self._layout = survey.layout(options.lengths)
+        if survey.rows < least_rows:
             raise ValueError(
-                f"There are {rows} rows in {where}, fewer than one batch of {options.batch_size}. "
+                f"There are {survey.rows} rows in {where}, fewer than one batch of {options.batch_size}. "
                 "Lower batch_size, or pass drop_remainder=False."
             )
         if not options.drop_remainder and MASK in self._layout.features:
             raise ValueError(f"The data has a feature {MASK!r} already. Leave it out of features.")
 
+        sampled_bytes = survey.memory // survey.rows
+        source.divide(sampled_bytes)
+        place, (loader, loaders) = context(), consumers.loader_worker()
+        builder, builders = place.rank * loaders + loader, place.world_size * loaders
+        self._stored = building.prepare(source, options.cache, place.world_size, builder, builders)
+        self.files, self.blocks, self._runs = source.files, source.blocks, source.access.runs
+
+        row_bytes = max(sampled_bytes, int(self.blocks.sizes.sum() // self.blocks.starts[-1]))
+        self._order = Order(self.blocks.starts, source.access, row_bytes, options)
+        self.steps_per_epoch = self._order.steps_per_epoch
+        padded_bytes = sum(feature.size * feature.dtype.itemsize for feature in self._layout.features.values())
+        self._piece_rows = max(1, _PIECE_BYTES // max(row_bytes, padded_bytes))
+
     def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
         mask = {} if self._options.drop_remainder else {MASK: (np.dtype(bool), ())}
         return {**self._layout.signature(), **mask}
 
-    def share(self, rank: int, world_size: int) -> Iterator[Arrays]:
+    def block(self, number: int) -> Iterator[Arrays]:
+        """The rows of one of `blocks` as they are stored, some at a time."""
+        rows = int(self.blocks.rows[number])
+        [(parts, selection)] = self._fetched(
+            iter([Selection([[number, 0, rows]], np.arange(rows), np.ones(rows, bool))])
+        )
+        return self._arrays(parts, selection, self._piece_rows)
+
+    def share(self, rank: int, world_size: int, epoch: int | None = None, whole: bool = False) -> Iterator[Arrays]:
+        """A rank's batches, of one epoch or of all. With `whole`, every rank's in turn."""
         # A generator, so this runs in the process that iterates: a DataLoader may have forked since the call.
-        loader, loaders = _place_in_data_loader()
-        wanted = range(self._options.start_step + loader, sys.maxsize, loaders)
-        blocks = self._blocks(wanted, rank, world_size)
+        # A DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept.
+        loader, loaders = consumers.loader_worker()
+        steps = self.steps(epoch)[loader::loaders]
         size = self._options.batch_size // world_size
-        for block in _ahead(blocks) if self._options.prefetch else blocks:
-            for start in range(0, len(next(iter(block.values()))), size):
+        whole = whole or consumers.is_sharded_by_caller()
+        places = range(self._options.batch_size) if whole else range(rank * size, (rank + 1) * size)
+        ahead = _ahead if self._options.prefetch else iter
+        piece_rows = max(1, self._piece_rows // len(places)) * len(places)
+        fetched = ahead(self._fetched(self._order.selections(steps, places)))
+        keys = list(self.signature())
+        for piece in ahead(itertools.chain.from_iterable(self._arrays(*each, piece_rows) for each in fetched)):
+            for batch in zip(*(piece[key].reshape(-1, size, *piece[key].shape[1:]) for key in keys)):
                 note_progress()
-                yield {name: array[start : start + size] for name, array in block.items()}
+                yield dict(zip(keys, batch))
 
-    def _blocks(self, wanted: range, rank: int, world_size: int) -> Iterator[Arrays]:
-        steps = order.steps(len(self._paths), self._rows, self._options)
-        for rows, real in order.share(steps, self._options.batch_size, wanted, rank, world_size):
-            block = self._source.decode(rows, self._layout)
-            yield block if self._options.drop_remainder else {**block, MASK: real}
+    def steps(self, epoch: int | None) -> range:
+        """The numbers of the steps from `start_step` on, in one epoch or in all."""
+        start, epochs, length = self._options.start_step, self._options.epochs, self.steps_per_epoch
+        if epoch is not None:
+            return range(max(start, epoch * length), (epoch + 1) * length)
+        return range(start, sys.maxsize if epochs is None else epochs * length)
 
-    def _samples(self) -> Iterator[Sample]:
-        for path in filter(self._has_content, self._paths):
-            for sample in self._source.samples(path, self._options.widths):
-                note_progress()
-                yield sample
+    def _fetched(self, selections: Iterator[Selection]) -> Iterator[tuple[list[Part], Selection]]:
+        def read(numbers: list[int]) -> list[tuple[int, Any]]:
+            note_progress()
+            return [(number, self._stored.read(number)) for number in numbers]
 
-    def _rows(self, number: int) -> Iterator[order.Rows]:
-        if self._has_content(self._paths[number]):
-            yield from self._source.rows(self._paths[number], self._layout)
+        held: dict[int, Any] = {}  # a block often reaches into the next round
+        for selection in selections:
+            needed = {number for number, _, _ in selection.parts}
+            held = {number: held[number] for number in needed & held.keys()}
+            runs = [list(run) for _, run in itertools.groupby(sorted(needed - held.keys()), self._runs.__getitem__)]
+            held.update(itertools.chain.from_iterable(stores.in_parallel(read, runs)))
+            paths = {number: self.files[self.blocks.files[number]].path for number in needed}
+            yield [Part(paths[number], held[number], start, stop) for number, start, stop in selection.parts], selection
 
-    def _has_content(self, path: str) -> bool:
-        found = files.format_of(path)
-        if found not in (self._format, Format.EMPTY):
-            parquet, other = (path, self._first) if found == Format.PARQUET else (self._first, path)
-            raise ValueError(f"{parquet} is Parquet and {other} is not. Give worker.batches files of one format.")
-        return found != Format.EMPTY
+    def _arrays(self, parts: list[Part], selection: Selection, piece_rows: int) -> Iterator[Arrays]:
+        try:
+            rows = self._stored.join(parts, self._layout)
+            for start in range(0, len(selection.picks), piece_rows):
+                piece = slice(start, start + piece_rows)
+                arrays = rows.take(selection.picks[piece])
+                yield arrays if self._options.drop_remainder else {**arrays, MASK: selection.real[piece]}
+        except DataError:
+            self._blame(parts)
+            raise
+
+    def _blame(self, parts: Sequence[Part]) -> None:
+        """Finds the file that has the fault."""
+        for part in parts:
+            try:
+                rows = self._stored.join([part], self._layout)
+                for start in range(0, part.stop - part.start, self._piece_rows):
+                    rows.take(np.arange(start, min(start + self._piece_rows, part.stop - part.start)))
+            except DataError as error:
+                raise ValueError(f"{part.path}: {error}") from None
 
 
-def _source(file_format: Format) -> Source:
-    if file_format == Format.PARQUET:
-        require("Reading Parquet", {"pyarrow.parquet": "pyarrow"})
-        from tfx_k8s_trainer.worker._input import parquet_source
+def _source(found: list[files.File], options: Options) -> Source | None:
+    parquet = [file for file in found if file.format == Format.PARQUET]
+    if other := next((file for file in found if file.format != Format.PARQUET), None):
+        if parquet:
+            raise ValueError(
+                f"{parquet[0].path} is Parquet and {other.path} is not. Give worker.batches files of one format."
+            )
+        from tfx_k8s_trainer.worker._input.example_source import ExampleSource
 
-        return parquet_source
-    require("Reading TFRecords", {"google.protobuf.message_factory": "protobuf", "google_crc32c": "google-crc32c"})
-    from tfx_k8s_trainer.worker._input import example_source
+        return ExampleSource(found, options)
+    if not parquet:
+        return None
+    require_arrow("Reading Parquet", "pyarrow.parquet")
+    from tfx_k8s_trainer.worker._input.parquet_source import ParquetSource
 
-    return example_source
-
-
-def _place_in_data_loader() -> tuple[int, int]:
-    """A PyTorch DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept."""
-    torch_data = sys.modules.get("torch.utils.data")
-    info = torch_data.get_worker_info() if torch_data else None
-    return (info.id, info.num_workers) if info else (0, 1)
+    return ParquetSource(found, options)
 
 
-def _ahead(blocks: Iterator[Arrays]) -> Iterator[Arrays]:
-    """Reads the next block while the caller works on this one."""
+def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Makes the next item while the caller works on this one."""
     thread = ThreadPoolExecutor(1, thread_name_prefix="worker.batches")
     try:
-        coming = thread.submit(next, blocks, None)
-        while (block := coming.result()) is not None:
-            coming = thread.submit(next, blocks, None)
-            yield block
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
     finally:
         thread.shutdown(wait=False)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfx_k8s_trainer.worker._input.layout import DataError
+
 # For words of 4 and 8 bytes, closes the gaps between groups of 7 bits, then of 14, then of 28.
 # Each gives the bits that stay, those that move, and how far.
 _SQUEEZES = {
@@ -19,14 +21,21 @@ _SQUEEZES = {
 }
 
 
+PADDING = bytes(10)
+
+
 def decode(packed: bytes) -> NDArray[Any]:
     """Each has seven bits a byte, lowest first, and only its last byte is below 128."""
-    data = np.frombuffer(b"\0" + packed + b"\xff" * 9, np.uint8)
-    starts = np.flatnonzero(data < 128)[:-1]  # in `packed`, as `data` begins with one more end
-    words = np.ndarray((len(packed),), "<u4", data, 1, (1,)).take(starts)
+    data = np.frombuffer(b"\0" + packed + PADDING, np.uint8)
+    return at(data[1:], np.flatnonzero(data[: len(packed)] < 128))
+
+
+def at(data: NDArray[Any], starts: NDArray[Any]) -> NDArray[Any]:
+    """The numbers that start at these places. `data` ends with PADDING."""
+    words = np.ndarray((len(data) - 7,), "<u4", data, 0, (1,)).take(starts)
     last_bytes = ~words & 0x80808080
     if not last_bytes.all():  # some number takes more than four bytes
-        words = np.ndarray((len(packed),), "<u8", data, 1, (1,)).take(starts)
+        words = np.ndarray((len(data) - 7,), "<u8", data, 0, (1,)).take(starts)
         last_bytes = ~words & 0x8080808080808080
     words &= last_bytes ^ (last_bytes - 1)  # drops what follows the first of those
     for low, high, gap in _SQUEEZES[words.itemsize]:
@@ -36,5 +45,8 @@ def decode(packed: bytes) -> NDArray[Any]:
         words |= moved
     if not last_bytes.all():  # numbers of nine or ten bytes, such as all negative ones
         longer = np.flatnonzero(last_bytes == 0)
-        words[longer] |= data[starts[longer] + 9].astype(np.uint64) << 56  # its top bit stands for a tenth byte
+        ninth, tenth = (data[starts[longer] + place].astype(np.uint64) for place in (8, 9))
+        if (ninth & tenth & 0x80).any():
+            raise DataError("a number takes more than ten bytes.")
+        words[longer] |= (ninth & 0x7F) << 56 | (ninth >> 7 & tenth) << 63
     return words.astype(np.int64)
