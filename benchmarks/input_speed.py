@@ -2,26 +2,37 @@
 
 from collections.abc import Iterator
 
-from benchmarks import reading
-from benchmarks.harness.session import Session
-from benchmarks.harness.tables import Target, compared, comparison, number
-
-_FLAT = Target("at most", 1.1)
+from benchmarks.harness.session import Figures, Session
+from benchmarks.harness.tables import Target, number, table
 
 
 def measure(session: Session) -> Iterator[str]:
-    figures = reading.measure(session.rounds(3), **({"files": 1} if session.smoke else {}))
-    rows = (
-        [
-            f"Rows a second: {name}",
-            number(row["rows_a_second"]),
-            number(row["tf_data_rows_a_second"]),
-            f"{row['ratio']:.2f}",
-            *Target("at least", 1).cells(row["ratio"]),
-        ]
-        for name, row in figures["speed"].items()
+    from benchmarks import reading
+
+    for name, figures in reading.measure(10**7 if session.smoke else 10**9, session.rounds(0)):
+        ratios = ([what, f"{ratio:.2f}", *target.cells(ratio)] for what, ratio, target in _ratios(name, figures))
+        yield table([name, "Ratio", "Target", "Met"], ratios)
+        ways = [way for way in ("cached", "uncached", "first", "earlier", "tf_data") if way in figures]
+        speeds = [number(figures["steps"] * reading.BATCH_SIZE / figures[way]) for way in ways]
+        yield table(["", *ways], [["Rows a second", *speeds]])
+        yield (
+            f"Peak memory: {figures['mib']:.0f} MiB, and {figures['earlier_mib']:.0f} for the earlier reader. "
+            f"By default the cache takes {figures['stored']:.2g} times the files' size."
+        )
+
+
+def _ratios(name: str, figures: Figures) -> Iterator[tuple[str, float, Target]]:
+    yield "Bytes of 8 ranks, against 1", figures["bytes_of_ranks"], Target("at most", 1.25)
+    yield "The same at an object store", figures["bucket_bytes_of_ranks"], Target("at most", 1.25)
+    yield "Processor time of 8 ranks, against 1", figures["seconds_of_ranks"], Target("at most", 1.3)
+    if "tf_data" in figures:
+        target = Target("at least", 5 if name.startswith("Taxi") else 2)
+        yield "Speed from the cache, against tf.data", figures["tf_data"] / figures["cached"], target
+    yield (
+        "Speed without it, against the earlier reader",
+        figures["earlier"] / figures["uncached"],
+        Target("at least", 1),
     )
-    yield comparison("tf.data", *rows)
-    memory = figures["memory"]
-    row = compared("Peak memory, MiB", [memory["mib_at_ten_times"]], [memory["mib"]], _FLAT)
-    yield comparison("The data once", row, ours="Ten times the data")
+    yield "The first epoch, against the earlier reader", figures["first"] / figures["earlier"], Target("at most", 1.5)
+    yield "The first batch at any step, against step 0", figures["first_batch"], Target("at most", 1.5)
+    yield "Memory at ten times the data", figures["mib"] / figures["mib_at_a_tenth"], Target("at most", 1.1)

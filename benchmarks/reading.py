@@ -1,159 +1,133 @@
-"""Rows a second of `worker.batches` against tf.data, and its memory at ten times the data.
+"""What shuffled reading costs: with more ranks, against tf.data, and against the reader that came before blocks."""
 
-Both read the same files into the same dense arrays, on one core, shuffling as much data at a time.
-"""
-
-from __future__ import annotations
-
-import csv
+import dataclasses
 import functools
-import importlib.resources
-import itertools
-import multiprocessing
+import json
 import os
-import random
+import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tfx_k8s_trainer import worker
+from benchmarks import reading_data as data
+from benchmarks.harness.session import Figures
+from tests.support import counting_bucket
+from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
+from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
 
 BATCH_SIZE = 256
-SHUFFLE_MB = 32
-Row = dict[str, list[Any]]
+RANKS = 8
+EARLIER_READER = "0bc2f65"  # the last commit at which every rank read every byte
+_CHECKOUT = Path(__file__).parents[1]
 
 
-def _taxi_trips() -> Iterator[Row]:
-    """As ExampleGen writes them: 18 single values of three types, some missing."""
-    with (importlib.resources.files("tfx") / "examples/chicago_taxi_pipeline/data/simple/data.csv").open() as file:
-        trips = list(csv.DictReader(file))
-
-    def typed(name: str, text: str) -> Any:
-        if name in ("company", "payment_type"):
-            return text.encode()
-        return float(text) if name in ("fare", "tips", "trip_miles") or name.endswith("itude") else int(text)
-
-    while True:
-        for trip in trips:
-            yield {name: [typed(name, text)] if text else [] for name, text in trip.items()}
+@dataclasses.dataclass(frozen=True)
+class DataSet:
+    rows: Callable[[], list[data.Row]]
+    write: Callable[[Path, list[data.Row], int], None]
+    rounds: int  # more where an epoch is short
+    has_tf_data: bool = True
 
 
-def _vectors() -> Iterator[Row]:
-    """As Transform often writes them: a vector and a label."""
-    while True:
-        yield {"features": [random.choice((0.0, 0.0, random.random())) for _ in range(50)], "label": [1]}
-
-
-def _tokens() -> Iterator[Row]:
-    while True:
-        yield {"tokens": random.choices(range(30_000), k=128), "label": [1]}
-
-
-def _images() -> Iterator[Row]:
-    while True:
-        yield {"image": [random.randbytes(20_000)], "label": [1]}
-
-
-# The rows, how many are in a file, and the compression.
-DATA: dict[str, tuple[Callable[[], Iterator[Row]], int, str]] = {
-    "taxi, gzip": (_taxi_trips, 15_000, "GZIP"),
-    "taxi, plain": (_taxi_trips, 15_000, ""),
-    "vectors, gzip": (_vectors, 15_000, "GZIP"),
-    "tokens, gzip": (_tokens, 10_000, "GZIP"),
-    "images, plain": (_images, 500, ""),
+DATA = {
+    "Taxi, one gzip file": DataSet(data.taxi_trips, data.one_gzip_file, 1),
+    "Taxi, 64 plain files": DataSet(data.taxi_trips, data.plain_files, 1),
+    "Taxi, Parquet": DataSet(data.taxi_trips, data.parquet_files, 1, has_tf_data=False),
+    "Images, 64 plain files": DataSet(data.images, data.plain_files, 5),
 }
 
 
-def measure(rounds: int = 3, files: int = 20) -> dict[str, Any]:
-    """For each kind of data, rows a second and the median ratio to tf.data; and peak memory in MiB."""
-    with tempfile.TemporaryDirectory() as folder:
-        speed = _in_new_process(_speeds, Path(folder), rounds, files)
-        taxi = Path(folder, "taxi, plain")
-        small, large = (_in_new_process(_peak_memory, _linked(taxi, count)) for count in (files, 10 * files))
-    return {"speed": speed, "memory": {"mib": small, "mib_at_ten_times": large}}
+def measure(size: int, rounds: int | None) -> Iterator[tuple[str, Figures]]:
+    """For each set of data, the medians of its figures."""
+    for name, data_set in DATA.items():
+        with tempfile.TemporaryDirectory() as folder:
+            bench = _Bench(Path(folder), data_set, size)
+            results = [bench.speeds() for _ in range(rounds or data_set.rounds)]
+            figures = {key: statistics.median(result[key] for result in results) for key in results[0]}
+            figures["first_batch"] = bench.first_batch(int(figures["steps"]))
+            figures["mib_at_a_tenth"] = bench.fresh("whole_call", files=f"{bench.tenth}/*")["mib"]
+            figures["bucket_bytes_of_ranks"] = bench.bytes_at_a_bucket()
+            print(f"  {name}: {figures}", file=sys.stderr)
+            yield name, figures
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+class _Bench:
+    def __init__(self, folder: Path, data_set: DataSet, size: int) -> None:
+        self._data_set, self._cache, self._earlier = data_set, folder / "cache", folder / "earlier"
+        self._whole, self.tenth = folder / "whole", folder / "tenth"
+        for target, target_size in ((self._whole, size), (self.tenth, size // 10)):
+            target.mkdir()
+            data_set.write(target, data_set.rows(), target_size)
+        archive = subprocess.check_output(["git", "archive", EARLIER_READER, "tfx_k8s_trainer"], cwd=_CHECKOUT)
+        self._earlier.mkdir()
+        subprocess.run(["tar", "x"], input=archive, cwd=self._earlier, check=True)
 
-
-def _speeds(folder: Path, rounds: int, files: int) -> dict[str, dict[str, float]]:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    random.seed(0)
-    figures = {}
-    for name, (make_rows, count, compression) in DATA.items():
-        row_bytes = _write(folder / name, itertools.islice(make_rows(), count), compression) // count
-        paths = _linked(folder / name, files)
-        ours = functools.partial(_batches, paths)
-        theirs = functools.partial(_tf_data, paths, compression, (SHUFFLE_MB << 20) // row_bytes, next(ours()))
-        pairs = [(_rows_a_second(ours), _rows_a_second(theirs)) for _ in range(rounds)]
-        figures[name] = {
-            "rows_a_second": statistics.median(pair[0] for pair in pairs),
-            "tf_data_rows_a_second": statistics.median(pair[1] for pair in pairs),
-            "ratio": statistics.median(pair[0] / pair[1] for pair in pairs),
+    def speeds(self) -> Figures:
+        earlier = self._run("whole_call", {"PYTHONPATH": str(self._earlier)})
+        first = self.fresh("whole_call")
+        stored = sum(path.stat().st_size for path in self._cache.rglob("*") if path.is_file())
+        later = self._run("later_epoch")
+        ranks = [self._run("later_epoch", _as_rank(rank)) for rank in range(RANKS)]
+        uncached = self._run("later_epoch", cache=False)
+        theirs = {"tf_data": self._run("tf_data")["seconds"]} if self._data_set.has_tf_data else {}
+        return {
+            "steps": later["steps"],
+            "earlier": earlier["seconds"],
+            "first": first["seconds"],
+            "uncached": uncached["seconds"],
+            "cached": self._run("later_epoch", cache=True)["seconds"],
+            **theirs,
+            "seconds_of_ranks": sum(rank["seconds"] for rank in ranks) / later["seconds"],
+            "bytes_of_ranks": sum(rank["bytes"] for rank in ranks) / later["bytes"],
+            "stored": stored / sum(path.stat().st_size for path in self._whole.iterdir()),
+            "mib": first["mib"],
+            "earlier_mib": earlier["mib"],
         }
-    return figures
+
+    def first_batch(self, steps: int) -> float:
+        """The slowest start, against that at step 0."""
+
+        def seconds(epochs: float) -> float:
+            options = {"steps": 1, "start_step": int(epochs * steps), "epochs": None, "prefetch": False}
+            return self._run("whole_call", **options)["seconds"]
+
+        rounds = [[seconds(epochs) for epochs in (0, 0.5, 1.99, 1000.7)] for _ in range(5)]
+        at_zero, *others = map(statistics.median, zip(*rounds, strict=True))
+        return max(others) / at_zero
+
+    def bytes_at_a_bucket(self) -> float:
+        """For all ranks against one, with the data and the cache there. A call's first look at the data is left out."""
+        with counting_bucket.serving() as bucket:
+            for path in self.tenth.iterdir():
+                bucket.put(f"data/{path.name}", path.read_bytes())
+
+            def served(env: dict[str, str]) -> int:
+                run = functools.partial(self._run, env={**bucket.env, **env, CACHE_VARIABLE: "gs://ml/cache"})
+                counts = []
+                for function, options in (("whole_call", {"steps": 0}), ("later_epoch", {})):
+                    run(function, files="gs://ml/data/*", **options)
+                    counts.append(bucket.bytes_served)
+                    bucket.bytes_served = 0
+                return counts[1] - counts[0]
+
+            served({})  # builds the cache
+            return sum(served(_as_rank(rank)) for rank in range(RANKS)) / served({})
+
+    def fresh(self, function: str, **options: Any) -> Figures:
+        shutil.rmtree(self._cache, ignore_errors=True)
+        return self._run(function, **options)
+
+    def _run(self, function: str, env: dict[str, str] | None = None, **options: Any) -> Figures:
+        arguments = json.dumps({"files": f"{self._whole}/*", "batch_size": BATCH_SIZE, **options})
+        variables = {**os.environ, "PYTHONPATH": str(_CHECKOUT), CACHE_VARIABLE: str(self._cache), **(env or {})}
+        command = [sys.executable, _CHECKOUT / "benchmarks/reading_rank.py", function, arguments]
+        return json.loads(subprocess.check_output(command, env=variables))
 
 
-def _write(path: Path, rows: Iterable[Row], compression: str) -> int:
-    """Returns the bytes of the records."""
-    import tensorflow as tf
-
-    lists = {bytes: "bytes_list", float: "float_list", int: "int64_list"}
-    size = 0
-    with tf.io.TFRecordWriter(str(path), compression) as writer:
-        for row in rows:
-            example = tf.train.Example()
-            for name, values in row.items():
-                feature = example.features.feature[name]
-                if values:
-                    getattr(feature, lists[type(values[0])]).value.extend(values)
-            writer.write(record := example.SerializeToString())
-            size += len(record)
-    return size
-
-
-def _linked(file: Path, count: int) -> list[str]:
-    """The file under several names: more data without more writing."""
-    links = [f"{file} {number} of {count}" for number in range(count)]
-    for link in links:
-        if not os.path.exists(link):
-            os.link(file, link)
-    return links
-
-
-def _batches(files: list[str]) -> Iterator[dict[str, Any]]:
-    return worker.batches(files, BATCH_SIZE, shuffle=True, shuffle_buffer_mb=SHUFFLE_MB)
-
-
-def _tf_data(files: list[str], compression: str, shuffle_rows: int, like: dict[str, Any]) -> Iterable[dict[str, Any]]:
-    """tf.data's quick way: batch first, then parse to dense tensors."""
-    import tensorflow as tf
-
-    features = {}
-    for name, array in like.items():
-        dtype = tf.string if array.dtype == object else tf.as_dtype(array.dtype)
-        features[name] = tf.io.FixedLenFeature(array.shape[1:], dtype, tf.zeros(array.shape[1:], dtype))
-    records = tf.data.TFRecordDataset(files, compression).shuffle(shuffle_rows).batch(BATCH_SIZE, drop_remainder=True)
-    return records.map(lambda batch: tf.io.parse_example(batch, features)).prefetch(2)
-
-
-def _rows_a_second(make_batches: Callable[[], Iterable[dict[str, Any]]]) -> float:
-    """By processor time of all threads, so that other programs on the machine do not count."""
-    start = time.process_time()
-    rows = BATCH_SIZE * sum(1 for _ in make_batches())
-    return rows / (time.process_time() - start)
-
-
-def _peak_memory(files: list[str]) -> float:
-    import psutil
-
-    process = psutil.Process()
-    return float(max(process.memory_info().rss for _ in _batches(files))) / 2**20
+def _as_rank(rank: int) -> dict[str, str]:
+    place = {"rank": rank, "world_size": RANKS, "local_rank": 0, "attempt": 1, "checkpoint_dir": ""}
+    return {CONTEXT_VARIABLE: json.dumps(place)}

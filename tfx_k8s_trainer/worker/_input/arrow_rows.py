@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,20 +13,20 @@ from numpy.typing import NDArray
 from tfx_k8s_trainer.worker._input.blocks import Part
 from tfx_k8s_trainer.worker._input.layout import Arrays, Column, Layout
 
-_MOST_PADDING = 2  # a column that grows by more is padded only once its rows are picked
+_MOST_PADDING = 2  # a column that grows by more is padded only a piece at a time
 
 
 class ArrowRows:
-    def __init__(self, parts: Sequence[Part], layout: Layout) -> None:
+    def __init__(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> None:
+        groups, self._picks = _by_schema(parts, picks)
         self._layout = layout
         self._dense: Arrays = {}
         self._ragged: dict[str, tuple[Column, list[NDArray[Any]]]] = {}
         pieces: dict[str, list[Column]] = {name: [] for name in layout.features}
-        for schema, group in itertools.groupby(parts, lambda part: part.block.schema):
-            alike = list(group)
+        for alike in groups:
             rows = sum(part.stop - part.start for part in alike)
             table = pa.Table.from_batches([part.block.slice(part.start, part.stop - part.start) for part in alike])
-            arrays = dict(zip(schema.names, table.columns))
+            arrays = dict(zip(table.schema.names, table.columns))
             for name in filter(layout.unexpected, arrays):
                 layout.leave_out(name)
             for name, found in pieces.items():
@@ -36,14 +35,15 @@ class ArrowRows:
             whole = _joined(pieces.pop(name))
             rows = len(whole.levels[0])
             if rows * feature.size <= _MOST_PADDING * (rows + len(whole.values)):
-                self._dense.update(layout.fit(name, whole))
+                for key, array in layout.fit(name, whole).items():
+                    self._dense[key] = array.take(self._picks, axis=0)
             else:
                 self._ragged[name] = whole, [np.cumsum(lengths) - lengths for lengths in whole.levels]
 
-    def take(self, index: NDArray[Any]) -> Arrays:
-        arrays = {key: array.take(index, axis=0) for key, array in self._dense.items()}
+    def arrays(self, piece: slice) -> Arrays:
+        arrays = {key: array[piece] for key, array in self._dense.items()}
         for name, (whole, starts) in self._ragged.items():
-            items, levels = index, []
+            items, levels = self._picks[piece], []
             for all_lengths, all_starts in zip(whole.levels, starts):
                 levels.append(lengths := all_lengths[items])
                 items = np.arange(lengths.sum()) + np.repeat(all_starts[items] - np.cumsum(lengths) + lengths, lengths)
@@ -83,6 +83,22 @@ def _array(found: Column) -> Any:
     for lengths in reversed(found.levels):
         array = nested(lengths, array)
     return array
+
+
+def _by_schema(parts: Sequence[Part], picks: NDArray[Any]) -> tuple[list[list[Part]], NDArray[Any]]:
+    """Groups that Arrow can convert in one call, and the picks for the parts in that new order."""
+    schemas: list[Any] = []
+    for part in parts:
+        if part.block.schema not in schemas:
+            schemas.append(part.block.schema)
+    if len(schemas) == 1:
+        return [list(parts)], picks
+    numbers = np.array([schemas.index(part.block.schema) for part in parts])
+    lengths, order = np.array([part.stop - part.start for part in parts]), np.argsort(numbers, kind="stable")
+    shifts = -np.cumsum(lengths)
+    shifts[order] += np.cumsum(lengths[order])
+    groups = [[parts[at] for at in np.flatnonzero(numbers == number)] for number in range(len(schemas))]
+    return groups, picks + np.repeat(shifts, lengths)[picks]
 
 
 def _joined(columns: list[Column]) -> Column:

@@ -46,24 +46,24 @@ class Access(NamedTuple):
 class Part(NamedTuple):
     """Some rows of a block that has been read."""
 
-    path: str
+    number: int
     block: Any
     start: int
     stop: int
 
 
 class Rows(Protocol):
-    """Several parts, end to end."""
+    """Rows that were picked from several parts. Raises DataError where they do not fit the layout."""
 
-    def take(self, index: NDArray[Any]) -> Arrays:
-        """Raises DataError where the rows do not fit the layout."""
+    def arrays(self, piece: slice) -> Arrays: ...
 
 
 class BlockReader(Protocol):
     def read(self, number: int) -> Any:
         """One block, with as little work done on it as possible. Threads may read different runs at once."""
 
-    def join(self, parts: Sequence[Part], layout: Layout) -> Rows: ...
+    def pick(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> Rows:
+        """`picks` counts rows through the parts, end to end."""
 
 
 class Source(BlockReader, Protocol):

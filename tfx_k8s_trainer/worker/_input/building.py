@@ -85,7 +85,7 @@ class _Builder:
     def build(self, builder: int, builders: int) -> bool:
         """Whether everything is in the cache now."""
         count = len(self._folders)
-        stores.in_parallel(self._look, range(count))
+        stores.for_each(self._look, range(count))
         for file in range(builder % count, count, builders):
             team = len(range(file, builders, count)) or 1  # with few files, several builders share each
             if self._cache.writable and file in self._pending and (self._decoded or builder < count):
@@ -101,7 +101,7 @@ class _Builder:
                 self._tick(f"waiting for other workers to prepare {self._source.files[min(self._pending)].path}")
                 time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         if self._pending:  # half a cache is of no use, and the space may be needed
-            stores.in_parallel(self._cache.remove, self._segments)
+            stores.for_each(self._cache.remove, self._segments)
         return not self._pending
 
     def _look(self, file: int) -> None:

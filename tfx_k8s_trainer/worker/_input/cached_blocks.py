@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
@@ -60,8 +61,8 @@ class CachedBlocks:
                     return batches[place]
         return self._source.decoded(number)
 
-    def join(self, parts: Sequence[Part], layout: Layout) -> ArrowRows:
-        return ArrowRows(parts, layout)
+    def pick(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> ArrowRows:
+        return ArrowRows(parts, picks, layout)
 
     def _stored(self, segment: str, place: int) -> Any:
         table = self._tables.get(segment) or self._tables.setdefault(segment, cache_folder.read_table(segment))

@@ -73,7 +73,7 @@ def parsed(message: str, data: bytes) -> Any:
 
 def canonical(record: bytes) -> bytes:
     """The record as protobuf reads it, encoded in the usual way."""
-    message = parsed("Record", record)
+    message = parsed("Record", bytes(record))
     message.DiscardUnknownFields()
     for entry in (*message.features.entries, *message.feature_lists.entries):
         entry.key = entry.key  # some writers leave out what is empty

@@ -22,6 +22,7 @@ from tfx_k8s_trainer.worker._input.streams import InflatingStream, Stream
 from tfx_k8s_trainer.worker._session import note_progress
 
 _ROW_OVERHEAD_BYTES = 64  # a bytes object, and its place in the arrays
+_DECODED_BYTES = 600 << 10  # at a time, so that the copies stay in the processor's cache
 _MOST_BOOKMARKS = 1024  # in compressed files, however large they are
 _SLACK_BYTES = 64  # zlib's builds differ in how far they read ahead
 
@@ -45,7 +46,8 @@ class ExampleSource:
                 note_progress()
                 columns = self._columns(file, tfrecord.records(file.path, block, count, before))
                 size = len(block) - tfrecord.FRAME_BYTES * count
-                survey.add(Sample(file.path, count, size, size + _ROW_OVERHEAD_BYTES * count, columns))
+                memory = max(size, sum(column.values.nbytes for column in columns.values() if column))
+                survey.add(Sample(file.path, count, size, memory + _ROW_OVERHEAD_BYTES * count, columns))
                 if survey.has_enough() and survey.has_seen(self._options.widths or ()):
                     return survey
         return survey
@@ -100,8 +102,8 @@ class ExampleSource:
     def decoded(self, number: int) -> Any:
         return self._as_arrow(self.blocks.locate(number)[0], self.read(number))
 
-    def join(self, parts: Sequence[Part], layout: Layout) -> _Records:
-        return _Records(parts, layout)
+    def pick(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> _Records:
+        return _Records(parts, picks, layout)
 
     def _stream_at(self, number: int) -> InflatingStream:
         """Inflates from the nearest bookmark on, and leaves new ones as it goes."""
@@ -136,14 +138,21 @@ class ExampleSource:
 
 
 class _Records:
-    def __init__(self, parts: Sequence[Part], layout: Layout) -> None:
+    def __init__(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> None:
         records = itertools.chain.from_iterable(part.block[part.start : part.stop] for part in parts)
-        self._records = np.fromiter(records, object, sum(part.stop - part.start for part in parts))
+        self._records = np.fromiter(records, object, sum(part.stop - part.start for part in parts))[picks]
         self._layout = layout
 
-    def take(self, index: NDArray[Any]) -> Arrays:
+    def arrays(self, piece: slice) -> Arrays:
+        records = self._records[piece].tolist()
+        size = max(1, _DECODED_BYTES * len(records) // max(1, sum(map(len, records))))
+        if 2 * size > len(records):
+            return self._decoded(records)
+        lots = [self._decoded(records[start : start + size]) for start in range(0, len(records), size)]
+        return {key: np.concatenate([lot[key] for lot in lots]) for key in lots[0]}
+
+    def _decoded(self, records: list[bytes]) -> Arrays:
         layout = self._layout
-        records = self._records.take(index).tolist()
         columns = tf_example.columns(
             records, lambda name: name in layout.features or layout.unexpected(name), layout.features
         )

@@ -44,7 +44,7 @@ def find(patterns: Iterable[str]) -> list[File]:
         for match in sorted(matches):
             found.setdefault(_storage.absolute(match.path), match)
     shared_folders = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*bases))))
-    files = stores.in_parallel(lambda entry: _described(entry, shared_folders), list(found.values()))
+    files = stores.for_each(lambda entry: _described(entry, shared_folders), list(found.values()))
     return [file for file in files if file.format != Format.EMPTY]
 
 
@@ -91,7 +91,7 @@ def _children(folders: list[str], pattern: str) -> list[Entry]:
         named = [entry for entry in listing if entry.name == pattern and "[" in pattern]
         return named or [entry for entry in listing if _fits(entry, pattern)]
 
-    return [entry for listing in stores.in_parallel(of, folders) for entry in listing]
+    return [entry for listing in stores.for_each(of, folders) for entry in listing]
 
 
 def _fits(entry: Entry, pattern: str) -> bool:

@@ -34,7 +34,8 @@ class Order:
         self._rows, self._batch = int(starts[-1]), options.batch_size
         self._whole_steps, remainder = divmod(self._rows, self._batch)
         self.steps_per_epoch = self._whole_steps + bool(remainder and not options.drop_remainder)
-        round_bytes = options.shuffle_bytes if options.shuffle else _UNSHUFFLED_ROUND_BYTES
+        # One round is being fetched while another is used.
+        round_bytes = options.shuffle_bytes // 2 if options.shuffle else _UNSHUFFLED_ROUND_BYTES
         self._round_steps = max(1, round_bytes // (row_bytes * self._batch))
 
     def selections(self, steps: range, places: range) -> Iterator[Selection]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from tfx_k8s_trainer.worker._input import arrow_rows, parquet_columns, stores
 from tfx_k8s_trainer.worker._input.blocks import BLOCK_BYTES, Access, Blocks, Index, Part, keep
@@ -39,6 +40,12 @@ class _Contents(NamedTuple):
     groups: list[tuple[int, int]]  # rows and encoded bytes
 
 
+class _OpenGroup(NamedTuple):
+    batches: list[Any]
+    unread: set[int]
+    last_read: int
+
+
 class ParquetSource:
     """A block's place is its row group."""
 
@@ -49,14 +56,15 @@ class ParquetSource:
         self._options = options
         self._footer = functools.lru_cache(4 * options.lanes)(_footer)
         self._partitions = parquet_columns.partition_values(files)
-        self._contents = stores.in_parallel(self._contents_of, range(len(files)))
+        self._contents = stores.for_each(self._contents_of, range(len(files)))
         self._types: dict[str, Any] = {}
         for file, contents in zip(files, self._contents):
             with _blaming(file):
                 for name, kind in contents.types.items():
                     self._types[name] = parquet_columns.widened(name, self._types.get(name), kind)
         self._cursors: dict[int, Iterator[Any]] = {}  # where reading last stopped, by block
-        self._open: dict[int, tuple[list[Any], set[int]]] = {}  # by first block: a group's blocks, and the unread
+        self._open: dict[int, _OpenGroup] = {}  # by first block
+        self._reads = itertools.count()
 
     def survey(self, least_rows: int) -> Survey:
         """Also looks into each file that is the first to have some feature."""
@@ -107,12 +115,15 @@ class ParquetSource:
         first = self._first_of_group(number)
         if not (group := self._open.pop(first, None)):
             batches = list(self._group_from(first))
-            group = batches, set(range(len(batches)))
-        batches, unread = group
-        unread.discard(number - first)
-        if unread:
-            keep(self._open, first, group, 2 * self.access.open_runs)
-        return batches[number - first]
+            group = _OpenGroup(batches, set(range(len(batches))), 0)
+        group.unread.discard(number - first)
+        now = next(self._reads)
+        if group.unread:
+            self._open[first] = group._replace(last_read=now)
+        for other, (_, _, last_read) in self._open.copy().items():
+            if now - last_read > 4 * self._options.lanes:  # its other blocks belong to another lane
+                self._open.pop(other, None)
+        return group.batches[number - first]
 
     def decoded(self, number: int) -> Any:
         first = self._first_of_group(number)
@@ -122,8 +133,8 @@ class ParquetSource:
             keep(self._cursors, number + 1, cursor, 2)
         return batch
 
-    def join(self, parts: Sequence[Part], layout: Layout) -> arrow_rows.ArrowRows:
-        return arrow_rows.ArrowRows(parts, layout)
+    def pick(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> arrow_rows.ArrowRows:
+        return arrow_rows.ArrowRows(parts, picks, layout)
 
     @functools.cached_property
     def _runs(self) -> Any:

@@ -104,17 +104,16 @@ class Reader:
         for selection in selections:
             needed = {number for number, _, _ in selection.parts}
             held = {number: held[number] for number in needed & held.keys()}
-            runs = [list(run) for _, run in itertools.groupby(sorted(needed - held.keys()), self._runs.__getitem__)]
-            held.update(itertools.chain.from_iterable(stores.in_parallel(read, runs)))
-            paths = {number: self.files[self.blocks.files[number]].path for number in needed}
-            yield [Part(paths[number], held[number], start, stop) for number, start, stop in selection.parts], selection
+            runs = itertools.groupby(sorted(needed - held.keys()), self._runs.__getitem__)
+            held.update(itertools.chain.from_iterable(stores.for_each(read, [list(run) for _, run in runs])))
+            yield [Part(number, held[number], start, stop) for number, start, stop in selection.parts], selection
 
     def _arrays(self, parts: list[Part], selection: Selection, piece_rows: int) -> Iterator[Arrays]:
         try:
-            rows = self._stored.join(parts, self._layout)
+            rows = self._stored.pick(parts, selection.picks, self._layout)
             for start in range(0, len(selection.picks), piece_rows):
                 piece = slice(start, start + piece_rows)
-                arrays = rows.take(selection.picks[piece])
+                arrays = rows.arrays(piece)
                 yield arrays if self._options.drop_remainder else {**arrays, MASK: selection.real[piece]}
         except DataError:
             self._blame(parts)
@@ -124,11 +123,11 @@ class Reader:
         """Finds the file that has the fault."""
         for part in parts:
             try:
-                rows = self._stored.join([part], self._layout)
+                rows = self._stored.pick([part], np.arange(part.stop - part.start), self._layout)
                 for start in range(0, part.stop - part.start, self._piece_rows):
-                    rows.take(np.arange(start, min(start + self._piece_rows, part.stop - part.start)))
+                    rows.arrays(slice(start, start + self._piece_rows))
             except DataError as error:
-                raise ValueError(f"{part.path}: {error}") from None
+                raise ValueError(f"{self.files[self.blocks.files[part.number]].path}: {error}") from None
 
 
 def _source(found: list[files.File], options: Options) -> Source | None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ from tfx_k8s_trainer._debug import swallowed
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _REQUESTS_AT_ONCE = 16
+_QUICK_SECONDS = 0.005
 
 
 class Entry(NamedTuple):
@@ -51,14 +53,16 @@ def read(path: str, start: int, stop: int) -> bytes:
         return store.read(path, start, stop)
 
 
-def in_parallel(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """Object stores and mounted buckets take a round trip for each request."""
-    if len(items) < 2:
-        return [function(item) for item in items]
-    size = -(-len(items) // _REQUESTS_AT_ONCE)
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "worker.batches") as threads:
-        lots = threads.map(lambda at: [function(item) for item in items[at : at + size]], range(0, len(items), size))
-        return [result for lot in lots for result in lot]
+def for_each(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """One by one while that is quick, as threads cost memory. Object stores and mounted buckets need them."""
+    results: list[_Result] = []
+    started = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - started > _QUICK_SECONDS * (done + 2):
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "worker.batches") as threads:
+                return [*results, *threads.map(function, items[done:])]
+        results.append(function(item))
+    return results
 
 
 class _Paths:
@@ -120,7 +124,7 @@ class _TensorFlow:
 
     def entries(self, folder: str) -> list[Entry]:
         paths = [_storage.join(folder, name.strip("/")) for name in self._gfile.listdir(folder)]
-        return [each for each in in_parallel(entry, paths) if each]
+        return [each for each in for_each(entry, paths) if each]
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         with self._gfile.GFile(path, "rb") as file:

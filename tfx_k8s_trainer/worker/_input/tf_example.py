@@ -26,6 +26,7 @@ from tfx_k8s_trainer.worker._input.layout import Column, DataError, Feature, con
 _DTYPES: dict[str, np.dtype[Any]] = {"bytes": np.dtype("O"), "floats": np.dtype("float32"), "ints": np.dtype("int64")}
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 _MARKER_TRIES = 20
+_BLOB_BYTES = 8 << 10
 _NAN = 0x7FC00000
 _random = random.Random()  # of our own, to leave the user's seeded sequence alone
 
@@ -143,10 +144,10 @@ def _headers(kind: str) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _singles(kind: str, cells: list[bytes]) -> Column | None:
-    """Without markers, which double the work. None unless each cell is small, and holds at most one value."""
+    """Without markers, which double the work. None if a cell may hold more than one value."""
     sizes = _sizes(cells)
     if sizes.dtype != np.uint8 or not cells:
-        return None
+        return _blobs(cells) if kind == "bytes" and sizes.sum() > _BLOB_BYTES * len(cells) else None
     joined = b"".join([*cells, varints.PADDING])
     words = np.ndarray((len(joined) - 3,), "<u4", joined, strides=(1,))
     ends = sizes.cumsum(dtype=np.intp)
@@ -165,6 +166,19 @@ def _singles(kind: str, cells: list[bytes]) -> Column | None:
     if np.count_nonzero(data > 127) != (lasts - starts).sum() or data.take(lasts).max(initial=0) > 127:
         return None  # in a cell with one number, all of its bytes but the last have their top bit set
     return Column(varints.at(data, starts), (filled.astype(np.int32),))
+
+
+def _blobs(cells: list[bytes]) -> Column | None:
+    """One by one, which for values as large as images is quicker than copying them all together."""
+    values: list[bytes] = []
+    lengths = np.zeros(len(cells), np.int32)
+    for row, cell in enumerate(cells):
+        feature = parsed("Feature", cell)
+        if feature.WhichOneof("kind") not in ("bytes", None):
+            return None
+        values += (items := feature.bytes.values)
+        lengths[row] = len(items)
+    return Column(np.fromiter(values, object, len(values)), (lengths,))
 
 
 def _sizes(items: list[bytes]) -> NDArray[Any]:

@@ -19,6 +19,7 @@ from tfx_k8s_trainer.worker._input.streams import Stream
 FRAME_BYTES = 16
 _HEADER = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
+_LARGE_BYTES = 8 << 10  # such records are views of their block, not copies
 _MAX_RECORD_BYTES = 1 << 31  # protobuf's limit
 
 
@@ -48,7 +49,7 @@ def blocks(stream: Stream, size: int) -> Iterator[tuple[bytes, int, int]]:
 
 
 def records(path: str, block: bytes, count: int, before: int) -> list[bytes]:
-    found = _split(block)
+    found = _split(np.frombuffer(block, np.uint8) if len(block) > _LARGE_BYTES * count else block)
     lengths = np.fromiter(map(len, found), np.int64, len(found))
     if found and not (intact := _intact(block, found, lengths)).all():
         raise damaged(path, f"record {before + int(intact.argmin()) + 1} fails its checksum")
@@ -73,7 +74,7 @@ def _count(data: bytes) -> tuple[int, int]:
     return count, start
 
 
-def _split(data: bytes) -> list[bytes]:
+def _split(data: Any) -> list[bytes]:
     """The whole records. This loop runs for every row, so it is kept bare."""
     found = []
     start, size, length_at = 0, len(data), _LENGTH.unpack_from
@@ -89,8 +90,8 @@ def _split(data: bytes) -> list[bytes]:
 def _intact(data: bytes, found: list[bytes], lengths: NDArray[Any]) -> NDArray[Any]:
     word_at = np.ndarray((len(data) - 3,), "<u4", data, strides=(1,))
     ends = np.cumsum(lengths + FRAME_BYTES)
-    distinct, which = np.unique(lengths, return_inverse=True)
-    of_lengths = _checksums([_LENGTH.pack(length) for length in distinct.tolist()])[which]
+    distinct = sorted(set(lengths.tolist()))
+    of_lengths = _checksums(list(map(_LENGTH.pack, distinct)))[np.searchsorted(distinct, lengths)]
     intact: NDArray[Any] = (word_at[ends - lengths - 8] == of_lengths) & (word_at[ends - 4] == _checksums(found))
     return intact
 
