@@ -3,10 +3,12 @@
 A row maps names to lists of ints, floats or bytes.
 """
 
+import contextlib
 import gzip
 import json
 import os
 import struct
+import zlib
 from unittest import mock
 
 import google_crc32c
@@ -14,8 +16,10 @@ import numpy as np
 
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
+from tfx_k8s_trainer.worker._input import api, example_source, order, parquet_source, reader
 
 FORMATS = ["plain", "gzip", "parquet"]
+_COMPRESSORS = {"gzip": gzip.compress, "zlib": zlib.compress}
 
 
 def varint(number):
@@ -45,11 +49,12 @@ def example(row):
     return example_of_cells({name: cell(values) for name, values in row.items()})
 
 
-def framed(records):
-    def checked(data):
-        crc = google_crc32c.value(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % (1 << 32))
+def checked(data):
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % (1 << 32))
 
+
+def framed(records):
     return b"".join(checked(struct.pack("<Q", len(record))) + checked(record) for record in records)
 
 
@@ -63,7 +68,7 @@ def write(path, rows, file_format="plain"):
         pq.write_table(table, path, row_group_size=max(7, len(rows) // 3), write_page_checksum=True)
     else:
         content = framed(map(example, rows))
-        path.write_bytes(gzip.compress(content, 1) if file_format == "gzip" else content)
+        path.write_bytes(content if file_format == "plain" else _COMPRESSORS[file_format](content, 1))
     return str(path)
 
 
@@ -75,6 +80,21 @@ def write_numbered(folder, sizes, file_format="plain", **more):
         write(folder / f"part-{number:03}", rows, file_format)
         start += size
     return f"{folder}/part-*"
+
+
+@contextlib.contextmanager
+def tiny_blocks():
+    """Blocks, rounds and pieces so small that a few rows cross all of their limits."""
+    checked = api.checked
+    with (
+        mock.patch.object(example_source, "BLOCK_BYTES", 150),
+        mock.patch.object(example_source, "_MOST_BOOKMARKS", 8),
+        mock.patch.object(parquet_source, "BLOCK_BYTES", 200),
+        mock.patch.object(order, "_UNSHUFFLED_ROUND_BYTES", 2000),
+        mock.patch.object(reader, "_PIECE_BYTES", 1000),
+        mock.patch.object(api, "checked", lambda *args, **more: checked(*args, **more)._replace(shuffle_bytes=6000)),
+    ):
+        yield
 
 
 def as_rank(rank, world_size):
@@ -96,3 +116,9 @@ def global_batches(world_size, *arguments, **options):
 
 def ids(batches):
     return [batch["id"].tolist() for batch in batches]
+
+
+def every_row(files, batch_size=1000, **options):
+    """As {feature: array}."""
+    steps = list(worker.batches(files, batch_size, drop_remainder=False, **options))
+    return {key: np.concatenate([step[key][step["_mask"]] for step in steps]) for key in steps[0] if key != "_mask"}

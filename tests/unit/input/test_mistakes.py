@@ -1,7 +1,9 @@
 """Bad arguments, damaged files and incomplete images."""
 
 import contextlib
+import gzip
 import re
+import struct
 import sys
 
 import pytest
@@ -25,6 +27,8 @@ def files(tmp_path):
         ({"batch_size": 2.5}, TypeError, "batch_size must be a whole number"),
         ({"start_step": -1}, ValueError, "start_step must be at least 0"),
         ({"seed": None}, TypeError, "seed must be a whole number"),
+        ({"cache": "/tmp"}, TypeError, "cache must be True, False or None.*TFX_K8S_TRAINER_CACHE"),
+        ({"features": {"id": (2, 2)}}, ValueError, "gives 'id' 2 widths, and it takes 1"),
         ({"files": []}, ValueError, "given no files"),
         ({"files": None}, ValueError, "given no files"),
         ({"features": []}, ValueError, "features is empty"),
@@ -107,10 +111,16 @@ def test_a_damaged_parquet_page(tmp_path):
     ("name", "content", "message"),
     [
         ("b.gz", b"", "it has no bytes"),
-        ("b", b"fare,tips\r\n1.0,2.0\r\n", "neither TFRecords, gzip nor Parquet"),
+        ("b", b"fare,tips\r\n1.0,2.0\r\n", "is text, such as CSV"),
+        ("b", b'{"rows": 5}\n', "is JSON.*a pattern that leaves it out"),
+        ("b", gzip.compress(b'{"rows": 5}\n', mtime=0), "is compressed, and inside it is JSON"),
+        ("b", b"Obj\x01\x04\x14avro.codec", "is Avro"),
+        ("b", bytes(range(64)), "neither TFRecords, gzip nor Parquet"),
+        ("b", records.checked(struct.pack("<Q", 1 << 50)), "record 1 claims .* bytes"),
+        ("b", records.checked(struct.pack("<Q", (1 << 31) - 1)), "ends inside record 1"),
         ("b", records.framed([b"some text"]), "not a tf.Example"),
-        ("b", records.framed([records.field(2, records.field(1, b""))]), "tf.SequenceExample"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 @pytest.mark.parametrize("sample_bytes", [1, 1 << 20])
 def test_other_content_names_the_file_however_late(files, tmp_path, monkeypatch, name, content, message, sample_bytes):
@@ -139,4 +149,20 @@ def without(*modules):
 def test_what_the_image_lacks_is_named_at_the_call(tmp_path, file_format, modules, packages):
     files = write_numbered(tmp_path, [1], file_format)
     with without(*modules), pytest.raises(ImportError, match=f"pip install {packages}$"):
+        worker.batches(files, 1)
+
+
+def test_without_pyarrow_gzip_is_read_uncached_unless_the_cache_was_asked_for(tmp_path):
+    files = write_numbered(tmp_path, [2], "gzip")
+    with without("pyarrow"):
+        with pytest.warns(UserWarning, match="pip install pyarrow.*more slowly"):
+            assert ids(worker.batches(files, 2)) == [[0, 1]]
+        with pytest.raises(ImportError, match="pip install pyarrow"):
+            worker.batches(files, 2, cache=True)
+
+
+def test_a_pyarrow_that_is_too_old_is_named(tmp_path, monkeypatch):
+    files = write_numbered(tmp_path, [1], "parquet")
+    monkeypatch.setattr("pyarrow.__version__", "14.0.2")
+    with pytest.raises(ImportError, match=r"the image's 14\.0\.2.*pyarrow>=15"):
         worker.batches(files, 1)

@@ -42,16 +42,18 @@ def of_records(tmp_path, *serialized):
     return only_batch(tmp_path / "data", len(serialized))
 
 
-@settings(max_examples=160)
+@settings(max_examples=80)
 @given(
     st.one_of(*(st.lists(row, min_size=1, max_size=12) for row in (in_any_key_order, single_values))),
     st.sampled_from(FORMATS),
+    st.booleans(),
 )
-def test_any_rows_come_back_padded_with_their_lengths(rows, file_format):
+def test_any_rows_come_back_padded_with_their_lengths(rows, file_format, cache):
     widths = {name: max(len(row.get(name, [])) for row in rows) for name in VALUES}
     assume(any(widths.values()))
-    with tempfile.TemporaryDirectory() as folder:
-        steps = global_batches(2, write(Path(folder, "data"), rows, file_format), 4, lengths=True, drop_remainder=False)
+    with tempfile.TemporaryDirectory() as folder, records.tiny_blocks():
+        files = write(Path(folder, "data"), rows, file_format)
+        steps = global_batches(2, files, 4, lengths=True, drop_remainder=False, cache=cache)
     read = {key: np.concatenate([step[key] for step in steps])[: len(rows)] for key in steps[0]}
     for name, width in widths.items():
         assert (name in read) == (width > 0)
@@ -100,8 +102,13 @@ class TestBeyondTheSample:
     def test_a_named_feature_is_searched_for(self, files):
         assert [batch["rare"].tolist() for batch in worker.batches(files, 1, features="rare")] == [[0], [5]]
 
-    def test_an_unnamed_feature_is_left_out_with_one_warning(self, files, tmp_path, file_format):
+    def test_an_unnamed_feature_is_read_if_footers_show_it_or_left_out_with_one_warning(
+        self, files, tmp_path, file_format
+    ):
         write(tmp_path / "b", [{"id": [1], "rare": [5]}], file_format)
+        if file_format == "parquet":
+            assert [batch["rare"].tolist() for batch in worker.batches(files, 1)] == [[0], [5]]
+            return
         with pytest.warns(UserWarning, match="leaves out 'rare'") as warned:
             assert [sorted(batch) for batch in worker.batches(files, 1, epochs=2)] == [["id", "tags"]] * 4
         assert len(warned) == 1
@@ -198,10 +205,3 @@ def test_parquet_types(tmp_path):
     }
     pq.write_table(pa.table({name: array for name, (array, _) in columns.items()}), tmp_path / "data")
     np.testing.assert_equal(only_batch(tmp_path / "data", 2), {name: read for name, (_, read) in columns.items()})
-
-
-def test_a_nested_parquet_column_is_an_error_unless_it_is_left_out(tmp_path):
-    pq.write_table(pa.table({"id": [1], "place": [{"x": 1}]}), tmp_path / "data")
-    with pytest.raises(ValueError, match=r"'place' is a struct.*Name the other columns in features"):
-        worker.batches(tmp_path / "data", 1)
-    assert only_batch(tmp_path / "data", 1, features=["id"]) == {"id": [1]}

@@ -71,7 +71,7 @@ class Cache:
         return self.writable
 
     def remove(self, path: str) -> None:
-        with swallowed(OSError):
+        with swallowed(OSError, ConfigError):
             _storage.remove_file(path)
 
     def _write(self, path: str, content: bytes) -> None:
