@@ -28,6 +28,7 @@ def _ratios(name: str, figures: Figures) -> Iterator[tuple[str, float, Target]]:
     if "tf_data" in figures:
         target = Target("at least", 5 if name.startswith("Taxi") else 2)
         yield "Speed from the cache, against tf.data", figures["tf_data"] / figures["cached"], target
+        yield "Speed without it, against tf.data", figures["tf_data"] / figures["uncached"], Target("at least", 0.66)
     yield (
         "Speed without it, against the earlier reader",
         figures["earlier"] / figures["uncached"],

@@ -37,7 +37,7 @@ DATA = {
     "Taxi, one gzip file": DataSet(data.taxi_trips, data.one_gzip_file, 1),
     "Taxi, 64 plain files": DataSet(data.taxi_trips, data.plain_files, 1),
     "Taxi, Parquet": DataSet(data.taxi_trips, data.parquet_files, 1, has_tf_data=False),
-    "Images, 64 plain files": DataSet(data.images, data.plain_files, 5),
+    "Images, 64 plain files": DataSet(data.images, data.plain_files, 3),
 }
 
 
@@ -73,14 +73,16 @@ class _Bench:
         later = self._run("later_epoch")
         ranks = [self._run("later_epoch", _as_rank(rank)) for rank in range(RANKS)]
         uncached = self._run("later_epoch", cache=False)
-        theirs = {"tf_data": self._run("tf_data")["seconds"]} if self._data_set.has_tf_data else {}
+        against_tf_data = {}
+        if self._data_set.has_tf_data:
+            runs = {"tf_data": self._run("tf_data"), "cached": self._run("later_epoch", cache=True)}
+            against_tf_data = {way: run["seconds"] for way, run in runs.items()}
         return {
             "steps": later["steps"],
             "earlier": earlier["seconds"],
             "first": first["seconds"],
             "uncached": uncached["seconds"],
-            "cached": self._run("later_epoch", cache=True)["seconds"],
-            **theirs,
+            **against_tf_data,
             "seconds_of_ranks": sum(rank["seconds"] for rank in ranks) / later["seconds"],
             "bytes_of_ranks": sum(rank["bytes"] for rank in ranks) / later["bytes"],
             "stored": stored / sum(path.stat().st_size for path in self._whole.iterdir()),

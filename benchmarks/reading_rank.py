@@ -3,10 +3,11 @@
 import itertools
 import json
 import os
-import resource
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np  # noqa: F401 - imports are not what is measured
@@ -25,11 +26,13 @@ def cost(read: Callable[[], Iterable[Any]]) -> dict[str, float]:
     process = psutil.Process()
     start, bytes_before = time.process_time(), process.io_counters().read_chars
     steps = sum(1 for _ in read())
+    # getrusage's peak would include that of the parent.
+    peak_kib = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return {
         "steps": steps,
         "seconds": time.process_time() - start,
         "bytes": process.io_counters().read_chars - bytes_before,
-        "mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "mib": peak_kib / 1024,
     }
 
 
@@ -37,14 +40,12 @@ def whole_call(files: str, batch_size: int, steps: int | None = None, **options:
     return cost(lambda: itertools.islice(worker.batches(files, batch_size, shuffle=True, **options), steps))
 
 
-def later_epoch(files: str, batch_size: int, warm_up: bool = False, **options: Any) -> dict[str, float]:
-    from tfx_k8s_trainer.worker._input import options as given
+def later_epoch(files: str, batch_size: int, **options: Any) -> dict[str, float]:
+    from tfx_k8s_trainer.worker._input.options import checked
     from tfx_k8s_trainer.worker._input.reader import Reader
 
-    reader = Reader(given.checked(files, batch_size, **{**worker.batches.__kwdefaults__, "shuffle": True, **options}))
+    reader = Reader(checked(files, batch_size, **{**worker.batches.__kwdefaults__, "shuffle": True, **options}))
     place = worker.context()
-    for _ in reader.share(place.rank, place.world_size, epoch=0) if warm_up else ():
-        pass
     return cost(lambda: reader.share(place.rank, place.world_size, epoch=1))
 
 

@@ -113,5 +113,4 @@ def _described(entry: Entry, shared_folders: int) -> File:
 
 
 def digest(*facts: object) -> str:
-
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

@@ -18,6 +18,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _REQUESTS_AT_ONCE = 16
 _QUICK_SECONDS = 0.005
+_BUSY_MACHINE = 4  # work may take this many times its processor time
 
 
 class Entry(NamedTuple):
@@ -54,11 +55,11 @@ def read(path: str, start: int, stop: int) -> bytes:
 
 
 def for_each(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """One by one while that is quick, as threads cost memory. Object stores and mounted buckets need them."""
+    """In threads only if the time goes in waiting, as on object stores and mounted buckets. They cost memory."""
     results: list[_Result] = []
-    started = time.monotonic()
+    started, worked = time.monotonic(), time.thread_time()
     for done, item in enumerate(items):
-        if time.monotonic() - started > _QUICK_SECONDS * (done + 2):
+        if time.monotonic() - started > _QUICK_SECONDS * (done + 2) + _BUSY_MACHINE * (time.thread_time() - worked):
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "worker.batches") as threads:
                 return [*results, *threads.map(function, items[done:])]
         results.append(function(item))
