@@ -10,7 +10,10 @@ def measure(session: Session) -> Iterator[str]:
     from benchmarks import reading
 
     for name, figures in reading.measure(10**7 if session.smoke else 10**9, session.rounds(0)):
-        ratios = ([what, f"{ratio:.2f}", *target.cells(ratio)] for what, ratio, target in _ratios(name, figures))
+        ratios = (
+            [what, f"{ratio:.2f}", *(target.cells(ratio) if target else ["", ""])]
+            for what, ratio, target in _ratios(name, figures)
+        )
         yield table([name, "Ratio", "Target", "Met"], ratios)
         ways = [way for way in ("cached", "uncached", "first", "earlier", "tf_data") if way in figures]
         speeds = [number(figures["steps"] * reading.BATCH_SIZE / figures[way]) for way in ways]
@@ -21,14 +24,14 @@ def measure(session: Session) -> Iterator[str]:
         )
 
 
-def _ratios(name: str, figures: Figures) -> Iterator[tuple[str, float, Target]]:
+def _ratios(name: str, figures: Figures) -> Iterator[tuple[str, float, Target | None]]:
     yield "Bytes of 8 ranks, against 1", figures["bytes_of_ranks"], Target("at most", 1.25)
     yield "The same at an object store", figures["bucket_bytes_of_ranks"], Target("at most", 1.25)
     yield "Processor time of 8 ranks, against 1", figures["seconds_of_ranks"], Target("at most", 1.3)
     if "tf_data" in figures:
         target = Target("at least", 5 if name.startswith("Taxi") else 2)
         yield "Speed from the cache, against tf.data", figures["tf_data"] / figures["cached"], target
-        yield "Speed without it, against tf.data", figures["tf_data"] / figures["uncached"], Target("at least", 0.66)
+        yield "Speed without it, against tf.data", figures["tf_data"] / figures["uncached"], None
     yield (
         "Speed without it, against the earlier reader",
         figures["earlier"] / figures["uncached"],

@@ -1,5 +1,6 @@
 """Data-parallel PyTorch with DistributedDataParallel."""
 
+import itertools
 import os
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, LEARNING_RATE
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tfx_k8s_trainer import worker
 
@@ -54,9 +56,10 @@ def train(fn_args: Any, device: torch.device) -> nn.Module | None:
         done = state["step"]
 
     parallel = nn.parallel.DistributedDataParallel(model)
-    trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
-    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
-        features, labels = (torch.from_numpy(batch[name]).to(device) for name in ("features", "big_tip"))
+    trips = worker.torch_dataset(fn_args.train_files, BATCH_SIZE, shuffle=True, start_step=done)
+    batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(trips, batch_size=None)))  # epoch after epoch
+    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), batches, strict=False):
+        features, labels = batch["features"].to(device), batch["big_tip"].to(device)
         loss = nn.functional.binary_cross_entropy_with_logits(parallel(features), labels)
         optimizer.zero_grad()
         torch.autograd.backward(loss)

@@ -1,4 +1,4 @@
-"""Each example, on several pods and preempted midway, against itself on one undisturbed rank."""
+"""Each example, on several pods and preempted midway, against itself on one undisturbed rank with no cache."""
 
 import json
 import shutil
@@ -14,8 +14,9 @@ import tfx_k8s_trainer
 from examples.taxi_settings import BATCH_SIZE
 from pipelines.taxi import EXAMPLES, EXAMPLES_FOLDER
 from tests.support import taxi
+from tests.support.records import every_row
 from tests.support.waiting import wait_for
-from tfx_k8s_trainer import worker
+from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
 
 STEPS = 250
 MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
@@ -31,6 +32,7 @@ class Run:
         self.notes = root / "notes"
         self.notes.mkdir(parents=True)
         self.notes.chmod(0o777)
+        self.cache = self.notes / "cache"
 
     def train(self, training_args, **config):
         from tfx import v1 as tfx
@@ -60,18 +62,23 @@ class Run:
     def train_with_a_preemption(self, namespace, training_args, **config):
         def delete_a_pod():
             wait_for(lambda: (self.notes / "midway").exists() or ended, "training to be midway", timeout=800)
+            self.cached_by_midway = self.cached()
             namespace.kubectl("delete", "pod", "--selector=batch.kubernetes.io/job-completion-index=1", "--wait=false")
 
-        ended = False
+        ended, arguments = False, taxi.arguments(namespace, self.prepared)
+        env = {**arguments.get("env", {}), CACHE_VARIABLE: str(self.cache)}
         with ThreadPoolExecutor() as pool:
             deletion = pool.submit(delete_a_pod)
             try:
-                self.train({**taxi.arguments(namespace, self.prepared), **training_args}, **config)
+                self.train({**arguments, "env": env, **training_args}, **config)
             finally:
                 ended = True
             deletion.result()
         assert self.properties["attempts"] == 2
         namespace.assert_empty()
+
+    def cached(self):
+        return {path: path.stat().st_mtime_ns for path in self.cache.rglob("*.blocks")}
 
     def ranks(self, attempt):
         return [json.loads(path.read_text()) for path in sorted(self.notes.glob(f"{attempt}-*.json"))]
@@ -83,7 +90,7 @@ def transformed(prepared, output):
 
 def column(prepared, split, name):
     files = f"{transformed(prepared, 'transformed_examples')}/Split-{split}/*"
-    return np.concatenate([batch[name][batch["_mask"]] for batch in worker.batches(files, 1000, drop_remainder=False)])
+    return every_row(files, cache=False)[name]
 
 
 def assert_beats_the_majority_class(run):
@@ -103,7 +110,7 @@ def assert_beats_the_majority_class(run):
 def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, example, pods, ranks_a_pod, saved_file):
     prepared, lean = taxi.prepared_root(cluster.shared), EXAMPLES[example] != "tensorflow"
     alone, group = (Run(prepared, namespace.root / name, example) for name in ("alone", "group"))
-    alone.train({"backend": "local"}, export=lean)
+    alone.train({"backend": "local", "env": {CACHE_VARIABLE: "off"}}, export=lean)
     image = cluster.lean_image if lean else cluster.image
     training_args = {"num_workers": pods, "processes_per_worker": ranks_a_pod, "image": image}
     group.train_with_a_preemption(namespace, training_args, dawdle_from=MIDWAY, export=lean)
@@ -121,6 +128,12 @@ def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, ex
     read = Counter(row for rank in before for batch in rank["rows"][:epoch] for row in batch)
     assert read <= stored
     assert read.total() == epoch * BATCH_SIZE
+
+    # The restart read the cache that the first attempt had built.
+    assert group.cached_by_midway
+    assert group.cached_by_midway.items() <= group.cached().items()
+    assert all(rank["cache_reads"] for rank in before + after)
+    assert not reference["cache_reads"]
 
     assert all(rank["weights"] == after[0]["weights"] for rank in after)
     np.testing.assert_allclose(after[0]["weights"], reference["weights"], rtol=0, atol=TOLERANCE)

@@ -1,15 +1,32 @@
-"""`worker.batches` beside the real frameworks, each in a process of its own."""
+"""`worker.batches` beside the real frameworks and a real object store's client, each in a process of its own."""
 
+import importlib.util
 import json
 import os
+import random
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
-from tests.support.records import ids, write, write_numbered
+from tests.support import counting_bucket
+from tests.support.records import every_row, ids, write, write_numbered
 from tfx_k8s_trainer import worker
+from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+
+SECOND_OF_TWO = json.dumps({"rank": 1, "world_size": 2, "local_rank": 0, "attempt": 1, "checkpoint_dir": ""})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 def printed_by(tmp_path, script, *arguments, **env):
@@ -36,7 +53,7 @@ def test_importing_the_api_loads_only_the_standard_library_and_reading_no_framew
         before = loaded()
         from tfx_k8s_trainer import worker
         imported = loaded() - before
-        next(worker.batches(sys.argv[1], 1, epochs=None))
+        next(worker.batches(sys.argv[1], 1, epochs=None, cache=False))
         print(json.dumps([sorted(imported), sorted(loaded())]))
     """
     imported, after_reading = printed_by(tmp_path, script, write_numbered(tmp_path, [2], "gzip"))
@@ -62,9 +79,136 @@ def test_data_loader_workers_keep_the_order(tmp_path):
             print(json.dumps([[batch["id"].tolist() for batch in loader] for loader in loaders]))
     """
     files = write_numbered(tmp_path, [9, 14], text=[b"stays in NumPy"])
-    second_of_two = {"rank": 1, "world_size": 2, "local_rank": 0, "attempt": 1, "checkpoint_dir": ""}
     shares = [step[2:] for step in ids(worker.batches(files, 4, shuffle=True, epochs=2, start_step=1))]
-    assert printed_by(tmp_path, script, files, TFX_K8S_TRAINER_CONTEXT=json.dumps(second_of_two)) == [shares] * 3
+    assert printed_by(tmp_path, script, files, TFX_K8S_TRAINER_CONTEXT=SECOND_OF_TWO) == [shares] * 3
+
+
+def test_each_pass_over_the_torch_dataset_is_the_next_epoch_with_any_loader_workers(tmp_path):
+    script = """
+        import json, sys
+        from torch.utils.data import DataLoader
+        from tfx_k8s_trainer import worker
+
+        def numbers(item):
+            return item["id"]
+
+        def passes(rows=False, **loading):
+            dataset = worker.torch_dataset(sys.argv[1], 4, numbers, rows=rows, shuffle=True, start_step=6)
+            loader = DataLoader(dataset, batch_size=2 if rows else None, **loading)
+            seen = [[batch.tolist() for batch in loader] for _ in range(2)]
+            dataset.set_epoch(4)
+            return [len(loader), *seen, [batch.tolist() for batch in loader]]
+
+        if __name__ == "__main__":
+            spawned = {"multiprocessing_context": "spawn", "persistent_workers": True}
+            ways = [{}, {"num_workers": 3}, {"num_workers": 2, "rows": True}, {"num_workers": 1, **spawned}]
+            print(json.dumps([passes(**way) for way in ways]))
+    """
+    files = write_numbered(tmp_path, [9, 14], "gzip")
+    shares = [step[2:] for step in ids(worker.batches(files, 4, shuffle=True, epochs=5))]
+    assert shares[10:15] != shares[20:25]
+    expected = [5, shares[6:10], shares[10:15], shares[20:25]]
+    assert printed_by(tmp_path, script, files, TFX_K8S_TRAINER_CONTEXT=SECOND_OF_TWO) == [expected] * 4
+
+
+WITH_TRANSFORMERS = """
+    import json, os, sys
+    import torch, transformers
+    from tfx_k8s_trainer import worker
+
+    files, folder = sys.argv[1:]
+    rank = int(os.environ["RANK"])
+    place = {"rank": rank, "world_size": 2, "local_rank": rank, "attempt": 1, "checkpoint_dir": ""}
+    os.environ["TFX_K8S_TRAINER_CONTEXT"] = json.dumps(place)
+
+    class Model(torch.nn.Linear):
+        def forward(self, id):
+            self.seen.append(id.tolist())
+            return {"loss": super().forward(id[:, None].float()).mean()}
+
+    class Plain(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"id": row} for batch in worker.batches(files, 8, shuffle=True, epochs=2) for row in batch["id"])
+
+    def trained(dataset, **options):
+        model = Model(1, 1)
+        model.seen = []
+        arguments = transformers.TrainingArguments(
+            folder, per_device_train_batch_size=4, use_cpu=True, ddp_backend="gloo", save_strategy="no", **options
+        )
+        transformers.Trainer(model, arguments, train_dataset=dataset).train()
+        return model.seen
+
+    def ready():
+        return worker.torch_dataset(files, 8, rows=True, shuffle=True)
+
+    seen = [
+        trained(ready(), num_train_epochs=2),
+        trained(ready(), num_train_epochs=2, dataloader_num_workers=2),
+        trained(ready(), num_train_epochs=2, accelerator_config={"dispatch_batches": False}),
+        trained(Plain(), max_steps=16),
+    ]
+    with open(f"{folder}/{rank}.json", "w") as file:
+        json.dump(seen, file)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers and accelerate")
+def test_transformers_does_not_shard_the_shares_again(tmp_path):
+    files = write_numbered(tmp_path, [69])
+    (tmp_path / "script.py").write_text(textwrap.dedent(WITH_TRANSFORMERS))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*torchrun, "--local-addr=127.0.0.1", tmp_path / "script.py", files, tmp_path]
+    subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True)
+    steps = ids(worker.batches(files, 8, shuffle=True, epochs=2))
+    for rank, share in enumerate([slice(4), slice(4, 8)]):
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [[step[share] for step in steps]] * 4
+
+
+def test_on_an_object_store_requests_are_few_and_ranks_fetch_only_their_share(tmp_path):
+    script = """
+        import json, sys
+        from tests.support.records import global_batches, ids
+
+        ranks, options = json.loads(sys.argv[1])
+        print(json.dumps(ids(global_batches(ranks, "gs://ml/data/*", 64, **options))))
+    """
+    options = {"features": {"id": 1, "blob": 1}, "shuffle": True, "shuffle_buffer_mb": 4}
+    numbers = random.Random(0)
+    rows = [{"id": [number], "blob": [numbers.randbytes(1000) + bytes(3000)]} for number in range(10_000)]
+    content = Path(write(tmp_path / "data.gz", rows, "gzip")).read_bytes()
+    with counting_bucket.serving() as bucket:
+        bucket.put("data/data.gz", content)
+
+        def run(ranks):
+            bucket.bytes_served = 0
+            env = {**bucket.env, CACHE_VARIABLE: "gs://ml/cache", "PYTHONPATH": str(Path(__file__).parents[2])}
+            return printed_by(tmp_path, script, json.dumps([ranks, options]), **env), bucket.bytes_served
+
+        steps, _ = run(1)
+        assert len(content) > 10e6
+        assert 0 < sum("data.gz?" in address for address in bucket.downloads) <= 6
+        alone, by_two = run(1), run(2)
+        assert alone[0] == by_two[0] == steps == ids(worker.batches(tmp_path / "data.gz", 64, cache=False, **options))
+        assert 40e6 < alone[1] < by_two[1] < 1.25 * alone[1]
+
+
+def test_tfxs_own_parquet_file():
+    tfx = Path(importlib.util.find_spec("tfx").origin).parent
+    path = tfx / "components/testdata/external/parquet/data.parquet"
+    theirs, ours = pq.read_table(path), every_row(path, lengths=True)
+    assert theirs.num_rows == 10_000
+    for name in theirs.column_names:
+        stored = [value.encode() if isinstance(value, str) else value for value in theirs[name].drop_null().to_pylist()]
+        assert ours[name][ours[f"{name}/length"] > 0].tolist() == stored
+
+
+def test_a_folder_that_pandas_wrote(tmp_path):
+    days = pd.date_range("2024-01-01", periods=4, tz="Europe/Paris")
+    frame = pd.DataFrame({"label": [0, 0, 1, 1], "kind": pd.Categorical(list("abab")), "day": days})
+    frame.assign(tips=pd.array([1, None, 3, 4], "Int64")).to_parquet(tmp_path, partition_cols=["label"], index=False)
+    expected = {"label": [0, 0, 1, 1], "kind": [b"a", b"b"] * 2, "day": days.asi8, "tips": [1, 0, 3, 4]}
+    np.testing.assert_equal(every_row(tmp_path), expected)
 
 
 def test_jax_arrays_are_split_over_the_devices_and_never_wrap_around(tmp_path):
@@ -114,6 +258,15 @@ WITH_TENSORFLOW = """
             example.features.feature["text"].bytes_list.value.append(b"a" * number)
             writer.write(example.SerializeToString())
 
+    with tf.io.TFRecordWriter(f"{written}.zz", "ZLIB") as writer:
+        for number in (1, 2):
+            sequence = tf.train.SequenceExample()
+            sequence.context.feature["id"].int64_list.value.append(number)
+            for step in range(number):
+                sequence.feature_lists.feature_list["frames"].feature.add().int64_list.value.extend([number, step])
+            writer.write(sequence.SerializeToString())
+
+    [sequences] = worker.tf_dataset(tf.distribute.get_strategy(), f"{written}.zz", 2)
     dataset = worker.tf_dataset(strategy, written, 4, lambda batch: (batch["id"], batch), drop_remainder=False)
     steps = [strategy.experimental_local_results(batch) for batch in dataset]
     tf.io.gfile.copy(written, "ram://data/records")
@@ -121,6 +274,7 @@ WITH_TENSORFLOW = """
     print(json.dumps({
         "replicas": [[ids[batch["_mask"]].numpy().tolist() for ids, batch in step] for step in steps],
         "values": {name: str(tensor.numpy().tolist()) for name, tensor in steps[0][1][1].items()},
+        "sequences": {name: tensor.numpy().tolist() for name, tensor in sequences.items()},
         "errors": [error(strategy, written, 3), error(written, 4, 4), error(strategy, written, 4, epoch=1)],
         "gfile": [next(worker.batches(f"ram://data/{name}", 2))["id"].tolist() for name in ("records", "table")],
     }))
@@ -146,6 +300,10 @@ def test_what_tensorflow_wrote_is_read_back(tensorflow_saw):
         "ints": f"[[-2, {2**40}], [-3, {2**40}]]",
         "text": "[b'aa', b'aaa']",
     }
+
+
+def test_sequence_examples_that_tensorflow_compressed_with_zlib(tensorflow_saw):
+    assert tensorflow_saw["sequences"] == {"id": [1, 2], "frames": [[[1, 0], [0, 0]], [[2, 0], [2, 1]]]}
 
 
 def test_mistakes_fail_at_the_call(tensorflow_saw):

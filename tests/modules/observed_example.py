@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tfx_k8s_trainer import worker
+from tfx_k8s_trainer.worker._input.cached_blocks import CachedBlocks
 from tfx_k8s_trainer.worker._input.reader import Reader
 
 
@@ -16,8 +17,8 @@ def run_fn(fn_args):
     config, place = fn_args.custom_config, worker.context()
     example = importlib.import_module(f"taxi_{config['example']}")
     notes = Path(config["notes"])
-    seen = {"steps": [], "rows": [], "weights": None}
-    report, share = worker.report, Reader.share
+    seen = {"steps": [], "rows": [], "weights": None, "cache_reads": []}
+    report, share, read = worker.report, Reader.share, CachedBlocks.read
 
     def observed_report(step=None, **metrics):
         report(step, **metrics)
@@ -35,12 +36,16 @@ def run_fn(fn_args):
             seen["rows"].append([zlib.crc32(row) for row in batch["features"]])
             yield batch
 
+    def observed_read(blocks, number):
+        seen["cache_reads"].append(number)
+        return read(blocks, number)
+
     def observed_train(*arguments):
         model = train(*arguments)
         seen["weights"] = None if model is None else weights_of(model)
         return model
 
-    worker.report, Reader.share = observed_report, observed_share
+    worker.report, Reader.share, CachedBlocks.read = observed_report, observed_share, observed_read
     if train := getattr(example, "train", None):
         example.train = observed_train
     if not config.get("export", True):  # it takes longer than the training

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import http.server
 import threading
-from http import HTTPStatus
 
 from gcp_storage_emulator import server, storage
 from gcp_storage_emulator.handlers import buckets
@@ -15,9 +14,8 @@ from gcp_storage_emulator.handlers import buckets
 class Bucket:
     env: dict[str, str]  # leads gcsfs here
     store: storage.Storage
-    downloads: int = 0
+    downloads: list[str] = dataclasses.field(default_factory=list)  # their addresses
     bytes_served: int = 0
-    refused: str = ""  # requests whose address holds this text get a 403
 
     def put(self, name, content):
         described = {"name": name, "bucket": "ml", "size": str(len(content)), "crc32c": "", "md5Hash": ""}
@@ -27,10 +25,9 @@ class Bucket:
 @contextlib.contextmanager
 def serving():
     class Handler(server.RequestHandler):
-        def do_GET(self):
-            if bucket.refused and bucket.refused in self.path:
-                return self.send_error(HTTPStatus.FORBIDDEN)
-            bucket.downloads += "alt=media" in self.path
+        def do_GET(self):  # noqa: N802 - http.server names it
+            if "alt=media" in self.path:
+                bucket.downloads.append(self.path)
             return super().do_GET()
 
         def send_header(self, keyword, value):

@@ -204,6 +204,16 @@ def test_memory_does_not_grow_with_the_data(tmp_path, file_format):
     assert peak(100) < 1.5 * peak(20)
 
 
+def test_a_library_that_shards_by_itself_gets_every_ranks_share_in_turn(tmp_path):
+    accelerate = {"__name__": "accelerate.data_loader"}
+    exec("class IterableDatasetShard:\n def read(self, dataset): return list(dataset)", accelerate)
+    files = write_numbered(tmp_path, [8])
+    with as_rank(1, 2):
+        assert ids(worker.batches(files, 4)) == [[2, 3], [6, 7]]
+        whole = accelerate["IterableDatasetShard"]().read(worker.batches(files, 4))
+    assert ids(whole) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
 def test_each_batch_counts_as_progress(tmp_path, monkeypatch):
     session = _session.Session()
     monkeypatch.setattr(_session, "_active", session)
