@@ -29,13 +29,13 @@ _CHECKOUT = Path(__file__).parents[1]
 class DataSet:
     rows: Callable[[], list[data.Row]]
     write: Callable[[Path, list[data.Row], int], None]
-    rounds: int  # more where an epoch is short
+    rounds: int  # of the speeds: more where an epoch is short
     has_tf_data: bool = True
 
 
 DATA = {
     "Taxi, one gzip file": DataSet(data.taxi_trips, data.one_gzip_file, 1),
-    "Taxi, 64 plain files": DataSet(data.taxi_trips, data.plain_files, 1),
+    "Taxi, 64 plain files": DataSet(data.taxi_trips, data.plain_files, 3),
     "Taxi, Parquet": DataSet(data.taxi_trips, data.parquet_files, 1, has_tf_data=False),
     "Images, 64 plain files": DataSet(data.images, data.plain_files, 3),
 }
@@ -48,9 +48,7 @@ def measure(size: int, rounds: int | None) -> Iterator[tuple[str, Figures]]:
             bench = _Bench(Path(folder), data_set, size)
             results = [bench.speeds() for _ in range(rounds or data_set.rounds)]
             figures = {key: statistics.median(result[key] for result in results) for key in results[0]}
-            figures["first_batch"] = bench.first_batch(int(figures["steps"]))
-            figures["mib_at_a_tenth"] = bench.fresh("whole_call", files=f"{bench.tenth}/*")["mib"]
-            figures["bucket_bytes_of_ranks"] = bench.bytes_at_a_bucket()
+            figures |= bench.scaling()
             print(f"  {name}: {figures}", file=sys.stderr)
             yield name, figures
 
@@ -58,8 +56,8 @@ def measure(size: int, rounds: int | None) -> Iterator[tuple[str, Figures]]:
 class _Bench:
     def __init__(self, folder: Path, data_set: DataSet, size: int) -> None:
         self._data_set, self._cache, self._earlier = data_set, folder / "cache", folder / "earlier"
-        self._whole, self.tenth = folder / "whole", folder / "tenth"
-        for target, target_size in ((self._whole, size), (self.tenth, size // 10)):
+        self._whole, self._tenth = folder / "whole", folder / "tenth"
+        for target, target_size in ((self._whole, size), (self._tenth, size // 10)):
             target.mkdir()
             data_set.write(target, data_set.rows(), target_size)
         archive = subprocess.check_output(["git", "archive", EARLIER_READER, "tfx_k8s_trainer"], cwd=_CHECKOUT)
@@ -67,44 +65,52 @@ class _Bench:
         subprocess.run(["tar", "x"], input=archive, cwd=self._earlier, check=True)
 
     def speeds(self) -> Figures:
-        earlier = self._run("whole_call", {"PYTHONPATH": str(self._earlier)})
-        first = self.fresh("whole_call")
-        stored = sum(path.stat().st_size for path in self._cache.rglob("*") if path.is_file())
-        later = self._run("later_epoch")
-        ranks = [self._run("later_epoch", _as_rank(rank)) for rank in range(RANKS)]
-        uncached = self._run("later_epoch", cache=False)
-        against_tf_data = {}
+        """Seconds for an epoch, each way. On a tenth of the data, so that they are taken close together."""
+        run = functools.partial(self._run, files=f"{self._tenth}/*")
+        shutil.rmtree(self._cache, ignore_errors=True)
+        runs = {
+            "earlier": run("whole_call", {"PYTHONPATH": str(self._earlier)}),
+            "first": run("whole_call"),
+            "uncached": run("later_epoch", cache=False),
+        }
         if self._data_set.has_tf_data:
-            runs = {"tf_data": self._run("tf_data"), "cached": self._run("later_epoch", cache=True)}
-            against_tf_data = {way: run["seconds"] for way, run in runs.items()}
+            runs |= {"tf_data": run("tf_data"), "cached": run("later_epoch", cache=True)}
         return {
-            "steps": later["steps"],
-            "earlier": earlier["seconds"],
-            "first": first["seconds"],
-            "uncached": uncached["seconds"],
-            **against_tf_data,
+            **{way: figures["seconds"] for way, figures in runs.items()},
+            "steps": runs["first"]["steps"],
+            "mib_at_a_tenth": runs["first"]["mib"],
+            "earlier_mib": runs["earlier"]["mib"],
+        }
+
+    def scaling(self) -> Figures:
+        shutil.rmtree(self._cache, ignore_errors=True)
+        first, later = self._run("whole_call"), self._run("later_epoch")
+        ranks = [self._run("later_epoch", _as_rank(rank)) for rank in range(RANKS)]
+        stored = sum(path.stat().st_size for path in self._cache.rglob("*") if path.is_file())
+        return {
             "seconds_of_ranks": sum(rank["seconds"] for rank in ranks) / later["seconds"],
             "bytes_of_ranks": sum(rank["bytes"] for rank in ranks) / later["bytes"],
             "stored": stored / sum(path.stat().st_size for path in self._whole.iterdir()),
             "mib": first["mib"],
-            "earlier_mib": earlier["mib"],
+            "first_batch": self._first_batch(int(first["steps"])),
+            "bucket_bytes_of_ranks": self._bytes_at_a_bucket(),
         }
 
-    def first_batch(self, steps: int) -> float:
+    def _first_batch(self, steps: int) -> float:
         """The slowest start, against that at step 0."""
 
         def seconds(epochs: float) -> float:
             options = {"steps": 1, "start_step": int(epochs * steps), "epochs": None, "prefetch": False}
             return self._run("whole_call", **options)["seconds"]
 
-        rounds = [[seconds(epochs) for epochs in (0, 0.5, 1.99, 1000.7)] for _ in range(5)]
+        rounds = [[seconds(epochs) for epochs in (0, 0.5, 1.99, 1000.7)] for _ in range(3)]
         at_zero, *others = map(statistics.median, zip(*rounds, strict=True))
         return max(others) / at_zero
 
-    def bytes_at_a_bucket(self) -> float:
+    def _bytes_at_a_bucket(self) -> float:
         """For all ranks against one, with the data and the cache there. A call's first look at the data is left out."""
         with counting_bucket.serving() as bucket:
-            for path in self.tenth.iterdir():
+            for path in self._tenth.iterdir():
                 bucket.put(f"data/{path.name}", path.read_bytes())
 
             def served(env: dict[str, str]) -> int:
@@ -118,10 +124,6 @@ class _Bench:
 
             served({})  # builds the cache
             return sum(served(_as_rank(rank)) for rank in range(RANKS)) / served({})
-
-    def fresh(self, function: str, **options: Any) -> Figures:
-        shutil.rmtree(self._cache, ignore_errors=True)
-        return self._run(function, **options)
 
     def _run(self, function: str, env: dict[str, str] | None = None, **options: Any) -> Figures:
         arguments = json.dumps({"files": f"{self._whole}/*", "batch_size": BATCH_SIZE, **options})

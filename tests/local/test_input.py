@@ -146,6 +146,7 @@ WITH_TRANSFORMERS = """
         trained(ready(), num_train_epochs=2),
         trained(ready(), num_train_epochs=2, dataloader_num_workers=2),
         trained(ready(), num_train_epochs=2, accelerator_config={"dispatch_batches": False}),
+        trained(ready(), num_train_epochs=2, accelerator_config={"dispatch_batches": False}, dataloader_num_workers=2),
         trained(Plain(), max_steps=16),
     ]
     with open(f"{folder}/{rank}.json", "w") as file:
@@ -162,7 +163,7 @@ def test_transformers_does_not_shard_the_shares_again(tmp_path):
     subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True)
     steps = ids(worker.batches(files, 8, shuffle=True, epochs=2))
     for rank, share in enumerate([slice(4), slice(4, 8)]):
-        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [[step[share] for step in steps]] * 4
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [[step[share] for step in steps]] * 5
 
 
 def test_on_an_object_store_requests_are_few_and_ranks_fetch_only_their_share(tmp_path):

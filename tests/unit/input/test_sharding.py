@@ -21,7 +21,7 @@ from tests.support.records import FORMATS, as_rank, global_batches, ids, tiny_bl
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._input import api, stores
+from tfx_k8s_trainer.worker._input import api, consumers, stores
 from tfx_k8s_trainer.worker._input.blocks import Access
 from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
 from tfx_k8s_trainer.worker._input.order import Order
@@ -204,14 +204,19 @@ def test_memory_does_not_grow_with_the_data(tmp_path, file_format):
     assert peak(100) < 1.5 * peak(20)
 
 
-def test_a_library_that_shards_by_itself_gets_every_ranks_share_in_turn(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "of_second_loader_worker"),
+    [("IterableDatasetShard", [[4, 5], [6, 7]]), ("DataLoaderDispatcher", [[2, 3], [6, 7]])],
+)
+def test_a_library_that_shards_by_itself_gets_every_ranks_share_in_turn(tmp_path, name, of_second_loader_worker):
     accelerate = {"__name__": "accelerate.data_loader"}
-    exec("class IterableDatasetShard:\n def read(self, dataset): return list(dataset)", accelerate)
+    exec(f"class {name}:\n def read(self, dataset): return list(dataset)", accelerate)
     files = write_numbered(tmp_path, [8])
     with as_rank(1, 2):
         assert ids(worker.batches(files, 4)) == [[2, 3], [6, 7]]
-        whole = accelerate["IterableDatasetShard"]().read(worker.batches(files, 4))
-    assert ids(whole) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+        assert ids(accelerate[name]().read(worker.batches(files, 4))) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+        with mock.patch.object(consumers, "loader_worker", lambda: (1, 2)):
+            assert ids(accelerate[name]().read(worker.batches(files, 4))) == of_second_loader_worker
 
 
 def test_each_batch_counts_as_progress(tmp_path, monkeypatch):

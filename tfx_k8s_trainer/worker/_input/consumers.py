@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import sys
 
-# Accelerate's, which transformers.Trainer uses. They expect a dataset that has every rank's rows.
-_SHARDING_CLASSES = {"DataLoaderDispatcher", "IterableDatasetShard"}
 _SHARDING_MODULES = {"accelerate.data_loader", "transformers.trainer_pt_utils"}
+
+
+class Sharder(enum.Enum):
+    """Accelerate's classes, which transformers.Trainer uses. They expect a dataset that has every rank's rows."""
+
+    AROUND_THE_LOADER = "DataLoaderDispatcher"
+    AROUND_THE_DATASET = "IterableDatasetShard"
 
 
 def loader_worker() -> tuple[int, int]:
@@ -17,13 +23,13 @@ def loader_worker() -> tuple[int, int]:
     return (info.id, info.num_workers) if info else (0, 1)
 
 
-def is_sharded_by_caller() -> bool:
+def sharder() -> Sharder | None:
     """Such a library does not tell the dataset, but it is on the stack: also in a worker that it has forked."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__") in _SHARDING_MODULES and any(
-            kind.__name__ in _SHARDING_CLASSES for kind in type(frame.f_locals.get("self")).__mro__
-        ):
-            return True
+        if frame.f_globals.get("__name__") in _SHARDING_MODULES:
+            classes = {kind.__name__ for kind in type(frame.f_locals.get("self")).__mro__}
+            if found := next((each for each in Sharder if each.value in classes), None):
+                return found
         frame = frame.f_back
-    return False
+    return None

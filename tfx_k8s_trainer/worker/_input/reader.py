@@ -70,15 +70,22 @@ class Reader:
         )
         return self._arrays(parts, selection, self._piece_rows)
 
-    def share(self, rank: int, world_size: int, epoch: int | None = None, whole: bool = False) -> Iterator[Arrays]:
-        """A rank's batches, of one epoch or of all. With `whole`, every rank's in turn."""
+    def share(
+        self, rank: int, world_size: int, epoch: int | None = None, sharder: consumers.Sharder | None = None
+    ) -> Iterator[Arrays]:
+        """A rank's batches, of one epoch or of all. Under a library that shards by itself, every rank's in turn."""
         # A generator, so this runs in the process that iterates: a DataLoader may have forked since the call.
         # A DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept.
         loader, loaders = consumers.loader_worker()
-        steps = self.steps(epoch)[loader::loaders]
-        size = self._options.batch_size // world_size
-        whole = whole or consumers.is_sharded_by_caller()
-        places = range(self._options.batch_size) if whole else range(rank * size, (rank + 1) * size)
+        sharder = sharder or consumers.sharder()
+        steps, size = self._steps(epoch), self._options.batch_size // world_size
+        places = range(self._options.batch_size) if sharder else range(rank * size, (rank + 1) * size)
+        if sharder is consumers.Sharder.AROUND_THE_LOADER:  # it deals out what the loader yields, share by share
+            yield from itertools.islice(self._shares(steps, places, size), loader, None, loaders)
+        else:
+            yield from self._shares(steps[loader::loaders], places, size)
+
+    def _shares(self, steps: range, places: range, size: int) -> Iterator[Arrays]:
         ahead = _ahead if self._options.prefetch else iter
         piece_rows = max(1, self._piece_rows // len(places)) * len(places)
         fetched = ahead(self._fetched(self._order.selections(steps, places)))
@@ -88,7 +95,7 @@ class Reader:
                 note_progress()
                 yield dict(zip(keys, batch))
 
-    def steps(self, epoch: int | None) -> range:
+    def _steps(self, epoch: int | None) -> range:
         """The numbers of the steps from `start_step` on, in one epoch or in all."""
         start, epochs, length = self._options.start_step, self._options.epochs, self.steps_per_epoch
         if epoch is not None:
