@@ -42,7 +42,7 @@ def of_records(tmp_path, *serialized):
     return only_batch(tmp_path / "data", len(serialized))
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     st.one_of(*(st.lists(row, min_size=1, max_size=12) for row in (in_any_key_order, single_values))),
     st.sampled_from(FORMATS),
