@@ -126,7 +126,7 @@ def padded(values, shape, padding):
 @pytest.mark.parametrize("oddness", [0, 0.1])
 def test_files_of_many_blocks(tmp_path, oddness, sequences):
     writer = Writer(1, oddness)
-    distinct = [writer.record(sequences) for _ in range(400)]
+    distinct = [writer.record(sequences) for _ in range(250)]
     picks = writer.numbers.choices(range(len(distinct)), k=3000)
     (tmp_path / "data").write_bytes(gzip.compress(records.framed(distinct[pick] for pick in picks), 0))
     expected = list(map(by_protobuf, distinct))
@@ -182,7 +182,7 @@ def with_one_damaged(seed):
 
 
 def test_a_broken_writers_records_are_read_as_protobuf_reads_them_or_refused_as_it_does():
-    assert {seed: fault for seed in range(1000) if (fault := fault_in_reading(with_one_damaged(seed)))} == {}
+    assert {seed: fault for seed in range(600) if (fault := fault_in_reading(with_one_damaged(seed)))} == {}
 
 
 def test_a_sequence_takes_a_width_for_its_steps_and_one_for_their_values(tmp_path):

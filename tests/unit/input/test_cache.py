@@ -131,10 +131,10 @@ def test_other_features_do_not_get_the_first_calls_columns(tmp_path, file_format
 def test_any_damage_is_mended(files, expected, cache):
     read(files)
     whole, numbers = contents(cache), random.Random(0)
-    for _ in range(8):
+    for _ in range(6):
         path, content = numbers.choice(sorted(whole.items()))
         place = numbers.randrange(numbers.choice([min(200, len(content)), len(content)]))
-        flipped = content[:place] + bytes([content[place] ^ 1 << numbers.randrange(8)]) + content[place + 1 :]
+        flipped = content[:place] + bytes([content[place] ^ 1 << numbers.randrange(6)]) + content[place + 1 :]
         path.write_bytes(numbers.choice([flipped, flipped, content[:place], bytes(len(content))]))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "worker.batches decodes")

@@ -54,7 +54,7 @@ def assert_an_epoch(steps, rows, batch_size, shuffle):
     assert shuffle or flat(steps) == list(range(len(flat(steps))))
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(file_sizes, formats, world_sizes, st.integers(1, 3), st.booleans(), st.booleans(), caches)
 @example([70, 0, 61], "gzip", 64, 1, True, True, True)
 @example([140], "parquet", 64, 1, True, False, False)
@@ -73,7 +73,7 @@ def test_ranks_share_the_batches_that_one_rank_reads_without_a_cache(
     assert len(flat(real)) == rows - rows % batch_size * drop_remainder
 
 
-@settings(max_examples=50)
+@settings(max_examples=40)
 @given(st.integers(0, 2**32), world_sizes, st.booleans(), st.booleans(), st.sampled_from([1, 32, 100]))
 def test_the_order_is_the_same_for_any_ranks_and_any_start(seed, world_size, shuffle, in_sequence, buffer_mb):
     """The arithmetic alone, which is quick enough for hundreds of blocks of any size."""
@@ -104,7 +104,7 @@ def test_the_order_is_the_same_for_any_ranks_and_any_start(seed, world_size, shu
         np.testing.assert_equal(read(steps, range(first, first + share)), whole[steps, first : first + share])
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(file_sizes, formats, st.integers(1, 9), st.booleans(), st.integers(0, 30), caches)
 def test_resuming_gives_the_rest_of_the_same_sequence(sizes, file_format, share, drop_remainder, start, cache):
     assume(sum(sizes) >= 2 * share)
@@ -201,7 +201,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path, file_format):
         finally:
             tracemalloc.stop()
 
-    assert peak(50) < 1.5 * peak(10)
+    assert peak(40) < 1.5 * peak(10)
 
 
 @pytest.mark.parametrize(

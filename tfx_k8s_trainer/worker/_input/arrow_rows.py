@@ -97,7 +97,7 @@ def _by_schema(parts: Sequence[Part], picks: NDArray[Any]) -> tuple[list[list[Pa
     lengths, order = np.array([part.stop - part.start for part in parts]), np.argsort(numbers, kind="stable")
     shifts = -np.cumsum(lengths)
     shifts[order] += np.cumsum(lengths[order])
-    groups = [[parts[at] for at in np.flatnonzero(numbers == number)] for number in range(len(schemas))]
+    groups = [[parts[at] for at in np.flatnonzero(numbers == number).tolist()] for number in range(len(schemas))]
     return groups, picks + np.repeat(shifts, lengths)[picks]
 
 
