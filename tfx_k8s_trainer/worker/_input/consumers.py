@@ -1,0 +1,35 @@
+"""What else divides the batches, besides us: a DataLoader's workers, and libraries that shard by themselves."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+
+_SHARDING_MODULES = {"accelerate.data_loader", "transformers.trainer_pt_utils"}
+
+
+class Sharder(enum.Enum):
+    """Accelerate's classes, which transformers.Trainer uses. They expect a dataset that has every rank's rows."""
+
+    AROUND_THE_LOADER = "DataLoaderDispatcher"
+    AROUND_THE_DATASET = "IterableDatasetShard"
+
+
+def loader_worker() -> tuple[int, int]:
+    """This process's number among a PyTorch DataLoader's workers, and their count."""
+    torch_data = sys.modules.get("torch.utils.data")
+    info = torch_data.get_worker_info() if torch_data else None
+    return (info.id, info.num_workers) if info else (0, 1)
+
+
+def sharder() -> Sharder | None:
+    """Such a library does not tell the dataset, but it is on the stack: also in a worker that it has forked."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _SHARDING_MODULES:
+            classes = {kind.__name__ for kind in type(frame.f_locals.get("self")).__mro__}
+            if found := next((each for each in Sharder if each.value in classes), None):
+                return found
+        frame = frame.f_back
+    return None
