@@ -38,12 +38,21 @@ def _ours(trial: Trial) -> Figures:
     return trial.timeline(*ours.run(trial, None))
 
 
-def torchrun(trial: Trial, *more: str) -> Figures:
+def torchrun(trial: Trial, restarts: int = 0) -> Figures:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = [f"--nproc-per-node={trial.workers}", "--master-addr=127.0.0.1", f"--master-port={port}", *more]
+    options = [f"--nproc-per-node={trial.workers}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    if restarts:
+        options += [
+            f"--max-restarts={restarts}",
+            "--local-addr=127.0.0.1",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint=127.0.0.1:{port}",
+        ]
     called = time.time()
-    _run(trial, [sys.executable, "-m", "torch.distributed.run", *options, *trial.by_hand()])
+    # In a store that is shared between attempts, restarted ranks find their peers' old addresses, and hang.
+    unshared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}
+    _run(trial, [sys.executable, "-m", "torch.distributed.run", *options, *trial.by_hand()], **unshared)
     return trial.timeline(called, time.time())
 
 
@@ -67,6 +76,6 @@ def _ray_train(trial: Trial) -> Figures:
 def _run(trial: Trial, command: list[str], **variables: str) -> None:
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
     with trial.log.open("wb") as log:
-        code = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=400, check=False).returncode
+        code = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=120, check=False).returncode
     if code:
         raise RuntimeError(f"{command} exited with {code}:\n{trial.log.read_text(errors='replace')[-3000:]}")

@@ -43,7 +43,7 @@ def against_torchrun(session: Session) -> Iterator[str]:
 
         def timed(is_ours: bool) -> Figures:
             trial = _trial(Path(folder), "pytorch", "crash_once")
-            ours.run(trial, None, max_restarts=1) if is_ours else local.torchrun(trial, "--max-restarts=3")
+            ours.run(trial, None, max_restarts=1) if is_ours else local.torchrun(trial, restarts=3)
             return {"recovery": trial.marks()["next step"] - trial.marks()["crash"]}
 
         results = session.in_turn({"ours": lambda: timed(True), "torchrun": lambda: timed(False)}, rounds=3, warm_up={})

@@ -18,6 +18,7 @@ from tests.support.records import every_row
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
 
+RELEASED = Path(__file__).parents[1] / "released" / "examples"
 STEPS = 250
 MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
 # Ranks add up gradients in another order, so weights differ by rounding. A step moves them by up to 0.01.
@@ -27,7 +28,8 @@ TOLERANCE = 1e-5
 class Run:
     """One Trainer on the prepared data, with an observer around the example."""
 
-    def __init__(self, prepared, root, example):
+    def __init__(self, prepared, root, example, folder=EXAMPLES_FOLDER):
+        self._folder = folder
         self.prepared, self.root, self.example = prepared, root, example
         self.notes = root / "notes"
         self.notes.mkdir(parents=True)
@@ -37,7 +39,7 @@ class Run:
     def train(self, training_args, **config):
         from tfx import v1 as tfx
 
-        modules = shutil.copytree(EXAMPLES_FOLDER, self.root / "modules")
+        modules = shutil.copytree(self._folder, self.root / "modules")
         observer = shutil.copy(Path(__file__).parents[1] / "modules/observed_example.py", modules)
         kinds = tfx.types.standard_artifacts
         examples = tfx.dsl.Importer(
@@ -149,4 +151,17 @@ def test_parameter_servers_train_resume_and_publish(cluster, namespace):
     run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": 1}, dawdle_from=200)
     assert [[chief["steps"] for chief in run.ranks(attempt)] for attempt in (1, 2)] == [[[100, 200]], [[STEPS]]]
     assert (run.saved / "saved_model.pb").is_file()
+    assert_beats_the_majority_class(run)
+
+
+def has_changed(example):
+    """The tests above already run those that have not."""
+    names = [f"taxi_{name}.py" for name in (example, "saving", "settings")]
+    return any((RELEASED / name).read_bytes() != (EXAMPLES_FOLDER / name).read_bytes() for name in names)
+
+
+@pytest.mark.parametrize("example", [example for example in EXAMPLES if has_changed(example)])
+def test_an_example_of_the_first_release_still_trains_and_resumes(cluster, namespace, example):
+    run = Run(taxi.prepared_root(cluster.shared), namespace.root, example, RELEASED)
+    run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": int("servers" in example)}, dawdle_from=MIDWAY)
     assert_beats_the_majority_class(run)

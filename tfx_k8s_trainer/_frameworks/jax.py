@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import socket
 import sys
+import time
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import Framework
@@ -10,6 +12,8 @@ from tfx_k8s_trainer._frameworks import Framework
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.briefing import Briefing
     from tfx_k8s_trainer._protocol.membership import Membership
+
+_COORDINATOR_SECONDS = 5.0
 
 
 class _Jax(Framework):
@@ -43,6 +47,8 @@ class _Jax(Framework):
     def start(self, briefing: Briefing, members: Membership, rank: int) -> None:
         import jax
 
+        if rank:
+            _await_listener(briefing.hosts[0], briefing.ports[0])
         jax.distributed.initialize(
             coordinator_address=briefing.address(members, 0),
             num_processes=len(members.ranks),
@@ -54,6 +60,17 @@ class _Jax(Framework):
 
     def count_accelerators(self, kind: str) -> int | None:
         return sum(device.platform != "cpu" for device in sys.modules["jax"].local_devices())
+
+
+def _await_listener(host: str, port: int) -> None:
+    """gRPC waits a second or more after a refused connection, which would be most of a restart."""
+    deadline = time.monotonic() + _COORDINATOR_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return socket.create_connection((host, port), timeout=1).close()
+        except OSError:
+            time.sleep(0.01)
+    return None
 
 
 def _already_initialized(*args: object, **kwargs: object) -> None:
