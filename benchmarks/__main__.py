@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from benchmarks import hub, input_speed, local, many_pods, memory, recovery, startup, throughput, worker_cost
+from benchmarks import hub, input_speed, local, many_pods, memory, recovery, sharing, startup, throughput, worker_cost
 from benchmarks.harness.session import Session
 from benchmarks.scale import simulation
 
@@ -26,6 +26,7 @@ MEASURES = {
     "recovery-crash": recovery.crash,
     "recovery-resize": recovery.resize,
     "goodput": recovery.goodput,
+    "sharing": sharing.measure,
     "many-pods": many_pods.measure,
     "scale": simulation.measure,
 }

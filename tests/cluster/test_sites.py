@@ -173,12 +173,7 @@ def test_five_runs_that_each_need_most_of_the_nodes_all_finish(cluster, run, nam
         time.sleep(1)
         return worker.context().attempt
 
-    # Ten places, of which each run needs six.
-    resource = f"example.com/{namespace.name}"
-    for node in cluster.nodes:
-        capacity = json.dumps({"status": {"capacity": {resource: "5"}}})
-        cluster.kubectl("patch", "node", node, "--subresource=status", f"--patch={capacity}")
-    wait_for(lambda: all(resource in node["status"]["allocatable"] for node in namespace.get("nodes")), "the capacity")
+    resource = pods.offer(cluster, namespace, places_a_node=5)
     args = {"num_workers": 6, "max_preemptions": 0, "pod_template": pods.in_worker(resources={"limits": {resource: 1}})}
     with ThreadPoolExecutor(5) as threads:
         assert list(threads.map(lambda number: run(train, number, **args).value, range(5))) == [1] * 5

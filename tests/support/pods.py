@@ -43,3 +43,13 @@ def enforce(namespace, level):
 def in_worker(**fields):
     """A pod_template that changes our container."""
     return {"spec": {"containers": [{"name": "worker", **fields}]}}
+
+
+def offer(cluster, namespace, places_a_node):
+    """Gives each node some of a resource that only this namespace asks for, and returns its name."""
+    resource = f"example.com/{namespace.name}"
+    for node in cluster.nodes:
+        capacity = json.dumps({"status": {"capacity": {resource: str(places_a_node)}}})
+        cluster.kubectl("patch", "node", node, "--subresource=status", f"--patch={capacity}")
+    wait_for(lambda: all(resource in node["status"]["allocatable"] for node in namespace.get("nodes")), "the capacity")
+    return resource

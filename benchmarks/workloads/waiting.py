@@ -1,0 +1,8 @@
+import time
+
+import marking
+
+
+def run_fn(fn_args):
+    time.sleep(fn_args.custom_config["seconds"])
+    marking.leave(fn_args)
