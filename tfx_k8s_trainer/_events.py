@@ -22,6 +22,7 @@ class PodStatus:
     trouble: Literal["permanent", "transient"] | None = None  # that keeps it pending
     cure: str = ""
     unreachable: bool = False
+    is_evicted: bool = False  # a suspended Job only deletes its pods
     image_digest: str = ""
 
 

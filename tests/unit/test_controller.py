@@ -123,6 +123,14 @@ def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
     assert play(events, then_wait=36, limits=AMPLE) == [Replace(1, "pod-1")]
 
 
+@pytest.mark.parametrize(("is_evicted", "cause"), [(False, "suspended"), (True, "preempted")])
+def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_evicted, cause):
+    view = View(Ticket("ab12"), SIZE)
+    for event in (*TRAINING, pod(1, "ended", failure=EVICTED, is_evicted=is_evicted), after(SILENT), Queued(True)):
+        view.observe(event, 1)
+    assert view.history(1)[0].failure.cause == cause
+
+
 def test_a_slice_that_loses_a_host_is_launched_afresh():
     events = [*TRAINING, after(SILENT, "gathering"), pod(1, "ended", failure=EVICTED)]
     assert isinstance(play(events, limits=Limits(Budgets(), 1800, is_indivisible=True)), Relaunch)

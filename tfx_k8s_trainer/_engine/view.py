@@ -81,8 +81,8 @@ class View:
         elif isinstance(event, Queued):
             if event.waiting and not self.queued.waiting:
                 self.refusal = None
-                for loss in self.losses.values():
-                    if now - loss.at < _SUSPENSION_LAG and loss.failure.cause == "preempted":
+                for pod, loss in self.losses.items():
+                    if now - loss.at < _SUSPENSION_LAG and _may_be_suspension(loss.failure, self.pods[pod].status):
                         loss.failure = _SUSPENDED
             self.queued = event
         elif isinstance(event, Refused):
@@ -183,8 +183,12 @@ class View:
         # The first way in which a pod ended is the true one: an evicted pod also exits, and a dead one is deleted.
         if status.failure and status.pod not in self.losses and not had_ended:
             failure = status.failure._replace(pod=status.pod)
-            failure = _SUSPENDED if self.queued.waiting and failure.cause == "preempted" else failure
+            failure = _SUSPENDED if self.queued.waiting and _may_be_suspension(failure, status) else failure
             self.losses[status.pod] = Loss(failure, now, self.attempt, was_training, status.node)
+
+
+def _may_be_suspension(failure: Failure, status: PodStatus) -> bool:
+    return failure.cause == "preempted" and not status.is_evicted
 
 
 def _counts_by_itself(loss: Loss) -> bool:

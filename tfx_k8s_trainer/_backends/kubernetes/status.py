@@ -89,6 +89,7 @@ def of_pod(pod: Object, last_event: Object | None = None, gone: bool = False) ->
         phase="running",
         node=pod["spec"].get("nodeName", ""),
         unreachable=is_unreachable(pod),
+        is_evicted=condition(pod, "DisruptionTarget").get("status") == "True",
         image_digest=_container(pod).get("imageID", "").rpartition("@")[2],
     )
     has_ended = gone or "terminated" in state or status.get("phase") == "Failed"
