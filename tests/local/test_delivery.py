@@ -48,14 +48,11 @@ def assert_whole_and_trained_once(folder):
 def test_after_a_fault_at_any_use_of_storage_a_retry_delivers_the_same_bytes(tmp_path, module, scheme, fault):
     root, landed, undelivered = tmp_path / "root", tmp_path / "landed", tmp_path / "undelivered"
 
-    def execute(*how):
-        process = training.spawn(storage_faults.execute, f"{scheme}{root}", tmp_path, *how)
-        process.join(training.PATIENCE)
-        return process.exitcode
-
     def strike_and_retry(at, keep_as=None):
         landed.unlink(missing_ok=True)
-        code = execute(fault, at)
+        process = training.spawn(storage_faults.execute, f"{scheme}{root}", tmp_path, fault, at)
+        process.join(training.PATIENCE)
+        code = process.exitcode
         assert code in ((0, -signal.SIGKILL) if fault == "kill" else (0, 3))
         if code == 0:
             assert_whole_and_trained_once(tmp_path)
@@ -63,7 +60,7 @@ def test_after_a_fault_at_any_use_of_storage_a_retry_delivers_the_same_bytes(tmp
             shutil.rmtree(root / "Trainer/model", ignore_errors=True)
         if keep_as:
             shutil.copytree(root, keep_as)
-        assert execute() == 0
+        direct.do(f"{scheme}{root}", LOCAL, module_file=module)
         assert_whole_and_trained_once(tmp_path)
         shutil.rmtree(root)
         return landed.read_text() if landed.exists() else None

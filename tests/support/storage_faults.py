@@ -14,7 +14,7 @@ from tfx_k8s_trainer._engine import ledger
 OPERATIONS = "open_file read write create size exists glob sizes make_folder copy link_or_copy remove_file remove"
 
 
-def execute(root, folder, fault=None, at=0):
+def execute(root, folder, fault, at):
     """Operations count from when the result is stored. The file `landed` in `folder` says where the fault struck."""
     count, ledger.PATIENCE = itertools.count(), 0
 
@@ -27,7 +27,7 @@ def execute(root, folder, fault=None, at=0):
             raise OSError(5, "Input/output error")
         return operation(*arguments, **named)
 
-    for name in OPERATIONS.split() if fault else ():
+    for name in OPERATIONS.split():
         setattr(_storage, name, functools.partial(guarded, getattr(_storage, name)))
     try:
         direct.do(root, {"backend": "local", "framework": "pytorch"}, module_file=str(folder / "code" / "module.py"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 
 import jinja2
@@ -14,8 +15,8 @@ from tfx_k8s_trainer._record import RunRecord
 from tfx_k8s_trainer._report import curves, figures, tails, timeline
 
 
-def render(record: RunRecord, folder: RunFolder) -> bytes:
-    """`folder` holds the logs: the run folder, or ModelRun, which keeps them in the same places."""
+@functools.cache
+def _template() -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -25,8 +26,13 @@ def render(record: RunRecord, folder: RunFolder) -> bytes:
     )
     pages.filters.update(duration=describe_duration, moment=_moment, number=figures.number, setting=_setting, cut=_cut)
     pages.globals.update(plot=curves.PLOT)
+    return pages.get_template("page.html.j2")
+
+
+def render(record: RunRecord, folder: RunFolder) -> bytes:
+    """`folder` holds the logs: the run folder, or ModelRun, which keeps them in the same places."""
     attempts = timeline.worth_showing(record.attempts)
-    page = pages.get_template("page.html.j2").render(
+    page = _template().render(
         run=record,
         version=__version__,
         seconds=figures.elapsed(record),
