@@ -18,9 +18,8 @@ OPTIMIZER = optax.adam(LEARNING_RATE)
 
 def run_fn(fn_args: Any) -> None:
     params = train(fn_args)
-    if params is not None:
-        with ocp.StandardCheckpointer() as saver:  # every rank takes part
-            saver.save(f"{fn_args.serving_model_dir}/params", params)
+    with ocp.StandardCheckpointer() as saver:  # every rank takes part
+        saver.save(f"{fn_args.serving_model_dir}/params", params)
 
 
 def initial_state() -> dict[str, Any]:
@@ -56,26 +55,16 @@ def score(params: Arrays, batch: Arrays) -> tuple[jax.Array, jax.Array]:
 
 
 def train(fn_args: Any) -> Any:
-    """The trained parameters, or None after a preemption."""
     mesh = Mesh(np.array(jax.devices()), ("data",))
     by_rows, replicated = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
-    state = jax.jit(initial_state, out_shardings=replicated)()
 
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(worker.context().checkpoint_dir, options=options) as checkpoints:
-        done = checkpoints.latest_step() or 0
-        if done:
-            state = checkpoints.restore(done, args=ocp.args.StandardRestore(state))
-
-        trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
-        for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
-            state, loss = learn(state, worker.jax_arrays(batch, by_rows))
-            worker.report(step=step, loss=loss)
-            stopping = worker.preempted()
-            if stopping or step % CHECKPOINT_STEPS == 0:
-                checkpoints.save(step, args=ocp.args.StandardSave(state), force=True)
-            if stopping:
-                return None
+    checkpoints = worker.Checkpoints(every_steps=CHECKPOINT_STEPS)
+    state, done = checkpoints.restore(jax.jit(initial_state, out_shardings=replicated)())
+    trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
+    for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
+        state, loss = learn(state, worker.jax_arrays(batch, by_rows))
+        worker.report(step=step, loss=loss)
+        checkpoints.step(step, state)
 
     held_out = worker.batches(fn_args.eval_files, BATCH_SIZE, drop_remainder=False)
     scores = [jax.device_get(score(state["params"], worker.jax_arrays(batch, by_rows))) for batch in held_out]

@@ -1,7 +1,6 @@
 """Data-parallel PyTorch with DistributedDataParallel."""
 
 import itertools
-import os
 from typing import Any
 
 import fsspec
@@ -21,8 +20,9 @@ def run_fn(fn_args: Any) -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     model = train(fn_args, device)
-    if model is not None:
-        save(model.state_dict(), f"{fn_args.serving_model_dir}/model.pt")
+    if worker.context().is_chief:
+        with fsspec.open(f"{fn_args.serving_model_dir}/model.pt", "wb") as file:  # a path or a URI
+            torch.save(model.state_dict(), file)
     dist.destroy_process_group()
 
 
@@ -30,31 +30,13 @@ def build_model() -> nn.Module:
     return nn.Sequential(nn.Linear(FEATURES, HIDDEN_UNITS), nn.Tanh(), nn.Linear(HIDDEN_UNITS, 1), nn.Flatten(0))
 
 
-def save(state: dict[str, Any], path: str) -> None:
-    """The chief writes, to a path or a URI. A rank that dies meanwhile leaves the previous file whole."""
-    if worker.context().is_chief:
-        store, path = fsspec.url_to_fs(path)
-        store.makedirs(os.path.dirname(path), exist_ok=True)
-        with store.open(f"{path}.draft", "wb") as file:
-            torch.save(state, file)
-        store.mv(f"{path}.draft", path)
-
-
-def train(fn_args: Any, device: torch.device) -> nn.Module | None:
-    """The trained model, or None after a preemption."""
+def train(fn_args: Any, device: torch.device) -> nn.Module:
     torch.manual_seed(0)
     model = build_model().to(device)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
 
-    done, checkpoint = 0, f"{worker.context().checkpoint_dir}/latest.pt"
-    store, path = fsspec.url_to_fs(checkpoint)
-    if store.exists(path):
-        with store.open(path) as file:
-            state = torch.load(file, map_location=device)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        done = state["step"]
-
+    checkpoints = worker.Checkpoints(every_steps=CHECKPOINT_STEPS)
+    state, done = checkpoints.restore({"model": model, "optimizer": optimizer})
     parallel = nn.parallel.DistributedDataParallel(model)
     trips = worker.torch_dataset(fn_args.train_files, BATCH_SIZE, shuffle=True, start_step=done)
     batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(trips, batch_size=None)))  # epoch after epoch
@@ -65,11 +47,8 @@ def train(fn_args: Any, device: torch.device) -> nn.Module | None:
         torch.autograd.backward(loss)
         optimizer.step()
         worker.report(step=step, loss=loss)
-        stopping = worker.preempted()
-        if stopping or step % CHECKPOINT_STEPS == 0:
-            save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, checkpoint)
-        if stopping:
-            return None
+        checkpoints.step(step, state)
+    checkpoints.wait()  # before the process group is destroyed
 
     worker.report(eval_accuracy=accuracy(model, fn_args.eval_files, device))
     return model

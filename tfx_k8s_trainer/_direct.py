@@ -57,7 +57,7 @@ def run(
     args, root = resolve(site.read_site_file(), parse(training_args or {})), _checked_root(root)
     arguments = _checked_arguments(function, [] if config is _NO_CONFIG else [config])
     try:
-        code, python = functions.pack(function, root, args.framework)
+        code, python = functions.pack(function, Packer(root, args.include), args.framework)
     except OSError as error:
         raise ConfigError(f"Cannot read the function's code: {error}.") from error
     title = getattr(function, "__name__", "function")
@@ -66,7 +66,7 @@ def run(
 
 def run_script(path: str, arguments: Sequence[str], root: str, args: TrainingArgs) -> Result:
     root = _checked_root(root)
-    packer = Packer(root, search_first=os.path.dirname(os.path.abspath(path)))
+    packer = Packer(root, args.include, search_first=os.path.dirname(os.path.abspath(path)))
     try:
         module = packer.add_main_file(path)
         code = packer.finish(args.framework, module, "main")

@@ -105,6 +105,7 @@ class Plan:
             run_dir=self.run_dir,
             checkpoint_dir=self.checkpoint_dir,
             key=self.key,
+            packages=tuple(args.packages),
             budgets=self.budgets,
             cache_dir=self.cache_dir,
             min_workers=args.min_workers,

@@ -84,7 +84,7 @@ def test_the_reference_has_every_argument_with_its_default():
     table = (CHECKOUT / "docs/arguments.md").read_text().partition("| Argument |")[2].partition("\n\n")[0]
     documented = dict(re.findall(r"(?m)^\| `(\w+)` \| `?(.*?)`? \|", table))
     assert list(documented) == list(TrainingArgs.model_fields)
-    special = {"unset": None, "{}": {}}
+    special = {"unset": None, "{}": {}, "[]": []}
     assert dict(parse({name: special.get(text, text) for name, text in documented.items()})) == dict(TrainingArgs())
 
 

@@ -51,9 +51,11 @@ def run_fn(fn_args):
     if not config.get("export", True):  # it takes longer than the training
         example.export = lambda *_: Path(fn_args.serving_model_dir, "weights").write_text(str(seen["weights"]))
         Path(fn_args.serving_model_dir).mkdir(parents=True, exist_ok=True)
-    example.run_fn(fn_args)
-    seen["importable"] = [name for name in ("tensorflow", "tfx", "tfx_bsl") if importable(name)]
-    (notes / f"{place.attempt}-{place.rank}.json").write_text(json.dumps(seen))
+    try:
+        example.run_fn(fn_args)
+    finally:
+        seen["importable"] = [name for name in ("tensorflow", "tfx", "tfx_bsl") if importable(name)]
+        (notes / f"{place.attempt}-{place.rank}.json").write_text(json.dumps(seen))
 
 
 def weights_of(model):

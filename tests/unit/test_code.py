@@ -99,7 +99,7 @@ class Net:
 def train(config):
     return Net(), config in {"a", "b", "c", "d"}
 
-print(functions.pack(train, ".", "jax")[0].digest)
+print(functions.pack(train, functions.Packer("."), "jax")[0].digest)
 """
 
 

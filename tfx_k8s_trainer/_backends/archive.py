@@ -25,7 +25,8 @@ if __name__ == "__main__":
     main()
 """
 _LOADED_BY_EVERY_WORKER = (
-    "__init__.py", "_debug.py", "_errors.py", "_storage.py", "_frameworks", "_protocol", "_runtime", "_tasks", "worker"
+    "__init__.py", "_debug.py", "_durations.py", "_errors.py", "_storage.py",
+    "_frameworks", "_protocol", "_runtime", "_tasks", "worker"
 )  # fmt: skip
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
@@ -39,9 +40,13 @@ def build() -> bytes:
         for path in sorted(set(_PACKAGE.rglob("*.py")) - set(_PACKAGE.glob("_cli/*.py"))):
             name, source = path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes()
             archive.writestr(name, source)
-            if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER and path.parent.name != "_input":
+            if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER and not _is_loaded_late(path):
                 archive.writestr(f"{name}c", _bytecode(path, source))
     return content.getvalue()
+
+
+def _is_loaded_late(path: Path) -> bool:
+    return path.parent.name in ("_input", "_checkpoints") and path.stem not in ("__init__", "api", "options", "shelf")
 
 
 def _bytecode(path: Path, source: bytes) -> bytes:

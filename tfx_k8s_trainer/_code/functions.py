@@ -59,9 +59,9 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def pack(function: Callable[..., object], root: str, framework: str) -> tuple[Code, str | None]:
+def pack(function: Callable[..., object], packer: Packer, framework: str) -> tuple[Code, str | None]:
     """Also returns the version of Python that the workers must have, if there is one."""
-    survey, packer, pickled = _Survey(), Packer(root), io.BytesIO()
+    survey, pickled = _Survey(), io.BytesIO()
     try:
         _Sender(pickled).dump(function)
         survey.dump(function)

@@ -14,8 +14,20 @@ _PREPARES_IMPORTS = re.compile(
 )
 
 
+# Code, what a run writes, and what may hold a secret.
+_STAYS_HOME = re.compile(
+    rb"(?i)\.(py|db|sqlite3?|log|pem|key)$|token(?!iz|s)|secret|passw|credential|kubeconfig|account"
+)
+
+
 def top_level_names(source: bytes) -> set[str]:
     return {name.partition(".")[0] for node in ast.walk(_parse(source)) for name in _names(node)}
+
+
+def file_names(source: bytes) -> set[str]:
+    """Quoted text that could be the relative path of a file. Hidden ones, such as .env, never travel unasked."""
+    quoted = re.findall(rb"""["'}]/?(\w[-\w.]*(?:/\w[-\w.]*){0,4})(?=["'])""", source)
+    return {name.decode() for name in quoted if len(name) < 200 and not _STAYS_HOME.search(name)}
 
 
 def prepares_imports(sources: Iterable[bytes]) -> bool:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import hashlib
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import io
 import json
 import logging
 import os
+import re
 import site
 import sysconfig
 import zipfile
@@ -21,13 +23,15 @@ from typing import NamedTuple
 
 from tfx_k8s_trainer import _frameworks, _storage
 from tfx_k8s_trainer._code import imports
+from tfx_k8s_trainer._config.site import VARIABLE as SITE_VARIABLE
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol.briefing import BESIDE, PROJECT, Task
+from tfx_k8s_trainer._protocol.briefing import BESIDE, PROJECT, WORKING, Task
 
 _log = logging.getLogger(__name__)
 MAX_BYTES = 128 << 20
 MAX_FILES = 20_000
 _MAX_DATA_FILE_BYTES = 16 << 20
+_MAX_NAMED_FILE_BYTES = 1 << 20
 
 
 class Code(NamedTuple):
@@ -37,19 +41,22 @@ class Code(NamedTuple):
     sets_variables: bool = False
 
     def task(self, entry: str, data: object) -> Task:
-        return Task(entry, json.dumps(data), self.imports, self.sets_variables)
+        return Task(
+            entry, json.dumps(data), self.imports, self.sets_variables, log_level=logging.root.getEffectiveLevel()
+        )
 
 
 class Packer:
     """Raises OSError for a file that it cannot read."""
 
-    def __init__(self, root: str, search_first: str | None = None) -> None:
+    def __init__(self, root: str, include: Iterable[str] = (), search_first: str | None = None) -> None:
         """`root` holds runs, and is left out if it lies within a package."""
         self._root, self._search_first = os.path.abspath(root), search_first
         self._files: dict[str, bytes] = {}
         self._fingerprints: dict[str, bytes] = {}
         self._modules: dict[str, bytes] = {}  # those that the entry can reach
-        self._bytes = 0
+        self._homes: dict[str, Path] = {}  # where the packed Python files lie on this machine
+        self._include, self._bytes = include, 0
 
     def add_wheel(self, path: str) -> None:
         try:
@@ -65,6 +72,8 @@ class Packer:
         folder, _, name = _storage.absolute(path).rpartition("/")
         module = name.removesuffix(".py")
         self.add(f"{BESIDE}/{module}.py", _storage.read(path))
+        if not _storage.is_uri(path):
+            self._homes[f"{BESIDE}/{module}.py"] = Path(folder, name)
         for sibling in _storage.glob(_storage.join(folder, "*.py")):
             self.add(f"{BESIDE}/{sibling.rpartition('/')[2]}", _storage.read(sibling))
         return module
@@ -86,12 +95,49 @@ class Packer:
                 names = imports.top_level_names(text) - seen
                 seen |= names
                 pending += sorted(names)
+        self._add_what_they_open()
         modules = self._modules if source is None else {**self._modules, module: source}
         prepares = imports.prepares_imports(modules.values())
         statements = imports.ahead(modules, module, function, only_leading=prepares)
         texts = "" if prepares else b"\n".join(modules.values()).decode(errors="replace")
         statements = _frameworks.load(framework).imports_ahead(statements, texts)
+        names = sorted({name.split("/")[1] for name in self._files} - {"cloudpickle"})
+        listed = ", ".join([*names[:10], *["..."] * (len(names) > 10)])
+        _log.info("Sending %d file(s), %.0f KB, to the workers: %s", len(self._files), self._bytes / 1000, listed)
         return Code(self._zip(), self._digest(), tuple(statements), prepares)
+
+    def _add_what_they_open(self) -> None:
+        """What `include` names; and small files near the code, and its packages' metadata, that its text names."""
+        text = b"\n".join(self._modules.values())
+        folders = {(name.partition("/")[0], home.parents[name.count("/") - 1]) for name, home in self._homes.items()}
+        for given in self._include:
+            location = Path(os.path.abspath(os.path.expanduser(given)))
+            if not location.exists():
+                raise ConfigError(f"include names {given}, and there is no {location}. Correct the path.")
+            places = [(part, base) for part, base in (*folders, (WORKING, Path.cwd())) if location.is_relative_to(base)]
+            for part, base in (
+                {*places, (PROJECT, location.parent)}
+                if location.is_dir() or location.suffix == ".py"
+                else places or [(WORKING, location.parent)]
+            ):
+                for path in self._walk(location):
+                    self._check_size(0, given, more=path.stat().st_size)
+                    self.add(f"{part}/{path.relative_to(base).as_posix()}", path.read_bytes())
+        for name in imports.file_names(text):
+            for part, base in folders:
+                path = base / name
+                is_ours = str(path) == os.path.abspath(os.environ.get(SITE_VARIABLE, ""))
+                if path.is_file() and not is_ours and _may_travel(path, _MAX_NAMED_FILE_BYTES):
+                    self.add(f"{part}/{name}", path.read_bytes())
+        if re.search(rb"importlib.metadata|importlib import metadata|pkg_resources", text):
+            for each in importlib.metadata.distributions():
+                if each.read_text("direct_url.json") or not each.read_text("RECORD"):  # from a folder of the user's
+                    stem, about = (
+                        f"{each.name.replace('-', '_')}-{each.version}",
+                        f"Name: {each.name}\nVersion: {each.version}\n",
+                    )
+                    if each.name.encode() in text or each.name.replace("-", "_") in self._modules:
+                        self.add(f"{PROJECT}/{stem}.dist-info/METADATA", about.encode())
 
     def _zip(self) -> bytes:
         content = io.BytesIO()
@@ -113,7 +159,9 @@ class Packer:
         """The Python files of a top-level module or package of the user's, which are added if need be."""
         if f"{BESIDE}/{name}.py" in self._files:
             source = self._modules[name] = self._files[f"{BESIDE}/{name}.py"]
-            if not is_entry and any(path.suffix == ".py" for path in self._own_locations(name)):
+            homes = [path for path in self._own_locations(name) if path.suffix == ".py"]
+            self._homes.update({f"{BESIDE}/{name}.py": path for path in homes if path.read_bytes() == source})
+            if homes and not is_entry:
                 self.add(f"{PROJECT}/{name}.py", source)  # it wins here over any library of that name
             return [source]
         files = {
@@ -124,8 +172,9 @@ class Packer:
         if not any(packed.endswith(".py") for packed in files) or any(packed.endswith(".so") for packed in files):
             return []  # a folder that only shares a library's name, or a build that suits only this machine
         for packed, path in files.items():
-            if packed.endswith(".py") or _may_travel(path):
+            if packed.endswith(".py") or _may_travel(path, _MAX_DATA_FILE_BYTES):
                 self.add(f"{PROJECT}/{packed}", path.read_bytes())
+                self._homes[f"{PROJECT}/{packed}"] = path
             else:
                 _log.warning("%s is large or holds a private key, so it is not sent to the workers.", path)
         found = {_module_name(packed): self._files[f"{PROJECT}/{packed}"] for packed in files if packed.endswith(".py")}
@@ -157,8 +206,8 @@ class Packer:
         hidden = os.path.basename(folder).startswith((".", "__pycache__"))
         return not hidden and folder != self._root and not os.path.exists(os.path.join(folder, "pyvenv.cfg"))
 
-    def _check_size(self, files: int, culprit: str) -> None:
-        if files > MAX_FILES or self._bytes > MAX_BYTES:
+    def _check_size(self, files: int, culprit: str, more: int = 0) -> None:
+        if files > MAX_FILES or self._bytes + more > MAX_BYTES:
             raise ConfigError(
                 f"With {culprit!r}, the code to send to the workers passes {MAX_FILES:,} files or {MAX_BYTES >> 20} "
                 "MiB. Move data out of it, or install it as a library, here and in the image."
@@ -172,11 +221,14 @@ def _module_name(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
-def _may_travel(data_file: Path) -> bool:
+def _may_travel(data_file: Path, most: int) -> bool:
     """The archive is kept in the run folder, where others can read it."""
-    return data_file.stat().st_size <= _MAX_DATA_FILE_BYTES and b"PRIVATE KEY-----" not in data_file.read_bytes()
+    return data_file.stat().st_size <= most and b"PRIVATE KEY-----" not in data_file.read_bytes()
 
 
 def _is_library(path: Path) -> bool:
     libraries = [*(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")), *site.getsitepackages()]
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, libraries))
+    if {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, libraries)):
+        return True
+    listed = re.compile(rf"(?m)^{re.escape(path.name)}[/,]")  # as after `pip install --target`
+    return any(listed.search(record.read_text(errors="replace")) for record in path.parent.glob("*.dist-info/RECORD"))

@@ -74,6 +74,8 @@ class TrainingArgs(pydantic.BaseModel):
     orphan_timeout: _Duration = 600.0
     min_workers: Annotated[_Count, Field(ge=1, le=MAX_WORKERS)] | None = None
     resume: bool = True
+    packages: Annotated[list[str], BeforeValidator(values.requirements)] = []
+    include: Annotated[list[str], BeforeValidator(values.paths)] = []
     python: Annotated[list[str], BeforeValidator(pods.command)] = ["python3"]
     labels: Annotated[dict[str, str], BeforeValidator(pods.labels)] = {}
     annotations: Annotated[dict[str, str], BeforeValidator(pods.notes)] = {}

@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 import difflib
-import math
+import os
 import re
 from collections.abc import Iterable
 from decimal import Decimal
 
+from tfx_k8s_trainer._durations import seconds as seconds  # noqa: PLC0414
+
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
-_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|sec|min|s|m|h|d)\s*")
-_LONGEST_DURATION = 366 * 86400
 _QUANTITY = re.compile(rf"({_NUMBER}(?:[eE][-+]?\d{{1,2}})?)\s*([A-Za-z]*)")
 _SCALES = {"n": Decimal("1e-9"), "u": Decimal("1e-6"), "m": Decimal("1e-3"), "": Decimal(1)}
 _SCALES |= {unit: Decimal(1000) ** power for power, unit in enumerate("kMGTPE", 1)}
 _SCALES |= {f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)}
 _MEMORY_UNITS = {unit.lower(): unit for unit, scale in _SCALES.items() if scale >= 1}
-
-
-def seconds(value: object) -> float:
-    text = str(value).strip().lower()[:100]
-    if re.fullmatch(rf"(?:{_DURATION_PART.pattern})+", text):
-        total = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
-    else:
-        try:
-            total = float(text)
-        except ValueError:
-            total = math.nan
-    if not 0 < total <= _LONGEST_DURATION:
-        raise ValueError(f"{value!r} is not a duration above zero and within a year. Give seconds, or 90s, 10m or 2h")
-    return total
 
 
 def describe_duration(seconds: float) -> str:
@@ -90,3 +75,19 @@ def word(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,512}", text):
         raise ValueError(f"{value!r} must be text without spaces")
     return text
+
+
+def paths(value: object) -> list[str]:
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    if not isinstance(items, list | tuple) or not all(
+        isinstance(it, str | os.PathLike) and str(it).strip() for it in items
+    ):
+        raise ValueError('write it as a list of text, like ["first", "second"]')
+    return [str(item).strip() for item in items]
+
+
+def requirements(value: object) -> list[str]:
+    for text in paths(value):
+        if text.startswith("-") or re.search(r"://[^/$]*:[^/$]*@", text):
+            raise ValueError("it holds requirements, not options or passwords. Give pip those in env, as PIP_INDEX_URL")
+    return paths(value)

@@ -45,7 +45,7 @@ class Work:
         # Two claims can be mounted at the same path, so a path alone does not say which root this is.
         storage = [source for path, source in args.volumes.items() if is_within(self.root, path)]
         env = {name: None if is_secret_name(name) else value for name, value in args.env.items()}  # those get renewed
-        settings = [args.framework, args.image, env, args.checkpoint_dir]
+        settings = [args.framework, args.image, args.packages, env, args.checkpoint_dir]
         return digest([self.title, self.root, storage, self.code.digest, self.purpose, settings])
 
     def plan(self, number: int) -> Plan:

@@ -36,6 +36,7 @@ EXIT_UNFIT_IMAGE = 78  # of an agent that cannot run at all
 # random.py or jax.py does no harm. The project's packages won the import in the executor, so they go first.
 BESIDE = "beside"
 PROJECT = "project"
+WORKING = "working"  # files that the code opens by a relative path
 
 
 @codec.record
@@ -48,6 +49,7 @@ class Task(NamedTuple):
     sets_variables: bool = False  # the user's code does, so no further library may be imported ahead of it
     inputs: tuple[str, ...] = ()  # paths that it will probably read
     total_steps: int | None = None
+    log_level: int = 30  # of the caller's root logger
     joins_group: bool = True  # otherwise the framework is not started
 
 
@@ -64,6 +66,7 @@ class Briefing(NamedTuple):
     ports: tuple[int, ...]  # the ranks' ports, worker by worker; the list repeats when it is shorter than the group
     hub_port: int
     key: str = ""  # signs the result
+    packages: tuple[str, ...] = ()
     has_small_disk: bool = False
     budgets: Budgets = Budgets()
     cache_dir: str = ""

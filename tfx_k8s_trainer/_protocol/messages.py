@@ -94,6 +94,15 @@ class BatchSize(NamedTuple):
 
 
 @record
+class Offer(NamedTuple):
+    """Asks for the least of all ranks' numbers."""
+
+    rank: int
+    question: str
+    number: int
+
+
+@record
 class Polls(NamedTuple):
     """Answers `Hold`."""
 
@@ -140,6 +149,12 @@ class Hold(NamedTuple):
 @record
 class StopAt(NamedTuple):
     poll: int
+
+
+@record
+class Least(NamedTuple):
+    question: str
+    number: int
 
 
 @record

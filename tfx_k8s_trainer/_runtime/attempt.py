@@ -47,6 +47,7 @@ class Attempt:
         self._imposed: Failure | None = None  # it is the reason, whatever else goes wrong afterwards
         self._growth: Failure | None = None
         self._polls: dict[int, messages.Polls] = {}
+        self._offers: dict[str, list[int]] = {}
         self._was_interrupted = self._has_agreed = False
         self._agree_by = self._deadline = math.inf
 
@@ -92,6 +93,11 @@ class Attempt:
             self._preempt(worker, now)
         elif isinstance(message, messages.Polls):
             self._polls[message.rank] = message
+        elif isinstance(message, messages.Offer):
+            offers = self._offers.setdefault(message.question, [])
+            offers.append(message.number)
+            if len(offers) == len(self.members.ranks):
+                self._tell(messages.Least(message.question, min(self._offers.pop(message.question))))
         elif isinstance(message, messages.Stack):
             self.watchdog.note_stack(message)
         elif isinstance(message, messages.Idle):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._frameworks import Framework
+from tfx_k8s_trainer._protocol.briefing import SCRATCH_VARIABLE
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
 
 # The frameworks have no error class for "a peer has gone".
@@ -40,10 +41,20 @@ def of_exception(error: BaseException, framework: Framework, local: bool) -> Fai
     headline = "".join(traceback.format_exception_only(type(error), error)).strip()
     cure = framework.cure(detail)
     if isinstance(error, ModuleNotFoundError):
-        cure = f"Install {error.name or 'it'} {'here' if local else 'in the image'}."
+        where = "here" if local else "in the image"
+        cure = f"Install {error.name or 'it'} {where}, or name it in packages. If it is your own, name it in include."
+    elif type(error).__name__ == "PackageNotFoundError" or (
+        isinstance(error, FileNotFoundError) and _is_near_code(error)
+    ):
+        cure = "If that is a file of your project, name it in include."
     lines = headline.splitlines()
     summary = f"raised {lines[-1] if isinstance(error, SyntaxError) else lines[0]}"[:100_000]
     return Failure("exception", summary, detail=detail, cure=cure, secondary=bool(re.search(_PEER_TROUBLE, headline)))
+
+
+def _is_near_code(error: OSError) -> bool:
+    path = str(error.filename or "/")
+    return not os.path.isabs(path) or path.startswith(os.environ.get(SCRATCH_VARIABLE, "\0"))
 
 
 def how_it_ended(code: int) -> str:

@@ -82,6 +82,9 @@ class Crew:
             self.abort()
         elif isinstance(message, messages.DumpStacks):
             self._send_stacks(message.occasion)
+        elif isinstance(message, messages.Least):
+            for rank in self._ranks:
+                rank.link.send(message)
         elif isinstance(message, (messages.Hold, messages.StopAt, messages.Release)):
             self._signal_after_polls |= isinstance(message, messages.Hold) and message.signal
             self._orders.append(message)

@@ -15,11 +15,12 @@ _SIOCGIFADDR = 0x8915
 _MAX_LINKS = 1000
 
 
-def settle() -> None:
+def settle(sent: str) -> None:
+    """`sent` holds the files that the code expects in its working folder."""
     if os.getcwd() != "/":
         sys.path.append(os.getcwd())  # an image may keep code in its WORKDIR
-    if not os.access(".", os.W_OK):
-        _move_to_a_writable_twin()
+    if os.path.isdir(sent) or not os.access(".", os.W_OK):
+        _move_to_a_writable_twin(sent)
     if not os.access(os.environ.get("TMPDIR", "/tmp"), os.W_OK):
         os.environ["TMPDIR"] = os.environ[SCRATCH_VARIABLE]
     # On the node's network the host's name often leads to loopback, and gloo would offer that to its peers.
@@ -27,9 +28,8 @@ def settle() -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def _move_to_a_writable_twin() -> None:
+def _move_to_a_writable_twin(twin: str) -> None:
     """Relative paths still lead to what the image has there, and ./logs can be made."""
-    twin = os.path.join(os.environ[SCRATCH_VARIABLE], "work")
     with swallowed(OSError):
         os.makedirs(twin, exist_ok=True)
         for name in os.listdir()[:_MAX_LINKS]:

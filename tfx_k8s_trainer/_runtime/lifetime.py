@@ -31,7 +31,8 @@ def run_worker(briefing: Briefing, archive: str, parents: list[tuple[int, socket
     try:
         failure = _serve(briefing, worker, agent, console)
     except TaskError as error:
-        failure = error.failure._replace(worker=worker)
+        told = output.Mask(os.environ, briefing.secret_variables).text(error.failure.detail)
+        failure = error.failure._replace(worker=worker, detail=told)
     except Exception as error:
         told = output.Mask(os.environ, briefing.secret_variables).text(_debug.describe(error))
         failure = causes.internal_error(error, told, worker)
@@ -55,6 +56,10 @@ def _serve(briefing: Briefing, worker: int, agent: Agent, console: Console) -> F
     rendezvous.unpack_code(briefing, os.path.join(os.environ[briefings.SCRATCH_VARIABLE], "code"), console.write)
     if not briefing.local and (unseen := rendezvous.unseen_input(briefing)):
         warnings.append(f"Workers cannot see the input {unseen}. If training reads it, mount it through volumes.")
+    if briefing.packages:
+        from tfx_k8s_trainer._runtime import packages
+
+        packages.provide(briefing, os.environ[briefings.SCRATCH_VARIABLE], console.write)
     agent.prepare(gpus, warnings)
     rendezvous.prove_writing(briefing, worker, console.write)
     if worker:

@@ -80,12 +80,15 @@ class _Parent:
         files = rank.Files.of(os.environ)
         faulthandler.enable()
         faulthandler.register(STACKS_SIGNAL, os.open(files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        sys.path.insert(1, files.project)
+        installed = [os.path.join(os.environ[briefings.SCRATCH_VARIABLE], "packages")] * bool(self._briefing.packages)
+        sys.path[1:1] = [files.project, *installed]
+        for folder in installed:
+            os.environ["PATH"] = os.pathsep.join([f"{folder}/bin", os.environ.get("PATH", os.defpath)])
         sys.path += [files.beside, *(entry for entry in self._briefing.search_path if entry not in sys.path)]
         if not self._briefing.local:
-            habitat.settle()
+            habitat.settle(os.path.join(os.path.dirname(files.project), briefings.WORKING))
         inherited = os.environ.get("PYTHONPATH")
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self._archive, files.project, inherited]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self._archive, files.project, *installed, inherited]))
         return files
 
     def _import_libraries(self, safe_imports: int | None, files: rank.Files) -> bool:

@@ -22,8 +22,10 @@ from tfx_k8s_trainer.worker import _context, _session
 
 SLOT_VARIABLE = "TFX_K8S_TRAINER_SLOT"
 MAX_VALUE_BYTES = 1 << 20
+_WARNING = 30
 _SAMPLE_SECONDS = 0.125
 _LEAVE_ALONE_SECONDS = 3.0
+_ALONE_SECONDS = 5.0
 
 
 class Files(NamedTuple):
@@ -62,13 +64,13 @@ class Rank:
     ) -> None:
         self._briefing, self._framework, self._link, self._files = briefing, framework, link, files
         self._connection, self._pid = connection, os.getpid()
-        self._session = _session.Session(self._on_batch_size)
+        self._session = _session.Session(self._on_batch_size, link.send)
         self._go, self._released = threading.Event(), threading.Event()
         self._members, self._rank = briefing.membership(0), 0
         self._sending_progress = threading.Lock()
         self._batch_sizes: set[int] = set()
         self._modules = set(sys.modules)
-        self._in_task = self._has_failed = False
+        self._in_task = self._has_failed = self._is_alone = False
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -114,6 +116,8 @@ class Rank:
         briefing, members, is_server = self._briefing, self._members, self._members.is_server(self._rank)
         if briefing.task.joins_group:
             self._framework.start(briefing, members, self._rank)
+        if briefing.task.log_level < _WARNING:
+            _show_log_records(briefing.task.log_level)
         before = dict(os.environ)
         call = _tasks.load(briefing.task, _tasks.Place(briefing, self._files.beside, self._files.scratch))
         for name, text in os.environ.items():
@@ -128,12 +132,19 @@ class Rank:
         self._in_task = True
         try:
             value = call()
+        except _session.Leave:
+            value = None
         finally:
             self._in_task = False
         self._check_accelerators()  # the task itself may have been the first to import the framework
-        if self._rank == 0 and len(members.ranks) > 1 and (missed := self._framework.missed_group()):
-            self._warn(f"The training code never used {missed}, so its {len(members.ranks)} ranks each trained alone.")
+        self._check_company()
         return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
+
+    def _check_company(self) -> None:
+        count = len(self._members.ranks)
+        if self._rank == 0 and count > 1 and not self._is_alone and (missed := self._framework.missed_group()):
+            self._is_alone = True
+            self._warn(f"The training code has not used {missed}, so its {count} ranks have each trained alone.")
 
     def _check_accelerators(self) -> None:
         kind = devices.promised(self._briefing, self._members.worker_of(self._rank), os.environ)
@@ -188,7 +199,7 @@ class Rank:
 
     def _keep_in_touch(self) -> None:
         interval = min(0.25 * max(1, len(self._members.ranks) / 64), 5)
-        sent_at, noted_modules = 0.0, len(sys.modules)
+        sent_at, began_at, noted_modules = 0.0, time.monotonic(), len(sys.modules)
         try:
             while True:
                 for message in self._link.receive(_SAMPLE_SECONDS):
@@ -199,12 +210,21 @@ class Rank:
                 if time.monotonic() - sent_at >= interval:
                     sent_at = time.monotonic()
                     self._send_progress()
+                    began_at = began_at if self._in_task else time.monotonic()
+                    if time.monotonic() - began_at > _ALONE_SECONDS and self._has_begun_to_train():
+                        self._check_company()
                     if noted_modules != len(sys.modules) and not self._briefing.task.sets_variables:
                         noted_modules = len(sys.modules)
                         self._note_late_imports()
         except EOFError:  # the agent has died, and nothing may outlive it
             for pid in (*processes.descendants(self._pid), -self._pid):
                 processes.kill(pid)
+
+    def _has_begun_to_train(self) -> bool:
+        """Once its runtime is up, TensorFlow can no longer join a group."""
+        with _debug.swallowed(AttributeError):  # the framework is only half imported
+            return self._session.has_stepped or (self._framework.dials_every_worker and self._framework.has_started())
+        return False
 
     def _obey(self, message: object) -> None:
         if isinstance(message, messages.Go):
@@ -217,6 +237,8 @@ class Rank:
             self._link.send(messages.Polls(self._rank, count, self._in_task and (count > 0 or handles_it)))
         elif isinstance(message, messages.StopAt):
             self._session.stop_at(message.poll)
+        elif isinstance(message, messages.Least):
+            self._session.note_answer(message)
         elif isinstance(message, messages.Release):
             self._released.set()
         else:
@@ -238,6 +260,15 @@ class Rank:
                 names += [name] if is_library and all(map(str.isidentifier, name.split("."))) else []
         with _debug.swallowed(OSError), open(self._files.late_imports, "a") as file:
             file.writelines(f"{name}\n" for name in names)
+
+
+def _show_log_records(level: int) -> None:
+    """Without a handler, so that the user's own basicConfig still works."""
+    import logging
+
+    logging.getLogger().setLevel(level)
+    if logging.lastResort:
+        logging.lastResort.setLevel(level)
 
 
 def _as_json(value: object) -> str:

@@ -96,6 +96,20 @@ def _custom_config(text: str) -> Any:
     return json_utils.loads(text)
 
 
+def _for_any_number_of_files(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """A strategy deals files to its workers, and fails if there are too few. ExampleGen often writes one."""
+
+    def make(file_pattern: list[str], *arguments: Any, **named: Any) -> Any:
+        import tensorflow as tf
+
+        options = tf.data.Options()
+        if len(tf.io.gfile.glob(file_pattern)) < context().world_size:
+            options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+        return factory(file_pattern, *arguments, **named).with_options(options)
+
+    return make
+
+
 def _data_accessor(described: list[dict[str, Any]]) -> Any:
     try:
         from tfx import types
@@ -106,7 +120,9 @@ def _data_accessor(described: list[dict[str, Any]]) -> Any:
         raise ImportError(message) from error
     examples = [types.Artifact.from_json_dict(artifact) for artifact in described]
     return fn_args_utils.DataAccessor(
-        tf_dataset_factory=tfxio_utils.get_tf_dataset_factory_from_artifact(examples, ["Trainer"]),
+        tf_dataset_factory=_for_any_number_of_files(
+            tfxio_utils.get_tf_dataset_factory_from_artifact(examples, ["Trainer"])
+        ),
         record_batch_factory=tfxio_utils.get_record_batch_factory_from_artifact(examples, ["Trainer"]),
         data_view_decode_fn=tfxio_utils.get_data_view_decode_fn_from_artifact(examples, ["Trainer"]),
     )

@@ -34,7 +34,7 @@ class Step:
     def pack(self, properties: Mapping[str, Any], default_function: str) -> tuple[Code, dict[str, str]]:
         """The code, and the names of its module and function. The three properties rank as they do for TFX."""
         module_path, module_file, named = map(properties.get, ("module_path", "module_file", default_function))
-        packer = Packer(posixpath.dirname(self.folder))
+        packer = Packer(posixpath.dirname(self.folder), self.args.include)
         try:
             if module_path:
                 (module, _, wheel), function = module_path.partition("@"), default_function

@@ -1,7 +1,18 @@
 """What a `run_fn` may ask of its worker. All of it also works under TFX's stock Trainer, as a group of one."""
 
+from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints
 from tfx_k8s_trainer.worker._context import Context, context
 from tfx_k8s_trainer.worker._input.api import batches, jax_arrays, tf_dataset, torch_dataset
 from tfx_k8s_trainer.worker._session import preempted, report
 
-__all__ = ["Context", "batches", "context", "jax_arrays", "preempted", "report", "tf_dataset", "torch_dataset"]
+__all__ = [
+    "Checkpoints",
+    "Context",
+    "batches",
+    "context",
+    "jax_arrays",
+    "preempted",
+    "report",
+    "tf_dataset",
+    "torch_dataset",
+]

@@ -5,25 +5,36 @@ from __future__ import annotations
 import math
 import operator
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, SupportsFloat, SupportsIndex
 
 from tfx_k8s_trainer._protocol import timeouts
-from tfx_k8s_trainer._protocol.messages import Progress
+from tfx_k8s_trainer._protocol.messages import Least, Offer, Progress, Warn
 from tfx_k8s_trainer._protocol.snapshot import Pace
+from tfx_k8s_trainer.worker._context import context
 
 MAX_METRICS = 100
 MAX_NAME_LENGTH = 200
 _MAX_UNSENT_POINTS = 64  # of each metric
 
 
+class Leave(BaseException):
+    """Ends the training function as if it had returned. Not an Exception, so that no handler of the user's stops it."""
+
+
 class Session:
     """What the user's code has told us, kept until the rank's background thread sends it."""
 
-    def __init__(self, on_batch_size: Callable[[int], None] = lambda rows: None) -> None:
-        self.on_batch_size = on_batch_size
+    def __init__(
+        self,
+        on_batch_size: Callable[[int], None] = lambda rows: None,
+        send: Callable[[object], None] = lambda message: None,
+    ) -> None:
+        self.on_batch_size, self.send = on_batch_size, send
+        self._answers: dict[str, int] = {}
         self._changed = threading.Condition()
         self._points: dict[str, list[tuple[int, float]]] = {}
         self._first: tuple[int, float] | None = None
@@ -69,6 +80,22 @@ class Session:
             seconds = (last_at - first_at) / (last - first) if last > first else None
             pace = Pace(rank, last, seconds, self._samples, self._waiting)
             return Progress(pace, first, now - first_at, now - last_at, points, self.polls)
+
+    def least(self, rank: int, question: str, number: int) -> int:
+        """If a rank never answers, the attempt stalls or ends, and this process with it."""
+        self.send(Offer(rank, question, number))
+        with self._changed:
+            self._changed.wait_for(lambda: question in self._answers)
+            return self._answers.pop(question)
+
+    def note_answer(self, answer: Least) -> None:
+        with self._changed:
+            self._answers[answer.question] = answer.number
+            self._changed.notify_all()
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._first is not None
 
     @property
     def was_interrupted(self) -> bool:
@@ -128,6 +155,16 @@ def note_progress() -> None:
     """Tells the stall detector that this rank is alive, without reporting a step."""
     if _active is not None:
         _active.progressed = True
+
+
+def least(question: str, number: int) -> int:
+    """The least of the numbers that all ranks give to this question. Any thread may ask."""
+    me = context()
+    return int(number) if _active is None or me.world_size == 1 else _active.least(me.rank, question, int(number))
+
+
+def warn(text: str) -> None:
+    print(text, file=sys.stderr) if _active is None else _active.send(Warn(text))
 
 
 def note_batch_size(rows: int) -> None:

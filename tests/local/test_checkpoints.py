@@ -1,0 +1,193 @@
+"""worker.Checkpoints, with each framework's own library."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.functions import record, run
+from tfx_k8s_trainer import TrainingError, worker
+from tfx_k8s_trainer.worker._checkpoints import api, shelf
+
+
+def pytorch():
+    def make(width):
+        import torch
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        model = fully_shard(torch.nn.Linear(4, width))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        def learn(state):
+            optimizer.zero_grad()
+            model(torch.ones(4)).square().sum().backward()
+            optimizer.step(), schedule.step()
+            return {**state, "seen": state["seen"] + 1}
+
+        state = {"model": model, "optimizer": optimizer, "schedule": schedule, "seen": 0}
+        return state, learn, lambda state: [state["seen"], *model.bias.full_tensor().tolist()]
+
+    return make
+
+
+def jax():
+    def make(width):
+        import jax
+        import numpy as np
+        import optax
+        import orbax.checkpoint  # noqa: F401
+        from jax.experimental import multihost_utils
+
+        rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("data",)), jax.P("data"))
+        weights, adam = jax.jit(lambda: jax.numpy.arange(1.0, width + 1), out_shardings=rows)(), optax.adam(0.1)
+
+        def learn(state):
+            updates, optimizer = jax.jit(adam.update)(state["weights"], state["optimizer"])
+            key = jax.random.split(state["key"])[0]
+            return {
+                "weights": state["weights"] + updates,
+                "optimizer": optimizer,
+                "key": key,
+                "seen": state["seen"] + 1,
+            }
+
+        def show(state):
+            gathered = multihost_utils.process_allgather(state["weights"], tiled=True)
+            return [state["seen"], float(jax.random.uniform(state["key"])), *gathered.tolist()]
+
+        return {"weights": weights, "optimizer": adam.init(weights), "key": jax.random.key(0), "seen": 0}, learn, show
+
+    return make
+
+
+def tensorflow():
+    def make(width):
+        import tensorflow as tf
+
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            weights = tf.Variable(tf.range(1.0, width + 1))
+
+        def learn(state):
+            weights.assign(weights * 0.9 + 1)
+            return state
+
+        return {"weights": weights}, learn, lambda state: weights.numpy().tolist()
+
+    return make
+
+
+@pytest.mark.parametrize(("framework", "scheme"), [(pytorch, "local://"), (jax, ""), (tensorflow, "local://")])
+def test_state_survives_a_preemption_a_resize_and_damage_and_a_misfit_is_named(tmp_path, framework, scheme, caplog):
+    make, notes = framework(), str(tmp_path)
+
+    def train():
+        me, checkpoints = worker.context(), worker.Checkpoints(every_steps=2)
+        state, learn, show = make(6 if me.attempt == 4 else 4)
+        if me.attempt == 3:
+            latest = max(Path(me.checkpoint_dir.removeprefix("local://")).glob("step-*/"), key=os.path.getmtime)
+            largest = max((path for path in latest.rglob("*") if path.is_file()), key=os.path.getsize)
+            largest.write_bytes(largest.read_bytes()[::-1])
+        state, done = checkpoints.restore(state)
+        for step in range(done + 1, 7):
+            state = learn(state)
+            shown = show(state)
+            if me.is_chief:
+                with open(f"{notes}/steps", "a") as file:
+                    print(me.attempt, step, *(round(value, 4) for value in shown), file=file)
+            if (me.attempt, step, me.rank) == (1, 3, 0):
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(1)
+            checkpoints.step(step, state)
+        checkpoints.wait()
+        raise ValueError("on purpose")
+
+    args = {"framework": framework.__name__, "checkpoint_dir": f"{scheme}{tmp_path}/saved"}
+    with pytest.raises(TrainingError, match="on purpose"):
+        run(tmp_path, train, num_workers=2, **args)
+    with pytest.raises(TrainingError, match=r"does not fit this model: .*[sS]hape"):
+        run(tmp_path, train, num_workers=1, max_restarts=1, **args)
+    lines = [line.split(" ", 2) for line in (tmp_path / "steps").read_text().splitlines()]
+    assert [f"{attempt}.{step}" for attempt, step, _ in lines] == [
+        "1.1",
+        "1.2",
+        "1.3",
+        "2.4",
+        "2.5",
+        "2.6",
+        "3.5",
+        "3.6",
+    ]
+    assert lines[-1][2] == lines[5][2] != lines[4][2]
+    assert "is passed over" in caplog.text
+    assert len(list((tmp_path / "saved").iterdir())) == 4
+
+
+def test_200_kills_during_saves_leave_nothing_that_restores_wrongly(tmp_path):
+    class SlowFormat:
+        def save(self, folder, state):
+            def write():
+                os.makedirs(folder)
+                for name in "abcabcabc":
+                    with open(f"{folder}/{name}", "a") as file:
+                        print(state, file=file)
+                    time.sleep(0.0005)
+
+            return write
+
+        def restore(self, folder, state):
+            return [path.read_text().split() for path in sorted(Path(folder).iterdir())]
+
+    def kill_and_restore():
+        chance, reached = random.Random(0), 0
+        api.Checkpoints._format_of = lambda *_: SlowFormat()
+        for _ in range(200):
+            ready, told = os.pipe()
+            if not (child := os.fork()):
+                checkpoints = worker.Checkpoints(every_steps=1)
+                for step in range(checkpoints.restore(None)[1] + 1, 10**6):
+                    checkpoints.step(step, step)
+                    os.write(told, b".")
+            os.close(told), os.read(ready, 1)
+            time.sleep(chance.uniform(0, 0.03))
+            os.kill(child, signal.SIGKILL), os.waitpid(child, 0), os.close(ready)
+            state, step = worker.Checkpoints().restore(None)
+            assert step >= reached
+            assert state == ([[str(step)] * 3] * 3 if step else None)
+            reached = step
+        return reached
+
+    assert run(tmp_path, kill_and_restore).value > 20
+    assert record(tmp_path)["warnings"] == []
+
+
+def test_ranks_with_different_clocks_save_at_the_same_steps(tmp_path):
+    def train():
+        me, checkpoints, saves = worker.context(), worker.Checkpoints(every=0.3), []
+        checkpoints.save = lambda step, state: (saves.append(step), setattr(checkpoints, "_saved_at", time.monotonic()))
+        for step in range(1, 150):
+            time.sleep(0.002 + 0.01 * me.rank)
+            checkpoints.step(step, None)
+        Path(me.output_dir, str(me.rank)).write_text(str(saves))
+        return saves
+
+    result = run(tmp_path, train, num_workers=2)
+    assert 2 <= len(result.value) < 75
+    assert {path.read_text() for path in Path(result.output_dir).iterdir()} == {str(result.value)}
+
+
+def test_a_checkpoint_of_a_later_version_is_refused_and_not_passed_over(tmp_path):
+    (tmp_path / "step-1-00000000.json").write_text('{"version": 2}')
+    with pytest.raises(ValueError, match="Upgrade"):
+        shelf.committed(str(tmp_path))
+
+
+@pytest.mark.parametrize("wrong", [{"every": "soon"}, {"every": 1, "every_steps": 1}, {"keep": 0}])
+def test_bad_settings_are_refused(wrong):
+    with pytest.raises(ValueError, match=r"duration|either|at least 1"):
+        worker.Checkpoints(**wrong)

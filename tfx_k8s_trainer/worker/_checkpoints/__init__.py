@@ -1,0 +1,1 @@
+"""Checkpoints of a group, in each framework's own format."""
