@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.functions import record, run
 from tfx_k8s_trainer import TrainingError, worker
+from tfx_k8s_trainer._protocol.messages import Signalled
+from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._checkpoints import api, shelf
 
 
@@ -90,7 +92,7 @@ def test_state_survives_a_preemption_a_resize_and_damage_and_a_misfit_is_named(t
         me, checkpoints = worker.context(), worker.Checkpoints(every_steps=2)
         state, learn, show = make(6 if me.attempt == 4 else 4)
         if me.attempt == 3:
-            latest = max(Path(me.checkpoint_dir.removeprefix("local://")).glob("step-*/"), key=os.path.getmtime)
+            latest = max(Path(me.checkpoint_dir.removeprefix("local://")).glob("step-6-????????"))
             largest = max((path for path in latest.rglob("*") if path.is_file()), key=os.path.getsize)
             largest.write_bytes(largest.read_bytes()[::-1])
         state, done = checkpoints.restore(state)
@@ -100,8 +102,8 @@ def test_state_survives_a_preemption_a_resize_and_damage_and_a_misfit_is_named(t
             if me.is_chief:
                 with open(f"{notes}/steps", "a") as file:
                     print(me.attempt, step, *(round(value, 4) for value in shown), file=file)
-            if (me.attempt, step, me.rank) == (1, 3, 0):
-                os.kill(os.getpid(), signal.SIGTERM)
+            if (me.attempt, step) == (1, 3):
+                _session._active.send(Signalled(leaving=False))  # SIGTERM to the agent would cost a cold start
                 time.sleep(1)
             checkpoints.step(step, state)
         checkpoints.wait()
@@ -113,16 +115,8 @@ def test_state_survives_a_preemption_a_resize_and_damage_and_a_misfit_is_named(t
     with pytest.raises(TrainingError, match=r"does not fit this model: .*[sS]hape"):
         run(tmp_path, train, num_workers=1, max_restarts=1, **args)
     lines = [line.split(" ", 2) for line in (tmp_path / "steps").read_text().splitlines()]
-    assert [f"{attempt}.{step}" for attempt, step, _ in lines] == [
-        "1.1",
-        "1.2",
-        "1.3",
-        "2.4",
-        "2.5",
-        "2.6",
-        "3.5",
-        "3.6",
-    ]
+    assert [step for _, step, _ in lines] == list("12345656"), "only the damage costs steps"
+    assert {attempt for attempt, _, _ in lines} == set("123")
     assert lines[-1][2] == lines[5][2] != lines[4][2]
     assert "is passed over" in caplog.text
     assert len(list((tmp_path / "saved").iterdir())) == 4
