@@ -12,6 +12,7 @@ import yaml
 
 from dev.cluster import programs
 from dev.cluster.local import DEFAULT_STATE, ClusterError, LocalCluster
+from dev.environment.tools import SetupError
 
 _state_argument = click.argument(
     "state", type=click.Path(file_okay=False, path_type=Path), envvar="TEST_CLUSTER_STATE", default=DEFAULT_STATE
@@ -20,7 +21,10 @@ _state_argument = click.argument(
 
 @click.group()
 def main() -> None:
-    """A two-node Kubernetes on this machine, with no route out. Needs root and cgroup v1."""
+    """A two-node Kubernetes on this machine, with no route out. Needs root and cgroup v1.
+
+    TEST_CLUSTER_VERSION chooses its version.
+    """
 
 
 @main.command()
@@ -78,6 +82,7 @@ def _variables(cluster: LocalCluster, share: Path | None = None) -> dict[str, st
     return {
         "TEST_CLUSTER_STATE": str(cluster.state.folder),
         "TEST_CLUSTER_SHARED": shared,
+        programs.VERSION_VARIABLE: programs.VERSION,
         "KUBECONFIG": str(cluster.kubeconfig),
         "TFX_K8S_TRAINER_CONFIG": str(site_file),
     }
@@ -85,5 +90,5 @@ def _variables(cluster: LocalCluster, share: Path | None = None) -> dict[str, st
 
 try:
     main(prog_name="python -m dev.cluster")
-except ClusterError as error:
+except (ClusterError, SetupError) as error:
     sys.exit(f"Error: {error}")

@@ -46,7 +46,6 @@ def api_server(state: State, port: int) -> list[str | Path]:
         *(f"--service-account-key-file={keys}/tokens.key", f"--service-account-signing-key-file={keys}/tokens.key"),
         *(f"--kubelet-client-certificate={keys}/admin.crt", f"--kubelet-client-key={keys}/admin.key"),
         "--kubelet-preferred-address-types=InternalIP",
-        "--feature-gates=SizeBasedListCostEstimate=false",  # It needs a newer etcd than conda-forge has.
     ]
 
 

@@ -2,17 +2,44 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from dev.cluster import cgroups
-from dev.environment.tools import TOOLS, build_once, conda_install
+from dev.environment.tools import TOOLS, SetupError, build_once, conda_install
 
-PREFIX = TOOLS / "kubernetes"
+VERSION_VARIABLE = "TEST_CLUSTER_VERSION"
+_DEFAULT_VERSION = "1.34"
+_OLDEST_MINOR = 29
+
+
+def _chosen_version() -> str:
+    # The cluster's own processes are given no variable of ours but PATH, which starts with the version's folder.
+    on_path = re.match(re.escape(f"{TOOLS}/kubernetes-") + r"([\d.]+)/bin:", os.environ.get("PATH", ""))
+    version = os.environ.get(VERSION_VARIABLE) or (on_path[1] if on_path else _DEFAULT_VERSION)
+    parts = re.fullmatch(r"1\.(\d+)(\.\d+)?", version)
+    if not parts or int(parts[1]) < _OLDEST_MINOR:
+        sys.exit(
+            f"{VERSION_VARIABLE} is {version!r}. Name Kubernetes 1.{_OLDEST_MINOR} or newer, as {_DEFAULT_VERSION}."
+        )
+    return version
+
+
+VERSION = _chosen_version()
+_MINOR = int(VERSION.split(".")[1])
+PREFIX = TOOLS / f"kubernetes-{VERSION}"
+# Options that only some versions need, or know. They come last, and so win.
+_VERSION_OPTIONS = {
+    # The feature needs a newer etcd than conda-forge has.
+    "kube-apiserver": ["--feature-gates=SizeBasedListCostEstimate=false"] if _MINOR >= 34 else [],
+    # The nftables mode is alpha there, and writes rules that not every kernel takes.
+    "kube-proxy": ["--proxy-mode=iptables"] if _MINOR < 31 else [],
+}
 _CONDA_PACKAGES = (
-    *("kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34"),
+    *(f"kubernetes-{part}={VERSION}" for part in ("server", "node", "client")),
     *("etcd=3.4", "coredns=1.8", "cni-plugins=1.3", "runc=1.4"),
 )
 _DEBIAN_PACKAGES = {
@@ -55,7 +82,13 @@ def install_debian_packages() -> None:
 
 
 def install_kubernetes() -> None:
-    build_once(PREFIX, _CONDA_PACKAGES, lambda folder: conda_install(folder, _CONDA_PACKAGES))
+    try:
+        build_once(PREFIX, _CONDA_PACKAGES, lambda folder: conda_install(folder, _CONDA_PACKAGES))
+    except subprocess.CalledProcessError:
+        raise SetupError(
+            f"Kubernetes {VERSION} could not be installed; the reason is above. "
+            f"{VERSION_VARIABLE} must name a version of conda-forge's kubernetes-server, -node and -client."
+        ) from None
 
 
 def run(*argv: str | Path) -> str:
@@ -66,7 +99,7 @@ def run(*argv: str | Path) -> str:
 def start(argv: list[str | Path], log: Path) -> subprocess.Popen[bytes]:
     """Starts a server that dies with its parent, however the parent ends."""
     with log.open("ab") as output:
-        command = ["setpriv", "--pdeathsig", "KILL", *argv]
+        command = ["setpriv", "--pdeathsig", "KILL", *argv, *_VERSION_OPTIONS.get(str(argv[0]), ())]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
