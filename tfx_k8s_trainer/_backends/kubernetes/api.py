@@ -20,6 +20,7 @@ import urllib3
 
 from tfx_k8s_trainer import __version__
 from tfx_k8s_trainer._backends.kubernetes import access
+from tfx_k8s_trainer._backends.kubernetes.access.kubeconfig import AccessError
 from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._errors import ConfigError
 
@@ -40,6 +41,10 @@ class ApiError(Exception):
     @property
     def is_transient(self) -> bool:
         return self.status in (0, 401, 408, 429) or self.status >= 500
+
+
+class _NoCredentialsError(ApiError):
+    """It counts as passing, since the user may log in again while the workers go on."""
 
 
 class Stream:
@@ -64,23 +69,21 @@ class Stream:
 class Api:
     def __init__(self, context: str | None = None, namespace: str | None = None) -> None:
         """Raises ConfigError if no cluster is configured."""
-        self._context = context = context or os.environ.get(access.CONTEXT_VARIABLE)
+        context = context or os.environ.get(access.CONTEXT_VARIABLE)
         self.in_cluster = not (context or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ
-        self.own_namespace = self._connect()
+        self._access = access.load(context, self.in_cluster, connections=2 * CONNECTIONS)
+        self.server, self.own_namespace = self._access.server, self._access.namespace
         self.namespace = namespace or self.own_namespace
         self._clock_offset = 0.0
         self._complained_at = 0.0
         self.closed = threading.Event()
 
-    def _connect(self) -> str:
-        self._access = access.load(self._context, self.in_cluster, connections=2 * CONNECTIONS)
-        self.server = self._access.server
-        return self._access.namespace
-
     def unreachable(self, error: ApiError) -> ConfigError:
         if error.status == 401:
             return ConfigError(f"The cluster at {self.server} rejects your credentials. Log in to it again.")
-        return ConfigError(f"Cannot reach the cluster at {self.server}: {error}. {access.NO_CLUSTER_CURE}")
+        if isinstance(error, _NoCredentialsError):
+            return ConfigError(f"Cannot use the cluster at {self.server}: {error}.")
+        return ConfigError(f"Cannot reach the cluster at {self.server}: {error}. {self._access.cure_for(str(error))}")
 
     def path(self, resource: str, *name: str) -> str:
         group = "/apis/batch/v1" if resource == "jobs" else "/api/v1"
@@ -137,22 +140,30 @@ class Api:
     def complain(self, error: ApiError) -> None:
         if time.monotonic() - self._complained_at > 30 and not self.closed.is_set():
             self._complained_at = time.monotonic()
-            _log.warning("The Kubernetes API does not answer (%s). Retrying; running workers go on.", error)
+            what = (
+                "Cannot renew the credentials"
+                if isinstance(error, _NoCredentialsError)
+                else "The Kubernetes API does not answer"
+            )
+            _log.warning("%s (%s). Retrying; running workers go on.", what, error)
 
     def close(self) -> None:
         self.closed.set()
-        self._access.pool.clear()
+        self._access.close()
 
     def _send(
         self, method: str, path: str, body: Any, query: Mapping[str, Any] | None, silence: float | None, stream: bool
     ) -> Any:
-        headers = {
+        try:
+            granted = self._access.current()
+        except AccessError as failure:
+            raise _NoCredentialsError(0, str(failure)) from None
+        headers = granted.headers | {
             "User-Agent": f"tfx-k8s-trainer/{__version__}",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
-            **self._credentials(),
         }
         try:
-            response = self._access.pool.request(
+            response = granted.pool.request(
                 method,
                 f"{self.server}{path}?{urllib.parse.urlencode(query or {})}",
                 body=None if body is None else json.dumps(body).encode(),
@@ -168,15 +179,8 @@ class Api:
         except (urllib3.exceptions.HTTPError, OSError) as failure:
             raise ApiError(0, str(failure.__cause__ or failure)) from None
         if error.status == 401:  # the token has expired: ask its source again
-            with swallowed(ConfigError):
-                self._connect()
+            self._access.note_rejected(granted)
         raise error
-
-    def _credentials(self) -> dict[str, str]:
-        try:
-            return self._access.credentials()
-        except Exception as error:  # whatever a cloud's library raises; it must not end the thread that holds the lease
-            raise ApiError(0, f"cannot renew the credentials ({type(error).__name__})") from None
 
     def _note_time(self, date: str | None) -> None:
         with swallowed(TypeError, ValueError):

@@ -1,0 +1,117 @@
+"""Reads one context of a kubeconfig. No error quotes the file, which is full of secrets."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import urllib3
+import yaml
+
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+class AccessError(Exception):
+    """Its text may be shown. It has no full stop, as it ends another sentence."""
+
+    def __init__(self, message: str, may_pass: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A cluster or a user, with the file that it is in. Its relative paths start there."""
+
+    name: str
+    file: Path
+    fields: Mapping[str, Any] = dataclasses.field(repr=False)
+
+    def content(self, field: str) -> bytes:
+        """What `<field>-data` holds, or else the file that `field` names."""
+        try:
+            if data := self.fields.get(f"{field}-data"):
+                return base64.b64decode(data)
+            return (self.file.parent / self.fields[field]).read_bytes() if self.fields.get(field) else b""
+        except (ValueError, TypeError):
+            raise AccessError(f"{field} of {self.name} in {self.file} is neither a path nor base64 data") from None
+        except OSError as error:
+            raise AccessError(f"cannot read {field} of {self.name} in {self.file}: {error.strerror}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    name: str
+    server: str
+    namespace: str
+    cluster: Entry
+    user: Entry
+    files: Sequence[Path] = ()
+
+
+def of_this_pod() -> Context:
+    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
+    if not host or not port:
+        raise AccessError("KUBERNETES_SERVICE_HOST or KUBERNETES_SERVICE_PORT is empty")
+    try:
+        namespace = (_ACCOUNT / "namespace").read_text().strip()
+    except OSError:
+        raise AccessError("this pod has no API token: see its automountServiceAccountToken") from None
+    account = Entry(
+        "the service account", _ACCOUNT / "token", {"certificate-authority": "ca.crt", "tokenFile": "token"}
+    )
+    return Context("", f"https://{f'[{host}]' if ':' in host else host}:{port}", namespace, account, account)
+
+
+def read(name: str | None, files: Sequence[Path] = ()) -> Context:
+    """Of several files, the first to have an entry wins."""
+    listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    files = files or [Path(os.path.abspath(os.path.expanduser(path))) for path in listed.split(os.pathsep) if path]
+    documents = {file: parse(file) for file in files if os.path.exists(file)}
+    if not documents:
+        raise AccessError(f"there is no {listed}")
+
+    def find(kind: str, wanted: object) -> Entry | None:
+        for file, document in documents.items():
+            for item in document.get(f"{kind}s") or ():
+                if item["name"] == wanted:
+                    return Entry(f"the {kind} {wanted}", file, dict(item.get(kind) or {}))
+        return None
+
+    try:
+        name = name or next(filter(None, (document.get("current-context") for document in documents.values())), None)
+        if not name:
+            raise AccessError(f"{listed} has no current-context")
+        if not (context := find("context", name)):
+            raise AccessError(f"{listed} has no context {name}")
+        cluster = find("cluster", context.fields.get("cluster"))
+        if not cluster or not cluster.fields.get("server"):
+            raise AccessError(f"the context {name} in {context.file} has no cluster with a server")
+        user = find("user", context.fields.get("user")) or Entry("no user", context.file, {})
+        return Context(name, _server(cluster), str(context.fields.get("namespace") or "default"), cluster, user, files)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise AccessError(f"invalid kubeconfig {listed}: `kubectl config view` says what is wrong") from None
+
+
+def parse(file: Path) -> Any:
+    try:
+        return yaml.safe_load(file.read_bytes()) or {}
+    except OSError as error:
+        raise AccessError(f"cannot read {file}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise AccessError(
+            f"invalid kubeconfig {file}: not YAML{f', at line {mark.line + 1}' if mark else ''}"
+        ) from None
+
+
+def _server(cluster: Entry) -> str:
+    server = cluster.fields["server"].rstrip("/")
+    if "://" not in server:
+        has_tls = any(field.startswith(("certificate-authority", "insecure-skip")) for field in cluster.fields)
+        server = f"{'https' if has_tls else 'http'}://{server}"
+    return urllib3.util.parse_url(server)._replace(auth=None).url  # errors name the server
