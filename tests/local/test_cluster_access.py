@@ -303,9 +303,9 @@ def test_a_proxy_gets_its_password_and_looks_the_name_up(configure, serve, autho
 
 @pytest.fixture
 def with_issuer(configure, serve, authority):
-    def write(secret=None, **changes):
+    def write(secret=None, in_header=False, **changes):
         client = {"client_id": "kubectl", **({"client_secret": secret} if secret else {})}
-        issuer = serve(gateways.Issuer, authority.server_context(), client=client)
+        issuer = serve(gateways.Issuer, authority.server_context(), client=client, in_header=in_header)
         settings = {
             "idp-issuer-url": issuer.url,
             "idp-certificate-authority": "ca.crt",
@@ -319,9 +319,9 @@ def with_issuer(configure, serve, authority):
     access.oidc._exchanged.clear()
 
 
-@pytest.mark.parametrize("secret", [None, "hush-client"])
-def test_an_expired_oidc_token_is_renewed_once_and_saved_for_kubectl(with_issuer, secret):
-    issuer, file = with_issuer(secret)
+@pytest.mark.parametrize(("secret", "in_header"), [(None, False), ("hush-client", False), ("hush-client", True)])
+def test_an_expired_oidc_token_is_renewed_once_and_saved_for_kubectl(with_issuer, secret, in_header):
+    issuer, file = with_issuer(secret, in_header)
     file.chmod(0o640)
     assert [who(), who()] == [f"Bearer {token}" for token in issuer.seen * 2]
     saved = yaml.safe_load(file.read_text())["users"][0]["user"]["auth-provider"]["config"]

@@ -125,13 +125,16 @@ class SocksProxy(socketserver.StreamRequestHandler):
 
 
 class Issuer(_Http):
-    """Takes each refresh token once, from a client that puts `client` in its form."""
+    """Takes each refresh token once, from a client that puts `client` in its form, or in a header if `in_header`."""
 
     def do_GET(self):
         self.answer(200, {"token_endpoint": f"{self.server.url}/token"})
 
     def do_POST(self):
         form = dict(urllib.parse.parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        if self.server.in_header:
+            login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
+            form["client_id"], _, form["client_secret"] = login.partition(":")
         number = len(self.server.seen)
         if form != {"grant_type": "refresh_token", "refresh_token": f"hush-refresh-{number}", **self.server.client}:
             self.answer(400, {"error": "invalid_grant", "error_description": str(form)})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import logging
 import math
@@ -38,9 +39,8 @@ def id_token(context: Context) -> tuple[str, float]:
     user = context.user
     in_file = dict(user.fields["auth-provider"].get("config") or {})
     with _exchanging:
-        settings = max(
-            {**in_file, **_exchanged.get(in_file.get("refresh-token", ""), {})}, in_file, key=_expiry_of_token
-        )
+        in_memory = {**in_file, **_exchanged.get(in_file.get("refresh-token", ""), {})}
+        settings = max(in_memory, in_file, key=_expiry_of_token)
         if _expiry_of_token(settings) - time.time() < _EARLY_SECONDS:
             if not settings.get("refresh-token"):
                 raise AccessError(f"{user.name} has neither a valid id-token nor a refresh-token. {_LOG_IN}")
@@ -52,54 +52,40 @@ def id_token(context: Context) -> tuple[str, float]:
 
 def _expiry_of_token(settings: dict[str, Any]) -> float:
     try:
-        return float(
-            json.loads(base64.urlsafe_b64decode(f"{settings['id-token'].split('.')[1]}==")).get("exp", math.inf)
-        )
+        claims = json.loads(base64.urlsafe_b64decode(settings["id-token"].split(".")[1] + "=="))
+        return float(claims.get("exp", math.inf))
     except (AttributeError, LookupError, TypeError, ValueError):
         return -math.inf
 
 
 def _exchange(provider: Entry) -> dict[str, str]:
     settings = provider.fields
-    issuer, client, secret = (
-        settings["idp-issuer-url"].rstrip("/"),
-        settings["client-id"],
-        settings.get("client-secret"),
-    )
-    form = {"grant_type": "refresh_token", "refresh_token": settings["refresh-token"]}
-    # Issuers want the client named either in a header or in the form, and do not reliably say which.
-    ways: list[tuple[dict[str, str], dict[str, str]]] = [
-        ({}, {"client_id": client, **({"client_secret": secret} if secret else {})})
-    ]
-    if secret:
-        ways.insert(0, ({"Authorization": transport.basic(*map(urllib.parse.quote_plus, (client, secret)))}, {}))
+    issuer, spent = settings["idp-issuer-url"].rstrip("/"), settings["refresh-token"]
+    ways = _ways_to_name(settings["client-id"], settings.get("client-secret"))
     try:
         with transport.to_issuer(issuer, provider.content("idp-certificate-authority")) as pool:
-            found = pool.request(
-                "GET", f"{issuer}/.well-known/openid-configuration", timeout=_TIMEOUT, retries=_REDIRECTS
-            )
-            endpoint = found.json()["token_endpoint"]
-            for headers, fields in ways:
-                answer = pool.request_encode_body(
-                    "POST",
-                    endpoint,
-                    {**form, **fields},
-                    headers,
-                    encode_multipart=False,
-                    timeout=_TIMEOUT,
-                    retries=False,
-                )
+            send = functools.partial(pool.request, timeout=_TIMEOUT)
+            found = send("GET", f"{issuer}/.well-known/openid-configuration", retries=_REDIRECTS).json()
+            post = functools.partial(send, "POST", found["token_endpoint"], encode_multipart=False, retries=False)
+            for headers, client in ways:
+                answer = post(headers=headers, fields={"grant_type": "refresh_token", "refresh_token": spent, **client})
                 if answer.status not in (400, 401, 403):
-                    break
-            else:
-                raise AccessError(f"the OIDC issuer {issuer} refuses the refresh-token of {provider.name}. {_LOG_IN}")
-        tokens = answer.json()
-        return {"id-token": tokens["id_token"], "refresh-token": tokens.get("refresh_token") or form["refresh_token"]}
+                    tokens = answer.json()
+                    return {"id-token": tokens["id_token"], "refresh-token": tokens.get("refresh_token") or spent}
     except (urllib3.exceptions.HTTPError, OSError) as error:
         problem = f"cannot reach the OIDC issuer {issuer} ({error.__cause__ or error})"
         raise AccessError(f"{problem}. Check idp-issuer-url and idp-certificate-authority", may_pass=True) from None
     except (LookupError, TypeError, ValueError):
         raise AccessError(f"the OIDC issuer {issuer} gave no ID token. If that lasts, log in again", True) from None
+    raise AccessError(f"the OIDC issuer {issuer} refuses the refresh-token of {provider.name}. {_LOG_IN}")
+
+
+def _ways_to_name(client: str, secret: str | None) -> list[tuple[dict[str, str], dict[str, str]]]:
+    """Headers and form fields. An issuer wants a secret in one or the other, and does not reliably say which."""
+    if not secret:
+        return [({}, {"client_id": client})]
+    header = transport.basic(urllib.parse.quote_plus(client), urllib.parse.quote_plus(secret))
+    return [({"Authorization": header}, {}), ({}, {"client_id": client, "client_secret": secret})]
 
 
 def _save(file: Path, spent: str, tokens: dict[str, str]) -> None:
