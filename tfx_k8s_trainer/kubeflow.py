@@ -7,8 +7,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-import yaml
-
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._kubeflow import open_source
@@ -63,5 +61,5 @@ def compile_pipeline(
         settings = open_source.pod_settings(claims or {}, kubernetes or {})
         open_source.check_root(root, settings)
         job = tfx_compiler.compile_job(pipeline, image, spec_version)
-        text = yaml.safe_dump_all(open_source.adapt(job, root, settings))
+        text = open_source.as_yaml(open_source.adapt(job, root, image, settings))
     _storage.write(os.fspath(path), text.encode())

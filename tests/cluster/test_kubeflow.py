@@ -1,9 +1,9 @@
 """Compiled pipelines, run step by step as real pods. No pipeline server takes part: see tests/support/kubeflow."""
 
-import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from tfx import v1 as tfx
@@ -16,15 +16,16 @@ from tfx_k8s_trainer import Trainer
 from tfx_k8s_trainer.kubeflow import compile_pipeline
 
 OURS = "app.kubernetes.io/managed-by=tfx-k8s-trainer"
-WAITS_UNTIL_RESUMED = """
+WAITS_FOR_A_FILE = """
 import os, pathlib, time
 from tfx_k8s_trainer import worker
 
 def run_fn(fn_args):
     checkpoint = pathlib.Path(worker.context().checkpoint_dir, f"started-{worker.context().rank}")
-    if not checkpoint.exists():
-        checkpoint.touch()
-        time.sleep(3600)
+    with checkpoint.open("a") as starts:
+        starts.write("x")
+    while not checkpoint.with_name("finish").exists():
+        time.sleep(0.1)
     worker.report(loss=0.25)
     os.makedirs(fn_args.serving_model_dir, exist_ok=True)
     pathlib.Path(fn_args.serving_model_dir, "saved_model.pb").write_text(os.environ["STORE_KEY"])
@@ -73,6 +74,13 @@ class Training:
     server: OpenSource
     step: Step
     pod: str
+    checkpoints: Path
+
+    def let_finish(self):
+        (self.checkpoints / "finish").touch()
+
+    def starts_of_each_rank(self):
+        return [len(path.read_text()) for path in self.checkpoints.glob("started-*")]
 
 
 @pytest.fixture
@@ -81,7 +89,7 @@ def train(cluster, namespace, pods, tmp_path):
 
     def start(orphan_timeout):
         namespace.kubectl("create", "secret", "generic", "store", "--from-literal=key=from-the-secret")
-        (tmp_path / "waits.py").write_text(WAITS_UNTIL_RESUMED)
+        (tmp_path / "waits.py").write_text(WAITS_FOR_A_FILE)
         source = tfx.components.CsvExampleGen(input_base="never-read")
         workers = tfx.dsl.experimental.RuntimeParameter("workers", int, 1)
         trainer = Trainer(
@@ -112,26 +120,33 @@ def train(cluster, namespace, pods, tmp_path):
 
         wait_for(both_started, "both workers to enter run_fn", timeout=400)
         assert len(namespace.get("pods", OURS)) == 2
-        return Training(server, step, pod)
+        return Training(server, step, pod, next(namespace.root.rglob("started-0")).parent)
 
     return start
 
 
 # An hour's orphan_timeout shows that it is not the deadline that cleans up.
-@pytest.mark.parametrize(("number", "orphan_timeout"), [(signal.SIGTERM, "1h"), (signal.SIGKILL, 10)], ids=str)
-def test_a_signal_to_the_step_leaves_nothing_though_its_pod_is_kept(namespace, pods, train, number, orphan_timeout):
+@pytest.mark.parametrize(("end", "orphan_timeout"), [(Pods.terminate, "1h"), (Pods.kill_step, 10)])
+def test_a_step_that_is_ended_leaves_nothing_though_its_pod_is_kept(namespace, pods, train, end, orphan_timeout):
     training = train(orphan_timeout)
-    pods.signal(training.pod, number)
+    end(pods, training.pod)
     namespace.assert_empty(timeout=180)
     wait_for(lambda: pods.phase(training.pod) == "Failed", "the step to fail")
 
 
-def test_deleting_the_steps_pod_leaves_nothing(namespace, train):
-    namespace.kubectl("delete", "pod", train("1h").pod)
+def test_a_deleted_step_takes_its_workers_along_and_its_retry_resumes(namespace, pods, train):
+    training = train("1h")
+    namespace.kubectl("delete", "pod", training.pod)
     namespace.assert_empty(timeout=180)
+    training.let_finish()
+
+    assert "resuming it from" in pods.finish(training.server, training.step, training.pod)
+    assert training.starts_of_each_rank() == [2, 2]
+    assert training.server.metadata("Trainer", "metrics")["attempts"] == 2
+    namespace.assert_empty()
 
 
-def test_a_retry_replaces_the_job_of_a_killed_step_and_resumes_on_inherited_settings(cluster, namespace, pods, train):
+def test_the_retry_of_a_killed_step_adopts_its_workers_which_have_inherited_settings(cluster, namespace, pods, train):
     training = train("1h")
     for pod in namespace.get("pods", OURS):
         spec, (container,) = pod["spec"], pod["spec"]["containers"]
@@ -142,11 +157,19 @@ def test_a_retry_replaces_the_job_of_a_killed_step_and_resumes_on_inherited_sett
         assert not [variable for variable in container["env"] if variable["name"].startswith(("KFP_", "ARGO_"))]
         assert not {"/kfp-launcher", "/minio", "/.cache"} & {mount["mountPath"] for mount in container["volumeMounts"]}
 
-    pods.signal(training.pod, signal.SIGKILL)
+    pods.kill_step(training.pod)
     wait_for(lambda: pods.phase(training.pod) == "Failed", "the step to fail")
-    assert len(namespace.get("jobs", OURS)) == 1
-    pods.run(training.server, training.step)
+    retry = pods.start(training.server, training.step)
 
+    def owners():
+        return [owner["name"] for job in namespace.get("jobs", OURS) for owner in job["metadata"]["ownerReferences"]]
+
+    wait_for(lambda: owners() == [retry], "the retry to own the Job", timeout=400)
+    namespace.kubectl("delete", "pod", training.pod)
+    training.let_finish()
+    pods.finish(training.server, training.step, retry)
+
+    assert training.starts_of_each_rank() == [1, 1]
     (model,) = training.server.location("Trainer", "model").rglob("saved_model.pb")
     assert model.read_text() == "from-the-secret"
     metrics = training.server.metadata("Trainer", "metrics")

@@ -5,6 +5,7 @@ import yaml
 from tfx import v1 as tfx
 from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
 from tfx.orchestration.data_types import RuntimeParameter
+from tfx.types.standard_artifacts import Schema
 
 from pipelines import kubeflow as taxi_on_kubeflow
 from tests.support.kubeflow.servers import OpenSource, Vertex
@@ -21,6 +22,11 @@ def count_rows() -> tfx.dsl.components.OutputDict(rows=int):
 @tfx.dsl.components.component
 def Show(rows: tfx.dsl.components.Parameter[int]):  # noqa: N802
     print(rows)
+
+
+@tfx.dsl.components.component
+def Say(text: tfx.dsl.components.Parameter[str]):  # noqa: N802
+    print(text)
 
 
 @pytest.fixture(autouse=True)
@@ -69,17 +75,38 @@ def test_every_step_gets_the_claims_and_the_other_pod_settings(compile_nodes, tm
 
 
 def test_a_bucket_needs_no_claim_and_can_be_imported_from(compile_nodes):
-    schema = tfx.dsl.Importer("gs://bucket/schema", tfx.types.standard_artifacts.Schema)
+    schema = tfx.dsl.Importer("gs://bucket/schema", Schema)
     (spec,) = yaml.safe_load_all(compile_nodes(lambda _: [schema], root="gs://bucket/root", claims=None).read_text())
     executors = spec["deploymentSpec"]["executors"]
     assert "gs://bucket/root/CsvExampleGen" in executors["CsvExampleGen_executor"]["container"]["command"]
-    assert executors["Importer_executor"].keys() == {"importer"}
+    assert executors["Importer_executor"]["container"]["image"] == "steps:1"
 
 
-def test_example_gen_is_never_cached_since_the_server_cannot_see_its_data_change(compile_nodes):
-    tasks = OpenSource(compile_nodes(lambda examples: [tfx.components.StatisticsGen(examples)])).tasks
-    assert "cachingOptions" not in tasks["CsvExampleGen"]
-    assert tasks["StatisticsGen"]["cachingOptions"] == {"enableCache": True}
+def test_steps_that_must_look_at_the_data_miss_the_cache_even_if_a_client_turns_it_on(compile_nodes, tmp_path):
+    def nodes(examples):
+        imports = {
+            name: tfx.dsl.Importer(str(tmp_path), Schema, reimport=name == "anew").with_id(name)
+            for name in ("once", "anew")
+        }
+        return [tfx.components.StatisticsGen(examples), *imports.values()]
+
+    path = compile_nodes(nodes)
+    first, second = OpenSource(path), OpenSource(path)
+    hits = {name: first.cache_key(name) == second.cache_key(name) for name in ("CsvExampleGen", "once", "anew")}
+    assert hits == {"CsvExampleGen": False, "once": True, "anew": False}
+    assert {name for name, task in first.tasks.items() if "cachingOptions" in task} == {"StatisticsGen", "once"}
+
+
+def test_text_that_looks_like_a_number_reaches_the_server_as_text(compile_nodes):
+    texts = {f"text{number}": text for number, text in enumerate(["1e-3", "08", "1.5e3", "-.5", "no", "naïve\n"])}
+
+    def nodes(_):
+        chosen = [Say(text=RuntimeParameter(name, str, text)).with_id(name) for name, text in texts.items()]
+        return [*chosen, Say(text="1e5")]
+
+    server = OpenSource(compile_nodes(nodes))
+    assert server.parameters == texts
+    assert server.prepare("Say").message["inputs"]["parameterValues"] == {"text": "1e5"}
 
 
 def test_a_default_for_all_training_arguments_reaches_the_server(compile_nodes):
@@ -126,9 +153,12 @@ NESTED = stock_trainer({"num_workers": RuntimeParameter("workers", int)})
         ({"make": stock_trainer({"num_wrokers": 2})}, "num_workers"),
         ({"make": resolver}, "no resolvers"),
         ({"make": lambda _: [count_rows()]}, r'with_id\("count-rows"\)'),
+        ({"make": lambda _: [count_rows().with_id("2nd")]}, r'starts with a letter.*with_id\("step-2nd"\)'),
+        ({"make": lambda _: [count_rows().with_id("a" * 122)]}, r'with_id\("a{121}"\)'),
+        ({"make": lambda _: [count_rows().with_id("CsvExampleGen-driver")]}, "the task that prepares CsvExampleGen"),
         ({"make": dynamic_parameter}, "dynamic parameter"),
         ({"make": container_component}, "Python component"),
-        ({"make": lambda _: [tfx.dsl.Importer("/schema", tfx.types.standard_artifacts.Schema)]}, "ImportSchemaGen"),
+        ({"make": lambda _: [tfx.dsl.Importer("/schema", Schema)]}, "a path on one of the claims"),
         ({"root": "minio://mlpipeline/root"}, "gs:// URI, or an absolute path"),
         ({"root": "/mnt/ml-other", "claims": {"/mnt/ml": "ml"}}, "on no claim"),
         ({"claims": {"ml": "/mnt/ml"}}, "mount path to a name"),

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,12 @@ from tfx_k8s_trainer._kubeflow import step as adapter
 from tfx_k8s_trainer.kubeflow import compile_pipeline
 
 PROPERTIES = {"layers": [8.0, 4.0], "options": {"list": "kept"}, "note": "naïve $HOME"}
+COUNTS_ITS_CALLS = """
+def run_fn(fn_args):
+    with open({calls!r}, "a") as calls, open(fn_args.serving_model_dir, "w") as model:
+        calls.write("x")
+        model.write("trained")
+"""
 
 
 @tfx.dsl.components.component
@@ -34,6 +42,12 @@ def Consume(model: InputArtifact[Model], seen: OutputArtifact[Examples]):  # noq
     found = {name: model.get_json_value_custom_property(name) for name in PROPERTIES}
     found.update(type=model.type_name, size=Path(model.uri, "a", "b", "size").read_text())
     Path(seen.uri, "seen.json").write_text(json.dumps(found))
+
+
+@tfx.dsl.components.component
+def Look(model: InputArtifact[Model], seen: OutputArtifact[Examples]):  # noqa: N802
+    size = Path(model.uri, "a", "b", "size").read_text()
+    Path(seen.uri, "seen").write_text(f"{size} {model.get_string_custom_property('note')}")
 
 
 @pytest.fixture
@@ -104,6 +118,50 @@ def test_example_gen_finds_the_newest_span_though_the_server_skips_its_hook(serv
     metadata = server.metadata("CsvExampleGen", "examples")
     assert (metadata["custom:span"], metadata["split_names"]) == (2, '["train", "eval"]')
     assert list(server.location("CsvExampleGen", "examples").glob("Split-train/*.gz"))
+
+
+def run_importer(server):
+    step = server.prepare("Importer")
+    subprocess.run([sys.executable, *step.argv()[1:]], check=True)
+    server.record(step, json.loads(Path(step.output_file).read_text()))
+
+
+def test_an_importer_passes_on_only_where_the_files_are(serve, tmp_path, capfd):
+    (tmp_path / "model/a/b").mkdir(parents=True)
+    (tmp_path / "model/a/b/size").write_text("imported")
+
+    def start(**parameters):
+        source = tfx.dsl.Importer(
+            RuntimeParameter("uri", str, str(tmp_path / "model")), Model, custom_properties={"note": "1e-3"}
+        )
+        return serve(source, Look(model=source.outputs["result"]), **parameters)
+
+    server = start()
+    run_importer(server)
+    step = server.prepare("Look")
+    (handed,) = step.message["inputs"]["artifacts"]["model"]["artifacts"]
+    assert handed["uri"].startswith("minio://")  # what the launcher downloads; nothing is stored there
+    run(server, step)
+    assert (server.location("Look", "seen") / "seen").read_text() == "imported 1e-3"
+    with pytest.raises(subprocess.CalledProcessError):
+        run_importer(start(uri="s3://bucket/model"))
+    assert "There is nothing to import at 's3://bucket/model'" in capfd.readouterr().err
+
+
+def test_the_retry_of_a_trainer_that_has_its_result_only_delivers_it(serve, tmp_path):
+    (tmp_path / "module.py").write_text(COUNTS_ITS_CALLS.format(calls=str(tmp_path / "calls")))
+    source = tfx.dsl.Importer(str(tmp_path), Examples, properties={"split_names": '["train", "eval"]'})
+    arguments = {"backend": "local", "num_workers": 1, "framework": "jax"}
+    trainer = Trainer(
+        examples=source.outputs["result"], module_file=str(tmp_path / "module.py"), training_args=arguments
+    )
+    server = serve(source, trainer)
+    run_importer(server)
+    step = server.prepare("Trainer")
+    for _ in range(2):
+        run(server, step)
+        assert (server.location("Trainer", "model") / "Format-Serving").read_text() == "trained"
+    assert (tmp_path / "calls").read_text() == "x"
 
 
 def test_a_module_left_on_the_machine_that_compiled_is_explained(serve, tmp_path):

@@ -12,7 +12,7 @@ import hashlib
 import posixpath
 from typing import Any
 
-from tfx_k8s_trainer._kubeflow.open_source import METRICS_OUTPUT
+from tfx_k8s_trainer._kubeflow.open_source import METRICS_OUTPUT, RUN_PARAMETER
 
 LOCATION = "tfx_uri"
 _METRIC_PREFIX = "metric."
@@ -21,6 +21,7 @@ _METRIC_PREFIX = "metric."
 def input_for_tfx(from_kfp: dict[str, Any], inputs_spec: dict[str, Any], step_folder: str) -> dict[str, Any]:
     """The ExecutorInput that Vertex AI would have given this step."""
     message = copy.deepcopy(from_kfp)
+    message.get("inputs", {}).get("parameterValues", {}).pop(RUN_PARAMETER, None)  # it is only for KFP's cache
     for key, listed in message.get("inputs", {}).get("artifacts", {}).items():
         for artifact in listed.get("artifacts", []):
             artifact["type"] = inputs_spec["artifacts"][key]["artifactType"]  # KFP's driver leaves it blank

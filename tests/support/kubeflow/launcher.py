@@ -1,7 +1,10 @@
-"""Stands in for KFP's launcher inside a step's pod: `launcher.py OUTPUT_FILE COMMAND...`.
+"""Stands in for the two programs above a step in its pod: `launcher.py OUTPUT_FILE COMMAND...`.
 
-Like the real one it passes no signal on, so the step is killed outright when the container ends. It prints the step's
-answer for the test to read, and has no bucket: it fails if the step left anything that would have to be uploaded.
+Process 1 is as Argo 4.0's emissary. It passes SIGTERM to the launcher's whole process group, and ends the container a
+second after the launcher has ended: the longest that the real one takes to notice.
+
+The launcher is as KFP 2.17's. It handles no signal, and the step's output goes through it, so that pipe breaks when it
+dies. It prints the step's answer for the test to read, and has no bucket: it fails if anything had to be uploaded.
 """
 
 import json
@@ -9,18 +12,35 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ANSWER = "ExecutorOutput: "
 PID_FILE = "/kfp-launcher/step.pid"
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
-    output_file = Path(sys.argv[1])
+
+def emissary(launcher):
+    signal.signal(signal.SIGTERM, lambda number, _: os.killpg(launcher, number))
+    status = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
+    time.sleep(1 if status else 0)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def launch(output_file, command):
+    os.setpgid(0, 0)
     output_file.parent.mkdir(parents=True, exist_ok=True)
-    step = subprocess.Popen(sys.argv[2:])
+    step = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     Path(PID_FILE).write_text(str(step.pid))
+    for line in step.stdout:
+        os.write(1, line)
     if step.wait():
         sys.exit(f"The step ended with status {step.returncode}.")
     assert list(output_file.parent.iterdir()) == [output_file]
     print(ANSWER + json.dumps(json.loads(output_file.read_text())))
+
+
+if __name__ == "__main__":
+    if child := os.fork():
+        emissary(child)
+    else:
+        launch(Path(sys.argv[1]), sys.argv[2:])

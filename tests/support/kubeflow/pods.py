@@ -1,6 +1,7 @@
 """Runs a server's steps as pods, laid out as Argo and KFP lay them out, with only the shipped Role's rights."""
 
 import json
+import signal
 import uuid
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tests.support.kubeflow.servers import merge_output
 from tests.support.waiting import wait_for
 
 ACCOUNT = "pipeline-runner"
+_RETRIES = 2  # of a step whose pod has vanished: workflowDefaults, in KFP's manifests
 _SCRATCH = ("kfp-launcher", "gcs", "s3", "minio", ".local", ".cache", ".config")
 
 
@@ -30,7 +32,7 @@ class Pods:
         if hook and not server.uses_launcher:
             self._succeed(self.start(server, step, hook))
             merge_output(step, json.loads(Path(step.output_file).read_text()))
-        self.finish(server, step, self.start(server, step))
+        return self.finish(server, step, self.start(server, step))
 
     def start(self, server, step, command=None):
         name = f"{step.name.lower()}-{uuid.uuid4().hex[:8]}"
@@ -38,27 +40,44 @@ class Pods:
         return name
 
     def finish(self, server, step, name):
+        """Returns the log of the pod that succeeded."""
+        for _ in range(_RETRIES if server.uses_launcher else 0):
+            if self._last_phase(name):
+                break
+            name = self.start(server, step)
         log = self._succeed(name)
         answer = log.rpartition(launcher.ANSWER)[2] if server.uses_launcher else Path(step.output_file).read_text()
         server.record(step, json.JSONDecoder().raw_decode(answer)[0])
+        return log
 
-    def signal(self, name, number):
-        """Signals the step's Python process, and not the launcher."""
-        code = f"import os; os.kill(int(open({launcher.PID_FILE!r}).read()), {int(number)})"
-        self.namespace.kubectl("exec", name, "-c", "main", "--", "python", "-c", code, check=False)
+    def terminate(self, name):
+        """As Argo does when a run is terminated: SIGTERM to process 1, and the pod is kept."""
+        self._execute(name, f"os.kill(1, {signal.SIGTERM:d})")
+
+    def kill_step(self, name):
+        """Only the step's Python process, as when memory runs out."""
+        self._execute(name, f"os.kill(int(open({launcher.PID_FILE!r}).read()), {signal.SIGKILL:d})")
 
     def phase(self, name):
-        return self.namespace.kubectl("get", "pod", name, "-o", "jsonpath={.status.phase}")
+        """Empty once the pod is gone."""
+        return self.namespace.kubectl("get", "pod", name, "--ignore-not-found", "-o", "jsonpath={.status.phase}")
 
     def log(self, name):
         return self.namespace.kubectl("logs", name, "-c", "main")
 
-    def _succeed(self, name):
+    def _execute(self, name, code):
+        self.namespace.kubectl("exec", name, "-c", "main", "--", "python", "-c", f"import os; {code}", check=False)
+
+    def _last_phase(self, name):
         wait_for(lambda: self.phase(name) != "Pending", f"the start of {name}", timeout=180)
-        self.namespace.kubectl("logs", name, "-c", "main", "--follow", check=False)  # cheaper than polling
-        wait_for(lambda: self.phase(name) in ("Succeeded", "Failed"), f"the end of {name}", timeout=600)
-        log = self.log(name)
-        assert self.phase(name) == "Succeeded", f"{name} failed:\n{log[-8000:]}"
+        if self.phase(name) == "Running":  # cheaper than polling
+            self.namespace.kubectl("logs", name, "-c", "main", "--follow", check=False)
+        wait_for(lambda: self.phase(name) != "Running", f"the end of {name}", timeout=600)
+        return self.phase(name)
+
+    def _succeed(self, name):
+        phase, log = self._last_phase(name), self.log(name)
+        assert phase == "Succeeded", f"{name} failed:\n{log[-8000:]}"
         return log
 
 

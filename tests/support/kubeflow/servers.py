@@ -7,6 +7,7 @@ closed, so Vertex follows the pipeline spec's protos and what TFX's entry point 
 import copy
 import itertools
 import json
+import re
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,15 @@ from pathlib import Path
 import yaml
 from google.protobuf import json_format
 from kfp.pipeline_spec import pipeline_spec_pb2
+
+
+class _GoLoader(yaml.SafeLoader):
+    """Go's YAML reader takes more bare words for numbers than Python's."""
+
+
+_GoLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?$"), list("+-.0123456789")
+)
 
 
 @dataclass
@@ -53,7 +63,8 @@ class Server:
             output = source["taskOutputArtifact"]
             artifact = self.artifacts[output["producerTask"], output["outputArtifactKey"]]
             inputs["artifacts"][key] = {"artifacts": [self._as_input(copy.deepcopy(artifact))]}
-        message = {"inputs": inputs, "outputs": self._outputs(name, component["outputDefinitions"]["artifacts"])}
+        definitions = component.get("outputDefinitions", {}).get("artifacts", {})
+        message = {"inputs": inputs, "outputs": self._outputs(name, definitions)}
         json_format.ParseDict(message, pipeline_spec_pb2.ExecutorInput())
         label = component["executorLabel"]
         container = self.spec["deploymentSpec"]["executors"][label]["container"]
@@ -134,7 +145,7 @@ class OpenSource(Server):
     uses_launcher = True
 
     def __init__(self, path, scratch="/minio", **parameters):
-        spec, *platform = yaml.safe_load_all(Path(path).read_text())
+        spec, *platform = yaml.load_all(Path(path).read_text(), _GoLoader)
         assert spec["schemaVersion"] == "2.1.0"  # NewV2SpecTemplate, in the API server
         definitions = spec["root"].get("inputDefinitions", {}).get("parameters", {})
         defaults = {name: value["defaultValue"] for name, value in definitions.items() if "defaultValue" in value}
@@ -143,11 +154,19 @@ class OpenSource(Server):
         for document in platform:
             json_format.ParseDict(document, pipeline_spec_pb2.PlatformSpec())
             self._platform = document["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
-        self._run = f"mlpipeline/v2/artifacts/{spec['pipelineInfo']['name']}/{uuid.uuid4()}"
+        self._run_id = str(uuid.uuid4())
+        self._run = f"mlpipeline/v2/artifacts/{spec['pipelineInfo']['name']}/{self._run_id}"
         self._scratch = scratch
+
+    def cache_key(self, name):  # GenerateCacheKey; a client can turn caching on for every step
+        step = self.prepare(name)
+        inputs = step.message["inputs"]
+        artifacts = {key: listed["artifacts"][0]["name"] for key, listed in inputs["artifacts"].items()}
+        return json.dumps([artifacts, inputs["parameterValues"], step.container], sort_keys=True)
 
     def _parameters(self, sources, definitions):
         values = _values(sources, self.parameters)
+        values.update({key: self._run_id for key, value in values.items() if value == "{{$.pipeline_job_uuid}}"})
         for key, definition in definitions.get("parameters", {}).items():  # resolveInputs
             assert isinstance(values[key], str) == (definition["parameterType"] == "STRING")
         return {"parameterValues": values}
