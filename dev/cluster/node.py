@@ -38,6 +38,7 @@ def main(state: State, node: Node, cgroup: str) -> None:
     socket.sethostname(node.name)
     _enter_cgroups(cgroup)
     _mount_private_files(folder)
+    _make_room_for_devices(folder)
     _connect(node)
     servers = [_start_containerd(state, node, folder), _start_kubelet(state, node, folder), _start_proxy(state, node)]
     # Process 1 inherits containerd's shims, and must reap them.
@@ -72,6 +73,20 @@ def _mount_private_files(folder: Path) -> None:
     for path, content in copies.items():
         (folder / path.name).write_text(content)
         run("mount", "--bind", folder / path.name, path)
+
+
+def _make_room_for_devices(folder: Path) -> None:
+    """A /dev of its own, which device_plugin.py adds to, and a place in the pods' read-only /usr for a driver."""
+    devices = folder / "dev"
+    if not devices.exists():
+        run("cp", "--archive", "--one-file-system", "/dev", devices)
+    run("mount", "--bind", "--make-private", devices, devices)
+    run("mount", "-o", "remount,bind,dev", devices)
+    for name in ("pts", "shm"):
+        run("mount", "--bind", f"/dev/{name}", devices / name)
+    run("mount", "--rbind", devices, "/dev")
+    (folder / "local/nvidia").mkdir(parents=True, exist_ok=True)
+    run("mount", "-t", "overlay", "-o", f"lowerdir={folder}/local:/usr/local", "overlay", "/usr/local")
 
 
 def _connect(node: Node) -> None:
