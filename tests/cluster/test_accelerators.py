@@ -1,11 +1,13 @@
-"""Pretend GPUs and TPUs in the nodes' capacity, placed by the real scheduler."""
+"""Pretend GPUs and TPUs, placed by the real scheduler."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
 
 import pytest
 
+from dev.cluster import device_plugin
 from tests.support.training import Training
 from tests.support.waiting import wait_for
 
@@ -15,7 +17,7 @@ ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 @pytest.fixture
 def equip(cluster):
-    undo = []
+    undo, plugins = [], contextlib.ExitStack()
 
     def set_capacity(node, resource, count):
         status = json.dumps({"status": {"capacity": {resource: count}, "allocatable": {resource: count}}})
@@ -23,11 +25,15 @@ def equip(cluster):
 
     def equip(node, resource, count, labels):
         undo.append((node, resource, labels))
-        set_capacity(node, resource, str(count))
+        if resource in ("nvidia.com/gpu", "amd.com/gpu"):  # a kubelet that has had their plugin insists on one
+            plugins.enter_context(device_plugin.running(cluster, node, device_plugin.Offer(resource, count)))
+        else:
+            set_capacity(node, resource, str(count))
         cluster.kubectl("label", "node", node, *(f"{name}={value}" for name, value in labels.items()))
         cluster.kubectl("taint", "node", node, f"{resource}=present:NoSchedule")
 
-    yield equip
+    with plugins:
+        yield equip
     for node, resource, labels in undo:
         set_capacity(node, resource, None)
         cluster.kubectl("label", "node", node, *(f"{name}-" for name in labels))
@@ -72,7 +78,7 @@ def test_gpu_workers_go_to_the_nodes_that_have_their_kind(cluster, namespace, eq
 @pytest.mark.parametrize(
     ("resource", "args", "way_out"),
     [
-        ("nvidia.com/gpu", {"num_gpus_per_worker": 1}, "CUDA_VISIBLE_DEVICES"),
+        ("other.test/gpu", {"num_gpus_per_worker": 1, "gpu_resource": "other.test/gpu"}, "CUDA_VISIBLE_DEVICES"),
         ("google.com/tpu", {"framework": "jax", "tpu": {"type": "v6e", "topology": "2x2"}}, "JAX_PLATFORMS"),
     ],
     ids=["gpu", "tpu"],
@@ -103,11 +109,11 @@ def test_two_slices_of_two_hosts_each_keep_to_a_node_pool_and_know_their_place(c
 
         def run_fn(fn_args):
             # The names must reach the ports of the TPU runtime, which stand-ins listen on here.
-            ports = [8471, int(os.environ["MEGASCALE_PORT"])]
+            ports = [int(os.environ["TPU_PROCESS_PORT"]), int(os.environ["MEGASCALE_PORT"])]
             servers = [socket.create_server(("", port)) for port in ports]
             total = multihost_utils.process_allgather(jax.numpy.array(jax.process_index())).sum()
-            for host in os.environ["TPU_WORKER_HOSTNAMES"].split(","):
-                reach(host, ports[0])
+            for address in os.environ["TPU_PROCESS_ADDRESSES"].split(","):
+                reach(*address.split(":"))
             reach(os.environ["MEGASCALE_COORDINATOR_ADDRESS"], ports[1])
             multihost_utils.sync_global_devices("reached")
             os.makedirs(fn_args.serving_model_dir, exist_ok=True)
@@ -117,7 +123,7 @@ def test_two_slices_of_two_hosts_each_keep_to_a_node_pool_and_know_their_place(c
         def reach(host, port):
             for _ in range(20):
                 try:
-                    return socket.create_connection((host, port), 1).close()
+                    return socket.create_connection((host, int(port)), 1).close()
                 except OSError:
                     time.sleep(0.5)
             raise OSError(f"cannot reach {host}:{port}")

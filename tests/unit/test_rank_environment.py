@@ -1,11 +1,8 @@
 import json
 
-import pytest
-
 from tests.support import plans
 from tfx_k8s_trainer._protocol.messages import Start
-from tfx_k8s_trainer._runtime import devices, environment
-from tfx_k8s_trainer._runtime.devices import Hardware
+from tfx_k8s_trainer._runtime import environment
 
 
 def variables(rank, gpus=None, inherited=None, placement=None, members=None, **args):
@@ -43,31 +40,16 @@ def test_the_users_variables_win_but_stale_inherited_ones_do_not():
     assert [result[name] for name in ("RANK", "MASTER_PORT", "OMP_NUM_THREADS")] == ["0", "1", "7"]
 
 
-@pytest.mark.parametrize(
-    ("count", "privileged", "env", "hardware", "expected"),
-    [
-        (2, True, {"NVIDIA_VISIBLE_DEVICES": "GPU-a,GPU-b"}, Hardware(8), ["GPU-a", "GPU-b"]),
-        (1, True, {"NVIDIA_VISIBLE_DEVICES": "void"}, Hardware(8, mounted=("GPU-c",)), ["GPU-c"]),
-        (2, True, {"NVIDIA_VISIBLE_DEVICES": "all"}, Hardware(2), ["0", "1"]),
-        (2, False, {"NVIDIA_VISIBLE_DEVICES": "5,6"}, Hardware(2), ["0", "1"]),
-        (0, True, {"NVIDIA_VISIBLE_DEVICES": "all"}, Hardware(8), []),
-        (1, True, {"NVIDIA_VISIBLE_DEVICES": "all"}, Hardware(8), None),
-        (1, True, {}, Hardware(8), None),
-    ],
-)
-def test_a_privileged_worker_keeps_to_its_gpus_or_says_loudly_that_it_cannot(
-    count, privileged, env, hardware, expected
-):
-    allocation = devices.allocate(
-        plans.briefing({"privileged": privileged}, num_gpus_per_worker=count), 0, env, hardware
-    )
-    assert allocation.gpus == expected
-    assert ("MAY BE SHARED" in allocation.warning) == (expected is None)
+def test_a_privileged_worker_without_gpus_hides_amds_too():
+    hidden = variables(0, [], placement={"privileged": True})
+    assert (hidden["CUDA_VISIBLE_DEVICES"], hidden["ROCR_VISIBLE_DEVICES"]) == ("", "")
+    assert "ROCR_VISIBLE_DEVICES" not in variables(0, ["0"], placement={"privileged": True})
 
 
-def test_only_the_user_can_waive_an_accelerator():
-    def promised(user_variables):
-        briefing = plans.briefing({"user_variables": user_variables}, num_gpus_per_worker=1)
-        return devices.promised(briefing, 0, {"CUDA_VISIBLE_DEVICES": ""})
-
-    assert (promised(()), promised(("CUDA_VISIBLE_DEVICES",))) == ("gpu", None)
+def test_tpu_hosts_get_the_addresses_of_their_own_slice_unless_they_are_alone_in_it():
+    tpu = {"type": "v7x", "topology": "2x2x2", "num_slices": 2}
+    first, last = (variables(rank, placement={"hosts_per_slice": 2}, framework="jax", tpu=tpu) for rank in (0, 3))
+    assert (last["TPU_PROCESS_ADDRESSES"], last["TPU_PROCESS_PORT"]) == ("host-2:8471,host-3:8471", "8471")
+    assert first["TPU_NAME"] != last["TPU_NAME"]
+    alone = variables(0, placement={"hosts_per_slice": 1}, tpu={"type": "v7x", "topology": "2x2x1"})
+    assert "TPU_PROCESS_ADDRESSES" not in alone

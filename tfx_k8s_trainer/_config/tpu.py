@@ -10,10 +10,16 @@ import pydantic
 
 from tfx_k8s_trainer._config import values
 
-_LABELS = {"v4": "tpu-v4-podslice", "v5e": "tpu-v5-lite-podslice", "v5p": "tpu-v5p-slice", "v6e": "tpu-v6e-slice"}
+_LABELS = {
+    "v4": "tpu-v4-podslice",
+    "v5e": "tpu-v5-lite-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v6e": "tpu-v6e-slice",
+    "v7x": "tpu7x",
+}
 _FLAT_TOPOLOGIES = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _SMALL_CUBIC_TOPOLOGIES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
-_MAX_CUBIC_CHIPS = {"v4": 4096, "v5p": 8960}
+_MAX_CUBIC_CHIPS = {"v4": 4096, "v5p": 8960, "v7x": 9216}
 
 
 class Tpu(pydantic.BaseModel):
@@ -36,16 +42,17 @@ class Tpu(pydantic.BaseModel):
         return self
 
     def _check_cubic(self) -> None:
-        if self.topology in _SMALL_CUBIC_TOPOLOGIES:
+        small = ("1x1x1",) * (self.type == "v7x") + _SMALL_CUBIC_TOPOLOGIES
+        if self.topology in small:
             return
-        limit, ordered = _MAX_CUBIC_CHIPS[self.type], self.type == "v5p"
+        limit, ordered = _MAX_CUBIC_CHIPS[self.type], self.type != "v4"
         if re.fullmatch(r"[1-9]\d{0,2}(x[1-9]\d{0,2}){2}", self.topology):
             sides = self._sides
             whole_cubes = all(side % 4 == 0 and side <= 256 for side in sides)
             if whole_cubes and math.prod(sides) <= limit and (not ordered or sides == sorted(sides)):
                 return
         raise ValueError(
-            f"{self.type} has no topology {self.topology!r}. Use {', '.join(_SMALL_CUBIC_TOPOLOGIES)}, or three "
+            f"{self.type} has no topology {self.topology!r}. Use {', '.join(small)}, or three "
             f"multiples of 4{' in rising order' if ordered else ''} (4x4x4, 4x4x8, ...) of up to {limit} chips"
         )
 
@@ -55,7 +62,7 @@ class Tpu(pydantic.BaseModel):
 
     @property
     def _host_sizes(self) -> tuple[int, ...]:
-        return {"1x1": (1,), "2x4": (8, 4)}.get(self.topology, (4,))
+        return {"1x1": (1,), "1x1x1": (1,), "2x4": (8, 4)}.get(self.topology, (4,))
 
     @property
     def chips(self) -> int:

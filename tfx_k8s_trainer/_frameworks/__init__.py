@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.briefing import Briefing
     from tfx_k8s_trainer._protocol.membership import Membership
+
+
+class AllReduce(NamedTuple):
+    run: Callable[[], float]  # waits for the sum, and returns its last element
+    parts: int  # how many devices or ranks add to it
 
 
 class Framework:
@@ -18,6 +24,7 @@ class Framework:
     shares_model_dir = True  # otherwise ranks other than the chief save to a throw-away folder
     dials_every_worker = False  # otherwise only worker 0 is looked up by name
     has_parameter_servers = False
+    spans_tpu_hosts = False
     read_on_start: tuple[str, ...] = ()  # prefixes of variables that the user's module is too late to set
     hears_sigterm = False  # it acts on SIGTERM in a way that Python cannot see
     starts_first = False  # `start` fails if a library has already used the framework
@@ -48,6 +55,10 @@ class Framework:
 
     def count_accelerators(self, kind: str) -> int | None:
         """How many devices of kind "gpu" or "tpu" the framework sees; None if it is not in use or cannot say."""
+        raise NotImplementedError
+
+    def all_reduce(self, kind: str | None, size: int) -> AllReduce:
+        """For `doctor`, after `start`: a sum of `size` float32 ones over all ranks. A kind of None is the CPU."""
         raise NotImplementedError
 
     def missed_group(self) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
-from tfx_k8s_trainer._frameworks import Framework
+from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.briefing import Briefing
@@ -17,6 +17,7 @@ class _Jax(Framework):
     read_on_start = ("JAX_",)
     hears_sigterm = True  # orbax checkpoints on JAX's own preemption notice
     starts_first = True
+    spans_tpu_hosts = True
     waiting_in = ("/jax/_src/array.py", "/jax/_src/api.py", "/pxla.py", "/pjit.py", "/multihost_utils.py")
 
     def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
@@ -53,7 +54,19 @@ class _Jax(Framework):
         jax.distributed.initialize = _already_initialized
 
     def count_accelerators(self, kind: str) -> int | None:
-        return sum(device.platform != "cpu" for device in sys.modules["jax"].local_devices())
+        jax = sys.modules.get("jax")
+        return sum(device.platform != "cpu" for device in jax.local_devices()) if jax else None
+
+    def all_reduce(self, kind: str | None, size: int) -> AllReduce:
+        import jax
+        import numpy as np
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+        mesh = Mesh(np.array(jax.devices()), ("parts",))
+        by_rows, row = NamedSharding(mesh, PartitionSpec("parts")), np.ones((1, size), np.float32)
+        ones = jax.make_array_from_callback((mesh.size, size), by_rows, lambda _: row)
+        add = jax.jit(lambda rows: rows.sum(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+        return AllReduce(lambda: float(add(ones).addressable_data(0)[-1]), mesh.size)
 
 
 def _already_initialized(*args: object, **kwargs: object) -> None:

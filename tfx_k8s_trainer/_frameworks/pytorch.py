@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import re
 import sys
 from typing import TYPE_CHECKING
 
-from tfx_k8s_trainer._frameworks import Framework
+from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.briefing import Briefing
@@ -60,10 +62,27 @@ class _PyTorch(Framework):
             sys.modules["torch"].default_generator.seed()
 
     def count_accelerators(self, kind: str) -> int | None:
-        if "torch" not in sys.modules or kind != "gpu":
+        if kind == "tpu":  # asking would take the chips from the processes that torch_xla.launch starts
+            return None if "torch_xla" in sys.modules or importlib.util.find_spec("torch_xla") else 0
+        if "torch" not in sys.modules:
             return None
         cuda = sys.modules["torch"].cuda
         return int(cuda.device_count()) if cuda.is_available() else 0  # the count alone ignores a driver too old
+
+    def all_reduce(self, kind: str | None, size: int) -> AllReduce:
+        import torch
+        import torch.distributed
+
+        if kind:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl" if kind else "gloo")
+        values = torch.empty(size, dtype=torch.float32, device="cuda" if kind else "cpu")
+
+        def run() -> float:
+            torch.distributed.all_reduce(values.fill_(1))
+            return float(values[-1])
+
+        return AllReduce(run, torch.distributed.get_world_size())
 
     def missed_group(self) -> str | None:
         distributed = sys.modules.get("torch.distributed")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
+import os
 import sys
 from typing import TYPE_CHECKING
 
-from tfx_k8s_trainer._frameworks import Framework
+from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.briefing import Briefing
@@ -43,9 +45,23 @@ class _TensorFlow(Framework):
         )
 
     def count_accelerators(self, kind: str) -> int | None:
-        if "tensorflow" not in sys.modules or kind != "gpu":  # TPUs show only after the user connects to them
+        if kind == "tpu":  # they show only after the user connects to them, but never without their runtime
+            library = os.environ.get("TPU_LIBRARY_PATH", "/lib/libtpu.so")
+            return None if os.path.exists(library) or importlib.util.find_spec("libtpu") else 0
+        if "tensorflow" not in sys.modules:
             return None
         return len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+
+    def all_reduce(self, kind: str | None, size: int) -> AllReduce:
+        import tensorflow as tf
+
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+
+        def add(one: object) -> object:
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.fill([size], one))[-1]
+
+        step = tf.function(lambda one: strategy.experimental_local_results(strategy.run(add, (one,))), autograph=False)
+        return AllReduce(lambda: float(step(tf.constant(1.0))[0]), strategy.num_replicas_in_sync)
 
     def missed_group(self) -> str | None:
         context = _context()

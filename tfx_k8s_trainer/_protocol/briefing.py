@@ -27,6 +27,7 @@ SUCCESSOR_VARIABLE = "TFX_K8S_TRAINER_SUCCESSOR"  # set if the worker's earlier 
 HOST_ADDRESS_VARIABLE = "TFX_K8S_TRAINER_HOST_ADDRESS"  # set on the node's network
 CACHE_VARIABLE = "TFX_K8S_TRAINER_CACHE"
 
+TPU_RESOURCE = "google.com/tpu"
 TPU_PORT = 8471
 MEGASCALE_PORT = 8081
 DISMISSED = "dismissed"  # the termination message of an agent whose run is over
@@ -76,7 +77,8 @@ class Briefing(NamedTuple):
     gpu_resource: str = "nvidia.com/gpu"
     hosts_per_slice: int = 0  # 0 without TPUs
     privileged: bool = False
-    template_has_gpus: bool = False
+    device_limits: tuple[tuple[str, int], ...] = ()  # the container's extended resources, after pod_template
+    has_claims: bool = False  # of dynamic resource allocation
     owns_shared_memory: bool = False  # no other container or pod uses its /dev/shm
     user_variables: tuple[str, ...] = ()  # set by the user, so never by us
     secret_variables: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from tfx_k8s_trainer import _frameworks
-from tfx_k8s_trainer._protocol.briefing import CACHE_VARIABLE, CPUS_VARIABLE, MEGASCALE_PORT, Briefing
+from tfx_k8s_trainer._protocol.briefing import CACHE_VARIABLE, CPUS_VARIABLE, MEGASCALE_PORT, TPU_PORT, Briefing
 from tfx_k8s_trainer._protocol.messages import Start
 from tfx_k8s_trainer._runtime import devices
 from tfx_k8s_trainer._runtime.rank import SLOT_VARIABLE
@@ -30,6 +30,8 @@ def for_rank(
         share = len(gpus) // briefing.ranks_per_worker
         own = gpus if framework.rank_per_gpu or not share else gpus[local_rank * share : (local_rank + 1) * share]
         variables[devices.VISIBLE] = ",".join(own)
+    if gpus == [] and briefing.privileged:
+        variables["ROCR_VISIBLE_DEVICES"] = ""  # some versions of HIP take an empty list of CUDA's for no list
     variables.update(_past_the_proxy(briefing, inherited))
     return {**variables, SLOT_VARIABLE: str(local_rank), CONTEXT_VARIABLE: _context(briefing, start, rank)}
 
@@ -57,10 +59,12 @@ def _tpu(briefing: Briefing, worker: int) -> dict[str, str]:
     if not size:
         return {}
     slice_id, host = divmod(worker, size)
-    variables = {
-        "TPU_WORKER_ID": str(host),
-        "TPU_WORKER_HOSTNAMES": ",".join(briefing.hosts[slice_id * size : (slice_id + 1) * size]),
-    }
+    peers = briefing.hosts[slice_id * size : (slice_id + 1) * size]
+    variables = {"TPU_WORKER_ID": str(host), "TPU_WORKER_HOSTNAMES": ",".join(peers)}
+    if size > 1:  # on a lone host they would override how PyTorch/XLA divides the chips among its processes
+        variables["TPU_PROCESS_ADDRESSES"] = ",".join(f"{peer}:{TPU_PORT}" for peer in peers)
+        variables["TPU_PROCESS_PORT"] = str(TPU_PORT)
+        variables["TPU_NAME"] = f"{briefing.name}-{slice_id}"
     if len(briefing.hosts) > size:
         variables["MEGASCALE_NUM_SLICES"] = str(len(briefing.hosts) // size)
         variables["MEGASCALE_SLICE_ID"] = str(slice_id)

@@ -12,7 +12,7 @@ from tfx_k8s_trainer._protocol import briefing as briefings
 from tfx_k8s_trainer._protocol import causes, codec
 from tfx_k8s_trainer._protocol.briefing import Briefing
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
-from tfx_k8s_trainer._runtime import devices, output, rendezvous
+from tfx_k8s_trainer._runtime import devices, nvidia, output, rendezvous
 from tfx_k8s_trainer._runtime.agent import Agent
 from tfx_k8s_trainer._runtime.console import Console
 from tfx_k8s_trainer._runtime.rank_process import Parent
@@ -65,10 +65,11 @@ def _serve(briefing: Briefing, worker: int, agent: Agent, console: Console) -> F
 
 
 def _allocate_devices(briefing: Briefing, worker: int) -> tuple[list[str] | None, list[str]]:
-    hardware = devices.find_hardware(briefing.gpu_resource)
-    kind = devices.promised(briefing, worker, os.environ)
-    if kind and not briefing.local and not (hardware.gpus if kind == "gpu" else hardware.tpus):
-        cure = f"Check the node's drivers and device plugin. {devices.CPU_INSTEAD[kind]}"
-        raise TaskError("setup", f"was promised {kind.upper()}s and sees none", cure)
-    allocation = devices.allocate(briefing, worker, os.environ, hardware)
-    return allocation.gpus, [allocation.warning] if allocation.warning else []
+    hardware = devices.find_hardware(devices.resource_of(briefing))
+    gpus, warning = devices.allocate(briefing, worker, os.environ, hardware)
+    kind = devices.promised(briefing, worker, {**os.environ, devices.VISIBLE: ",".join(gpus or ())})
+    if kind and not briefing.local:
+        devices.check_presence(kind, hardware)
+        if kind == "gpu" and hardware.is_nvidia:
+            nvidia.check_library()
+    return gpus, [warning] if warning else []

@@ -8,7 +8,7 @@ import socket
 import sys
 
 from tfx_k8s_trainer._protocol import briefing as briefings
-from tfx_k8s_trainer._runtime import parent, processes
+from tfx_k8s_trainer._runtime import nvidia, parent, processes
 
 
 def main() -> None:
@@ -17,6 +17,7 @@ def main() -> None:
     if sys.argv[1:2] == ["parent"]:
         parent.serve(briefing, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
     if not briefing.local:
+        _find_the_driver()
         _make_a_home()
     may_fork = processes.adopt_orphans()
     # The first parents are forked while this process has no thread, which spares each an interpreter's start.
@@ -34,6 +35,13 @@ def main() -> None:
     from tfx_k8s_trainer._runtime import lifetime
 
     os._exit(lifetime.run_worker(briefing, archive, parents, may_fork))
+
+
+def _find_the_driver() -> None:
+    paths = nvidia.missing_paths(os.environ)
+    os.environ.update(paths)
+    if "LD_LIBRARY_PATH" in paths:  # the loader reads it only when a process starts
+        os.execv(sys.executable, [sys.executable, *getattr(sys, "orig_argv", ["", "-u", *sys.argv])[1:]])
 
 
 def _make_a_home() -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._backends.kubernetes.container import in_worker, resources
+from tfx_k8s_trainer._config.values import quantity
+from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, Pool
+from tfx_k8s_trainer._protocol.briefing import TPU_RESOURCE
 
-TPU_RESOURCE = "google.com/tpu"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
 
 
@@ -15,13 +18,25 @@ def facts(container: Object) -> Object:
     """The briefing's fields that follow from our container, once `pod_template` has had its say."""
     return {
         "privileged": bool(container.get("securityContext", {}).get("privileged")),
-        "template_has_gpus": any("gpu" in name for name in container.get("resources", {}).get("limits", {})),
+        "device_limits": tuple(_device_limits(container).items()),
+        "has_claims": bool(container.get("resources", {}).get("claims")),
     }
+
+
+def _device_limits(container: Object) -> dict[str, int]:
+    limits = container.get("resources", {}).get("limits", {})
+    counts = {name: int(quantity(str(amount))) for name, amount in limits.items() if "/" in name}
+    return {name: count for name, count in counts.items() if count}
 
 
 def spec(plan: Plan, pool: Pool, prefix: str) -> Object:
     args, tpu = plan.args, plan.tpu
     if tpu:
+        if tpu.hosts > 1 and not _frameworks.load(args.framework).spans_tpu_hosts:
+            raise ConfigError(
+                f"This tpu has {tpu.hosts} hosts, and {args.framework} cannot train on them as one rank a host. "
+                'Set framework to "jax", or choose one slice of one host.'
+            )
         resource, count = TPU_RESOURCE, tpu.chips
         selector = {
             "cloud.google.com/gke-tpu-accelerator": tpu.accelerator_label,
