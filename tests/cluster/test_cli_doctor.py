@@ -150,3 +150,11 @@ def test_the_probe_holds_no_gpu_and_goes_when_doctor_is_killed(namespace, words)
     assert "gpu" not in str(pod["spec"]["containers"][0]["resources"])
     namespace.assert_empty(120)
     assert list(namespace.root.iterdir()) == []
+
+
+def test_an_all_reduce_crosses_two_pods_under_the_role_and_with_no_storage(namespace, words, monkeypatch):
+    cli.hold_only_the_role(namespace, monkeypatch)
+    found = cli.data(*words(root=None, volumes={}, framework="pytorch", num_workers=3), "--no-probe", "--accelerators")
+    assert [each["status"] for each in found[-4:]] == ["ok", "skipped", "skipped", "ok"]
+    assert found[-1]["message"].endswith("GB/s, across 2 workers.")
+    namespace.assert_empty()

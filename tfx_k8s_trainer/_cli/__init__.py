@@ -41,25 +41,44 @@ def run(session: Session, script: str, arguments: tuple[str, ...], pipeline_root
 @training_options
 @click.option("--probe/--no-probe", default=True, help="Start one pod, without accelerators, to try image and storage.")
 @click.option("--autoscaling", is_flag=True, help="The cluster adds nodes on demand, so a lack of them is no fault.")
-@timeout_option("10m", "How long the probe may take.")
+@click.option(
+    "--accelerators", is_flag=True, help="Hold two workers' GPUs or TPUs for a moment, and time an all-reduce."
+)
+@timeout_option("10m", "How long the probe may take, and the workers of --accelerators.")
 @common_options
-def doctor(session: Session, probe: bool, autoscaling: bool, timeout: float, **given: Any) -> None:
-    """Check training arguments against a cluster, holding no GPU."""
-    from tfx_k8s_trainer._cli import checks, draft, findings
+def doctor(
+    session: Session,
+    probe: bool,
+    autoscaling: bool,
+    accelerators: bool,
+    timeout: float,
+    pipeline_root: str | None,
+    **given: Any,
+) -> None:
+    """Check training arguments against a cluster. Holds no GPU without --accelerators."""
+    from tfx_k8s_trainer._cli import draft, findings
 
-    plan = draft.plan(session.namespace, **given)
-    examination = checks.Examination(plan, session.connect(plan.args.namespace), autoscaling)
-    findings.show(session, examination.run(timeout if probe else None))
+    args = draft.arguments(session.namespace, **given)
+    if accelerators and args.backend == "local":
+        from tfx_k8s_trainer._cli import accelerator_trial
+
+        findings.show(session, accelerator_trial.on_this_machine(args, timeout))
+        return
+    from tfx_k8s_trainer._cli import checks
+
+    examination = checks.Examination(draft.plan(args, pipeline_root), session.connect(args.namespace), autoscaling)
+    findings.show(session, examination.run(timeout, probe, accelerators))
 
 
 @main.command()
 @training_options
 @common_options
-def render(session: Session, **given: Any) -> None:
+def render(session: Session, pipeline_root: str | None, **given: Any) -> None:
     """Print the manifests of a run. Needs no cluster."""
     from tfx_k8s_trainer._cli import documents, draft
 
-    documents.show(session, documents.of_run(draft.plan(session.namespace, **given)), documents.RENDER_NOTE)
+    plan = draft.plan(draft.arguments(session.namespace, **given), pipeline_root)
+    documents.show(session, documents.of_run(plan), documents.RENDER_NOTE)
 
 
 @main.command()

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tfx_k8s_trainer._backends.kubernetes import kueue, quota
+from tfx_k8s_trainer._backends.kubernetes import kueue, pod, quota
 from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError
+from tfx_k8s_trainer._backends.kubernetes.backend import KubernetesBackend
 from tfx_k8s_trainer._backends.kubernetes.preflight import Preflight
-from tfx_k8s_trainer._cli import capacity, draft, probe
+from tfx_k8s_trainer._cli import accelerator_trial, capacity, draft, probe
 from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._cli.options import explain
 from tfx_k8s_trainer._errors import ConfigError
@@ -31,7 +32,7 @@ class Examination:
         self._has_seen_nodes = False
         self._preflight = Preflight(plan, api, ThreadPoolExecutor(CONNECTIONS), self._warnings.append)
 
-    def run(self, probe_seconds: float | None) -> Iterator[Finding]:
+    def run(self, seconds: float, with_probe: bool, with_accelerators: bool) -> Iterator[Finding]:
         for check in (self._access, self._permissions, self._admission):  # each needs those before it
             yield self._make(check, blocked=bool(self._failed))
         blocked = bool(self._failed)
@@ -40,11 +41,24 @@ class Examination:
         found, excuse = {}, "Needs the probe pod."
         if blocked or "volumes" in self._failed:
             excuse = f"Needs {self._failed[-1]}."
-        elif probe_seconds:
-            found = {finding.check: finding for finding in self._probe(probe_seconds)}
+        elif with_probe:
+            found = {finding.check: finding for finding in self._probe(seconds)}
         if not draft.root_of(self._plan):
             found["storage"] = Finding("storage", "skipped", _NO_ROOT)
         yield from (found.get(name) or Finding(name, "skipped", excuse) for name in probe.CHECKS)
+        if with_accelerators:
+            self._failed += [
+                name for name in ("image", "framework") if name in found and found[name].status == "failed"
+            ]
+            yield from self._accelerators(seconds)
+
+    def _accelerators(self, seconds: float) -> list[Finding]:
+        if self._failed:  # costly machines are not held for a run that is known to fail
+            return [Finding(name, "skipped", f"Needs {self._failed[0]}.") for name in accelerator_trial.CHECKS]
+        plan = accelerator_trial.plan(self._plan.args, f"{pod.SCRATCH_FOLDER}/run", seconds)
+        backend = KubernetesBackend(plan, self._api)
+        backend.placement = self._preflight.placement
+        return accelerator_trial.Trial(plan, backend).run()
 
     def _probe(self, seconds: float) -> list[Finding]:
         placement, full_size = self._preflight.placement, not self._has_seen_nodes

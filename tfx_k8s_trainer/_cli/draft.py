@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._config import site
+from tfx_k8s_trainer._config import pods, site
 from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._errors import ConfigError
@@ -19,6 +19,7 @@ from tfx_k8s_trainer._protocol.briefing import Task
 NAME = "trainer-xxxxxxxx"
 _UNKNOWN_ROOT = "/PIPELINE_ROOT"
 _BELOW_ROOT = f"/Trainer/runs/{NAME}"
+_ONLY_FOR_TRAINING = ("min_workers", "num_ps", "checkpoint_dir", "max_restarts", "stall_timeout")
 
 
 def arguments(namespace: str | None, files: Iterable[str], settings: Iterable[str]) -> TrainingArgs:
@@ -26,8 +27,18 @@ def arguments(namespace: str | None, files: Iterable[str], settings: Iterable[st
     return resolve(*layers, parse({"namespace": namespace} if namespace else {}))
 
 
-def plan(namespace: str | None, files: Iterable[str], settings: Iterable[str], pipeline_root: str | None) -> Plan:
-    args = arguments(namespace, files, settings)
+def short_lived(args: TrainingArgs, seconds: float, **changes: Any) -> TrainingArgs:
+    """For a run of `doctor`'s, which is tried once, and goes soon if `doctor` is killed."""
+    given = {name: value for name, value in args.given().items() if name not in _ONLY_FOR_TRAINING} | changes
+    no_grace = {"spec": {"terminationGracePeriodSeconds": 1}}
+    given["pod_template"] = pods.merge(given.get("pod_template", {}), no_grace, keep_nulls=True)
+    limits = {"startup_timeout": seconds, "timeout": seconds + 1, "orphan_timeout": 5, "max_preemptions": 0}
+    changed = parse(given | limits)
+    changed._from_site_file = args._from_site_file
+    return changed
+
+
+def plan(args: TrainingArgs, pipeline_root: str | None) -> Plan:
     if args.backend == "local":
         raise ConfigError("backend is local, which uses no cluster. Add --set backend=kubernetes.")
     return Plan(NAME, args, Task("trainer"), absolute(pipeline_root or _UNKNOWN_ROOT).rstrip("/") + _BELOW_ROOT)

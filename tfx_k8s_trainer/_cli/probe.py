@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._backends.kubernetes import pod
+from tfx_k8s_trainer._backends.kubernetes import accelerators, pod
 from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
 from tfx_k8s_trainer._backends.kubernetes.backend import KubernetesBackend
 from tfx_k8s_trainer._backends.kubernetes.pod import Placement
@@ -22,8 +22,7 @@ from tfx_k8s_trainer._cli import draft
 from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._cli.options import note
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._config.args import TrainingArgs, parse
-from tfx_k8s_trainer._config.pods import merge
+from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._engine import launching
 from tfx_k8s_trainer._engine.ledger import NoLedger
@@ -41,22 +40,21 @@ CHECKS = ("probe", "image", "framework", "storage")
 _BRIEF_TROUBLE_SECONDS = 8.0  # a claim that is being bound holds a pod up for a moment
 _PROGRESS_SECONDS = 15.0
 _MODEST = {"cpus_per_worker": "1", "memory_per_worker": "2Gi"}
-_ONE_WORKER: Object = {"num_workers": 1, "num_gpus_per_worker": 0, "processes_per_worker": 1, "max_preemptions": 0}
-_LEFT_OUT = ("min_workers", "num_ps", "tpu", "queue", "checkpoint_dir", "max_restarts", "stall_timeout")
+_ONE_WORKER: Object = {
+    "num_workers": 1,
+    "num_gpus_per_worker": 0,
+    "processes_per_worker": 1,
+    "tpu": None,
+    "queue": None,
+}
 
 
 def _one_worker(args: TrainingArgs, modest: bool, seconds: float) -> TrainingArgs:
-    given = {name: value for name, value in args.given().items() if name not in _LEFT_OUT}
-    if modest:
-        given |= {it: min(given[it], _MODEST[it], key=values.quantity) for it in _MODEST if given.get(it)}
-    template = merge(
-        json.loads(json.dumps(args.pod_template)), {"spec": {"terminationGracePeriodSeconds": 1}}, keep_nulls=True
-    )
-    _without_devices(template["spec"])
-    limits = {"startup_timeout": seconds, "timeout": seconds + 1, "orphan_timeout": 5}  # it goes if `doctor` is killed
-    changed = parse(given | _ONE_WORKER | limits | {"pod_template": template})
-    changed._from_site_file = args._from_site_file
-    return changed
+    given = args.given()
+    smaller = {it: min(given[it], _MODEST[it], key=values.quantity) for it in _MODEST if modest and given.get(it)}
+    template = json.loads(json.dumps(args.pod_template))
+    _without_devices(template.get("spec", {}))
+    return draft.short_lived(args, seconds, **_ONE_WORKER, **smaller, pod_template=template)
 
 
 def _without_devices(spec: Object) -> None:
@@ -75,9 +73,10 @@ class Probe:
     ) -> None:
         """Nodes without accelerators are often far smaller, so a worker that has some is never probed at full size."""
         self._seconds, self._autoscaling = seconds, autoscaling
-        self._has_accelerators = bool(plan.args.num_gpus_per_worker or plan.args.tpu)
         name, root = f"doctor-{secrets.token_hex(4)}", draft.root_of(plan)
         worker = pod.worker_container(pod.template(plan, placement, plan.pools[0], EXAMPLE_LAUNCH)["spec"])
+        asked = accelerators.facts(worker)
+        self._has_accelerators = bool(asked["device_limits"] or asked["has_claims"])
         seen = _part_seen_here(root, [mount["mountPath"] for mount in worker["volumeMounts"]]) if root else None
         self._trial, self._is_shared = _storage.join(seen or root, f".{name}") if root else "", bool(seen)
         data = {"image": worker["image"], "trial": self._trial, "has_ticket": self._is_shared}

@@ -90,7 +90,7 @@ class Briefing(NamedTuple):
     quiet_helper: float = timeouts.QUIET_HELPER
     grace_seconds: float = 30.0
     settle_seconds: float = 0.0  # after a new worker is up, for its name to reach DNS
-    ticket: Ticket | None = None  # for a lone worker whose run folder is its own, which no engine can reach
+    ticket: Ticket | None = None  # for workers whose run folders are their own, which no engine can reach
 
     @property
     def num_workers(self) -> int:

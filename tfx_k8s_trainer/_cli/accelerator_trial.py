@@ -1,0 +1,101 @@
+"""`doctor --accelerators`: runs two workers, with their accelerators, through the engine."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+
+from tfx_k8s_trainer._backends import Backend
+from tfx_k8s_trainer._backends.local.backend import LocalBackend
+from tfx_k8s_trainer._cli import accelerator_findings, draft
+from tfx_k8s_trainer._cli.findings import Finding
+from tfx_k8s_trainer._cli.options import note
+from tfx_k8s_trainer._config.args import TrainingArgs
+from tfx_k8s_trainer._engine import launching
+from tfx_k8s_trainer._engine.ledger import NoLedger
+from tfx_k8s_trainer._engine.supervisor import new_launch_name
+from tfx_k8s_trainer._engine.view import View
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._events import Event
+from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._protocol.briefing import Task
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.snapshot import Ending
+
+CHECKS = ("workers", "driver", "devices", "all-reduce")
+_PROGRESS_SECONDS = 15.0
+_LONGEST_STEP_SECONDS = 180.0
+
+
+def plan(args: TrainingArgs, run_dir: str, seconds: float) -> Plan:
+    """It needs no shared storage, as all that it finds comes back in the hub's last snapshot."""
+    size = args.num_workers if args.tpu else min(2, args.num_workers)  # a slice works only as a whole
+    on_tpus = bool(args.tpu) and args.backend != "local" and args.env.get("JAX_PLATFORMS") != "cpu"
+    data = {"on_tpus": on_tpus, "seconds": min(seconds / 3, _LONGEST_STEP_SECONDS)}
+    task = Task("accelerators", json.dumps(data), joins_group=False)
+    brief = draft.short_lived(args, seconds, num_workers=size)
+    return Plan(f"doctor-{secrets.token_hex(4)}", brief, task, run_dir, is_standalone=True)
+
+
+def on_this_machine(args: TrainingArgs, seconds: float) -> Iterator[Finding]:
+    with tempfile.TemporaryDirectory(prefix="tfx-k8s-trainer-doctor-") as folder:
+        backend = LocalBackend(local := plan(args, folder, seconds))
+        try:
+            backend.prepare(note)
+        except ConfigError as error:
+            yield from _completed([Finding("workers", "failed", str(error))])
+        else:
+            yield from Trial(local, backend).run()
+
+
+def _completed(found: list[Finding]) -> list[Finding]:
+    return found + [Finding(check, "skipped", f"Needs {found[-1].check}.") for check in CHECKS[len(found) :]]
+
+
+class Trial:
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self._plan, self._backend = plan, backend
+        self._nodes: dict[int, str] = {}
+        self._warnings: list[str] = []
+        self._told_at = time.monotonic()
+
+    def run(self) -> list[Finding]:
+        outcome = launching.supervisor(self._plan, self._backend, NoLedger(), self).run(Ticket(new_launch_name()))
+        if not outcome.result:
+            assert outcome.failure
+            return _completed([Finding("workers", "failed", self._explain(outcome.failure))])
+        nodes = sorted(set(filter(None, self._nodes.values())))
+        ran = f"{self._plan.size} worker(s) ran on {', '.join(nodes) or 'this machine'}."
+        workers = Finding("workers", "warning" if self._warnings else "ok", "\n".join([ran, *self._warnings]))
+        return _completed([workers, *accelerator_findings.judge(json.loads(outcome.result.value), self._plan.args)])
+
+    def _explain(self, failure: Failure) -> str:
+        if failure.cause in ("startup_timeout", "timeout"):
+            return f"No result in time. {failure.summary}\nRaise --timeout if the workers only need longer."
+        if failure.worker is None:
+            return "\n".join(filter(None, [failure.summary, failure.detail, failure.cure]))
+        node = self._nodes.get(failure.worker)
+        what = f"Worker {failure.worker}{f' on {node}' if node else ''} {failure.summary.rstrip('.')}."
+        return "\n".join(filter(None, [what, failure.detail, failure.cure]))
+
+    def note(self, event: Event) -> None:
+        """The view has all that matters here."""
+
+    def warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.append(text)
+
+    def update(self, view: View, history: list[Ending]) -> None:
+        pods = [pod.status for pod in view.current.values()]
+        self._nodes.update({pod.worker: pod.node for pod in pods if pod.node})
+        for text in view.snapshot.warnings if view.snapshot else ():
+            if "trained alone" not in text:  # it is the ranks' children that join a group
+                self.warn(text)
+        if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
+            self._told_at = time.monotonic()
+            states = [pod.reason or pod.phase for pod in pods if pod.phase == "pending"]
+            note(f"Waiting for the workers with accelerators: {(states or ['running' if pods else 'no pod yet'])[0]}")
