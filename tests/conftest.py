@@ -31,6 +31,7 @@ def _own_temporary_folder(tmp_path_factory):
     ):
         os.chmod(folder, 0o1777)
         patch.setenv("TMPDIR", folder)
+        patch.setenv("XDG_CACHE_HOME", f"{folder}/cache")
         patch.setattr(tempfile, "tempdir", folder)
         yield
 
