@@ -69,10 +69,10 @@ def in_the_template(resource):
     [
         pytest.param(Offer(naming="variable"), True, id="variable"),
         pytest.param(Offer(naming="mounts"), True, id="mounts"),
-        pytest.param(Offer(naming="none"), False, id="gke"),
+        pytest.param(Offer(naming="none"), True, id="gke"),
         pytest.param(AMD, False, id="amd"),
         pytest.param(Offer(SLICES, sliced=True), True, id="mig-in-the-template"),
-        pytest.param(Offer(naming="void", sliced=True), False, id="cdi-with-slices-of-one-gpu"),
+        pytest.param(Offer(naming="void", sliced=True), True, id="cdi-with-slices-of-one-gpu"),
         pytest.param(Offer("other.test/vgpu", naming="void"), False, id="uncounted-in-the-template"),
     ],
 )
@@ -95,6 +95,12 @@ def test_privilege_that_is_insisted_on_is_refused_unless_the_worker_has_the_whol
         train(num_gpus_per_worker=1, privileged=True)
     ranks, warnings = train(num_gpus_per_worker=2, privileged=True)
     assert ([rank["devices"] for rank in ranks], warnings) == ([[0, 1], [0, 1]], [])
+
+
+def test_an_image_without_python_is_not_blamed_on_the_scout(plug_in, train):
+    plug_in(Offer())
+    with pytest.raises(tfx_k8s_trainer.TrainingError, match=r"(?s)cannot start: .*absent.*3\.9"):
+        train(num_gpus_per_worker=1, python="absent")
 
 
 def test_gpus_without_a_driver_are_not_blamed_on_the_framework(plug_in, train):

@@ -5,8 +5,8 @@ from tfx_k8s_trainer import ConfigError, _frameworks
 from tfx_k8s_trainer._backends.kubernetes import accelerators, pod, preflight
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime import devices, nvidia
-from tfx_k8s_trainer._runtime.devices import NAMED, VISIBLE, Hardware
+from tfx_k8s_trainer._runtime import devices, nvidia, scout
+from tfx_k8s_trainer._runtime.devices import NAMED, VISIBLE, Hardware, Sighting
 
 CLAIM = {"claims": [{"name": "gpus"}]}
 MIG = {"limits": {"nvidia.com/mig-1g.5gb": 1}}
@@ -75,6 +75,37 @@ def test_a_worker_uses_only_gpus_that_are_known_to_be_its_own(ask, hardware, nam
 )
 def test_variables_in_env_do_not_lead_to_a_neighbours_gpu(ask, env, expected):
     assert outcome(ask, Hardware(8), "GPU-a,GPU-b", env=env) == expected
+
+
+@pytest.mark.parametrize(
+    ("ask", "sighting", "named", "expected"),
+    [
+        (1, Sighting(1, ("GPU-c",)), "void", ["GPU-c"]),
+        (1, Sighting(2, ("GPU-c", "GPU-d")), "all", "overprivileged"),
+        (CLAIM, Sighting(2, ("GPU-c", "GPU-d")), "void", ["GPU-c", "GPU-d"]),
+        (CLAIM, Sighting(2, ("GPU-c", "GPU-d")), "all", "overprivileged"),
+        (CLAIM, Sighting(0, ()), "", []),
+    ],
+)
+def test_the_scout_is_believed_unless_it_saw_too_much(ask, sighting, named, expected):
+    assert outcome(ask, Hardware(8, sighting=sighting), named) == expected
+
+
+def test_the_scout_names_slices_in_place_of_their_gpu():
+    listing = "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb     Device  0: (UUID: MIG-b)\nGPU 1: A100 (UUID: GPU-c)\n"
+    assert scout.names_in(listing) == ["MIG-b", "GPU-c"]
+
+
+def test_a_scout_goes_only_before_a_privileged_worker_whose_gpus_it_is_sure_to_get():
+    def scouts(**args):
+        spec = Manifests(*placed(plans.plan(**{"num_gpus_per_worker": 2, **args})), "ab12").templates[0]["spec"]
+        return [each for each in spec.get("initContainers", []) if "scout" in each["name"]]
+
+    (only,) = scouts(env={NAMED: "all"})
+    assert (only["resources"]["limits"], only["securityContext"]) == ({"nvidia.com/gpu": "2"}, {"privileged": False})
+    assert NAMED not in str(only)
+    rival = {"spec": {"initContainers": [{"name": "it", "resources": {"limits": {"nvidia.com/gpu": 4}}}]}}
+    assert not scouts(pod_template=rival) + scouts(privileged=False) + scouts(num_gpus_per_worker=0)
 
 
 def test_a_parameter_server_sees_none():

@@ -27,6 +27,7 @@ SUCCESSOR_VARIABLE = "TFX_K8S_TRAINER_SUCCESSOR"  # set if the worker's earlier 
 HOST_ADDRESS_VARIABLE = "TFX_K8S_TRAINER_HOST_ADDRESS"  # set on the node's network
 CACHE_VARIABLE = "TFX_K8S_TRAINER_CACHE"
 
+SCOUT = "tfx-k8s-trainer-scout"  # the init container that names a worker's GPUs, and the archive's argument for it
 TPU_RESOURCE = "google.com/tpu"
 TPU_PORT = 8471
 MEGASCALE_PORT = 8081

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tfx_k8s_trainer._protocol.briefing import TPU_RESOURCE, Briefing
 from tfx_k8s_trainer._protocol.causes import TaskError
+from tfx_k8s_trainer._protocol.codec import record
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"  # AMD's HIP runtime reads it too
 NAMED = "NVIDIA_VISIBLE_DEVICES"
@@ -22,6 +23,14 @@ _UUID_PREFIXES = ("GPU-", "MIG-")
 _KFD = "/dev/kfd"
 
 
+@record
+class Sighting(NamedTuple):
+    """What the scout saw."""
+
+    gpus: int
+    names: tuple[str, ...]
+
+
 class Hardware(NamedTuple):
     gpus: int = 0  # that this container may open
     tpus: int = 0
@@ -29,6 +38,7 @@ class Hardware(NamedTuple):
     is_nvidia: bool = False
     is_sliced: bool = False  # by MIG, so that several pods have a part of one device file
     closed: tuple[tuple[str, int], ...] = ()  # AMD's files that this user may not open, each with its group
+    sighting: Sighting | None = None
 
 
 class Allocation(NamedTuple):
@@ -102,11 +112,11 @@ def allocate(briefing: Briefing, worker: int, environment: Mapping[str, str], ha
             summary = f"has {VISIBLE} in env but asked for no GPU, and those in sight may be other pods'"
             raise TaskError("overprivileged", summary, "Set num_gpus_per_worker, or leave that variable out.")
         return Allocation([] if briefing.privileged else chosen)
-    if count is None and not hardware.gpus and not hardware.closed:
+    if count is None and not (hardware.sighting or hardware).gpus and not hardware.closed:
         lack = "The workers see no NVIDIA or AMD GPU among the devices that pod_template asks for."
-        return Allocation(None, f"{lack} {CPU_INSTEAD['gpu']}")
-    named = _named(briefing, environment, hardware, count)
+        return Allocation([] if hardware.gpus else None, f"{lack} {CPU_INSTEAD['gpu']}")
     is_flooded = count is None and environment.get(NAMED) == "all"  # by a CUDA image, and not by the claim
+    named = [] if is_flooded else _named(briefing, environment, hardware, count)
     if not is_flooded and _sees_only_its_own(briefing, hardware, count, named):
         return Allocation(chosen or [str(index) for index in range(count or hardware.gpus or 1)])
     if named:
@@ -125,7 +135,7 @@ def _listed(text: str) -> list[str]:
 def _named(briefing: Briefing, environment: Mapping[str, str], hardware: Hardware, count: int | None) -> list[str]:
     """Only UUIDs count: an index may come from the image, and CUDA numbers devices in an order of its own."""
     by_variable = [] if NAMED in briefing.user_variables else _listed(environment.get(NAMED, ""))
-    for names in (by_variable, list(hardware.mounted)):
+    for names in (by_variable, list(hardware.mounted), list(hardware.sighting.names if hardware.sighting else ())):
         # Replicas of a time-sliced GPU have one name between them.
         if 0 < len(names) <= (count or len(names)) and all(name.startswith(_UUID_PREFIXES) for name in names):
             return names

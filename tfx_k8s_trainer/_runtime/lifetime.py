@@ -12,7 +12,7 @@ from tfx_k8s_trainer._protocol import briefing as briefings
 from tfx_k8s_trainer._protocol import causes, codec
 from tfx_k8s_trainer._protocol.briefing import Briefing
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
-from tfx_k8s_trainer._runtime import devices, nvidia, output, rendezvous
+from tfx_k8s_trainer._runtime import devices, nvidia, output, rendezvous, scout
 from tfx_k8s_trainer._runtime.agent import Agent
 from tfx_k8s_trainer._runtime.console import Console
 from tfx_k8s_trainer._runtime.rank_process import Parent
@@ -70,7 +70,7 @@ def _serve(briefing: Briefing, worker: int, agent: Agent, console: Console) -> F
 
 
 def _allocate_devices(briefing: Briefing, worker: int) -> tuple[list[str] | None, list[str]]:
-    hardware = devices.find_hardware(devices.resource_of(briefing))
+    hardware = devices.find_hardware(devices.resource_of(briefing))._replace(sighting=scout.recall())
     gpus, warning = devices.allocate(briefing, worker, os.environ, hardware)
     kind = devices.promised(briefing, worker, {**os.environ, devices.VISIBLE: ",".join(gpus or ())})
     if kind and not briefing.local:

@@ -1,4 +1,4 @@
-"""The entry point of the archive that travels with a job: a worker, or with the argument "parent" a warm parent."""
+"""The entry point of the archive that travels with a job: a worker, or by its argument a warm parent or a scout."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def main() -> None:
     if not briefing.local:
         _find_the_driver()
         _make_a_home()
+    if sys.argv[1:] == [briefings.SCOUT]:
+        from tfx_k8s_trainer._runtime import scout
+
+        scout.look(briefing)
+        return
     may_fork = processes.adopt_orphans()
     # The first parents are forked while this process has no thread, which spares each an interpreter's start.
     parents: list[tuple[int, socket.socket]] = []

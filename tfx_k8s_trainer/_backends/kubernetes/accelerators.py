@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
@@ -9,9 +11,10 @@ from tfx_k8s_trainer._backends.kubernetes.container import in_worker, resources
 from tfx_k8s_trainer._config.values import quantity
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._plan import Plan, Pool
-from tfx_k8s_trainer._protocol.briefing import TPU_RESOURCE
+from tfx_k8s_trainer._protocol.briefing import ARCHIVE_FILE, SCOUT, TPU_RESOURCE
 
 _NODE_POOL = "cloud.google.com/gke-nodepool"
+_LIKE_THE_WORKER = ("image", "imagePullPolicy", "workingDir", "envFrom", "resources", "terminationMessagePolicy")
 
 
 def facts(container: Object) -> Object:
@@ -27,6 +30,30 @@ def _device_limits(container: Object) -> dict[str, int]:
     limits = container.get("resources", {}).get("limits", {})
     counts = {name: int(quantity(str(amount))) for name, amount in limits.items() if "/" in name}
     return {name: count for name, count in counts.items() if count}
+
+
+def add_scout(pod: Object, worker: Object) -> None:
+    """The kubelet gives an init container's devices to the next that asks, so one without privilege can name them."""
+    asked, limits = facts(worker), _device_limits(worker)
+    gpus = {name for name in limits if name.startswith(("nvidia.com/mig-", "nvidia.com/gpu"))}
+    others = [each for each in (*pod["containers"], *pod.get("initContainers", [])) if each is not worker]
+    if (
+        not (asked["privileged"] and (gpus or asked["has_claims"]))
+        or any(gpus & _device_limits(each).keys() for each in others)  # then it may get other ones than the worker
+        or any(name.endswith(("gpumem", "gpucores")) for name in limits)  # an add-on allocates, and not the kubelet
+        or not worker["command"][-1].endswith(ARCHIVE_FILE)
+    ):
+        return
+    mounts = [it for it in worker["volumeMounts"] if it["mountPath"] != "/dev/shm" and "mountPropagation" not in it]
+    scout = {
+        "name": SCOUT,
+        **{field: worker[field] for field in _LIKE_THE_WORKER if field in worker},
+        "command": [*worker["command"], SCOUT],
+        "env": [each for each in worker["env"] if each["name"] != "NVIDIA_VISIBLE_DEVICES"],
+        "volumeMounts": mounts,
+        "securityContext": {**worker["securityContext"], "privileged": False},
+    }
+    pod.setdefault("initContainers", []).append(copy.deepcopy(scout))
 
 
 def spec(plan: Plan, pool: Pool, prefix: str) -> Object:

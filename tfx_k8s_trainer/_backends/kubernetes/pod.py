@@ -64,6 +64,7 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     if result["spec"].get("hostNetwork"):
         _fit_host_network(plan, result["spec"])
     _give_way_to_others(plan, result)
+    accelerators.add_scout(result["spec"], worker_container(result["spec"]))
     return result
 
 

@@ -12,6 +12,7 @@ from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._events import PodStatus
+from tfx_k8s_trainer._protocol.briefing import SCOUT
 from tfx_k8s_trainer._protocol.causes import Failure
 
 _IMAGE_CURE = "Check image, and imagePullSecrets in pod_template."
@@ -141,6 +142,8 @@ def _explain_failed_init(worker: int, status: Object) -> Failure:
     for container in status.get("initContainerStatuses") or []:
         end = container["state"].get("terminated", {})
         if end.get("exitCode"):
+            if container["name"] == SCOUT and (failure := _explain_end(worker, end)):  # it starts as the worker would
+                return failure
             summary = f"cannot start: its init container {container['name']} exited with code {end['exitCode']}"
             return Failure("exit", summary, worker, detail=end.get("message", ""), cure="Check it in pod_template.")
     return Failure("preempted", "failed before it started", worker)
