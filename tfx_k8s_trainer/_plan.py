@@ -44,7 +44,7 @@ class Plan:
     run_dir: str
     cache_dir: str = ""
     key: str = dataclasses.field(default="", repr=False)
-    is_standalone: bool = False  # one worker, whose run folder is in its own pod
+    is_standalone: bool = False  # each worker's run folder is in its own pod
     uninherited: tuple[str, ...] = ()  # variables of this process that local workers must not get
 
     @property

@@ -273,3 +273,11 @@ def test_the_keras_switch_that_transform_leaks_does_not_reach_workers(tmp_path):
     training = local(tmp_path, num_workers=1).finish().start()
     assert "TF_USE_LEGACY_KERAS" not in training.started(0)["env"]
     training.result()
+
+
+def test_no_other_framework_and_no_absent_tpu_trains_on_the_cpu_in_silence(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    training = local(tmp_path, "import torch\ndef run_fn(fn_args): pass", num_workers=1, num_gpus_per_worker=1).start()
+    assert "was promised GPUs, and pytorch sees none" in training.error()
+    local(tmp_path, num_workers=1, framework="pytorch", tpu={"type": "v5e", "topology": "2x2"}).finish().run()
+    assert "may train on the CPU" in caplog.text

@@ -93,8 +93,7 @@ class Trial:
         pods = [pod.status for pod in view.current.values()]
         self._nodes.update({pod.worker: pod.node for pod in pods if pod.node})
         for text in view.snapshot.warnings if view.snapshot else ():
-            if "trained alone" not in text:  # it is the ranks' children that join a group
-                self.warn(text)
+            self.warn(text)
         if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
             self._told_at = time.monotonic()
             states = [pod.reason or pod.phase for pod in pods if pod.phase == "pending"]

@@ -101,8 +101,8 @@ class Packer:
         statements = imports.ahead(modules, module, function, only_leading=prepares)
         texts = "" if prepares else b"\n".join(modules.values()).decode(errors="replace")
         statements = _frameworks.load(framework).imports_ahead(statements, texts)
-        names = sorted({name.split("/")[1] for name in self._files} - {"cloudpickle"})
-        listed = ", ".join([*names[:10], *["..."] * (len(names) > 10)])
+        sent = sorted({name.split("/")[1] for name in self._files} - {"cloudpickle"})
+        listed = ", ".join([*sent[:10], *["..."] * (len(sent) > 10)])
         _log.info("Sending %d file(s), %.0f KB, to the workers: %s", len(self._files), self._bytes / 1000, listed)
         return Code(self._zip(), self._digest(), tuple(statements), prepares)
 

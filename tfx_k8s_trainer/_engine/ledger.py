@@ -130,7 +130,7 @@ class FolderLedger:
 
 
 class NoLedger:
-    """For a standalone plan, whose one worker has the run folder to itself."""
+    """For a standalone plan, whose workers each have a run folder to themselves."""
 
     def issue(self, ticket: Ticket) -> None:
         """It is in the briefing."""

@@ -141,16 +141,23 @@ class Rank:
         return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
 
     def _check_company(self) -> None:
-        count = len(self._members.ranks)
+        count = len(self._members.ranks) if self._briefing.task.joins_group else 1
         if self._rank == 0 and count > 1 and not self._is_alone and (missed := self._framework.missed_group()):
             self._is_alone = True
             self._warn(f"The training code has not used {missed}, so its {count} ranks have each trained alone.")
 
     def _check_accelerators(self) -> None:
         kind = devices.promised(self._briefing, self._members.worker_of(self._rank), os.environ)
-        if kind and self._framework.count_accelerators(kind) == 0:
+        blind = None
+        # The code may use another framework than the one that was named. JAX is last, as asking it takes the devices.
+        for name in dict.fromkeys([self._briefing.framework, *reversed(_frameworks.names())]) if kind else ():
+            count = _frameworks.load(name).count_accelerators(str(kind))
+            if count:
+                return
+            blind = blind or (name if count == 0 else None)
+        if kind and blind:
             cure = f"Use a build of it that supports them. {devices.CPU_INSTEAD[kind]}"
-            raise TaskError("setup", f"was promised {kind.upper()}s, and {self._briefing.framework} sees none", cure)
+            raise TaskError("setup", f"was promised {kind.upper()}s, and {blind} sees none", cure)
 
     def _on_batch_size(self, rows: int) -> None:
         if self._briefing.min_workers is None or rows in self._batch_sizes:

@@ -28,6 +28,8 @@ class LocalBackend:
         plan, args = self._plan, self._plan.args
         if plan.size * plan.ranks_per_worker > MAX_LOCAL_RANKS:
             raise ConfigError(f"The local backend runs at most {MAX_LOCAL_RANKS} ranks. Ask for fewer workers.")
+        if args.tpu and args.env.get("JAX_PLATFORMS") != "cpu":
+            warn("The local backend takes only the number of workers from tpu, so this run may train on the CPU.")
         if args.num_gpus_per_worker and args.env.get(devices.VISIBLE) != "":
             listed = args.env.get(devices.VISIBLE, os.environ.get(devices.VISIBLE))
             present = range(devices.find_hardware(args.gpu_resource).gpus)
