@@ -20,6 +20,8 @@ from dev.cluster.client import Namespace
 from dev.cluster.local import LocalCluster
 from dev.cluster.waiting import wait_for
 from tests.support.training import Training
+from tfx_k8s_trainer._engine import ownership
+from tfx_k8s_trainer._protocol.folder import RunFolder
 
 T = TypeVar("T")
 HANG, LEAK, WRONG_VERDICT, PARTIAL_MODEL = FINDINGS = ("hangs", "leaked objects", "wrong verdicts", "partial models")
@@ -181,6 +183,8 @@ class _Run:
         self._result.blows.append(Blow(fault, struck, struck))
 
     def _end_executor(self, fault: Fault) -> None:
+        owners = (ownership.find(RunFolder(str(it)))[1] for it in self._training.root.glob("Trainer/runs/*"))
+        is_in_executor = any(owner and owner.pid == self._step.pid and not owner.has_let_go for owner in owners)
         began = time.time()
         self._step.signal(_EXECUTOR_SIGNALS[fault.kind.name])
         error, ended = self._await_step()
@@ -188,8 +192,13 @@ class _Run:
         if self._training.artifacts("Model"):  # the signal came after the step had done its work
             self._ending = "", ended
             raise _StepEndedError
-        # Only once Do() has returned may SIGTERM end the process outright.
-        if fault.kind.name == "terminate-executor" and "stopped by SIGTERM" not in error and not self._has_succeeded():
+        # Only before and after Do() may SIGTERM end the process outright.
+        if (
+            fault.kind.name == "terminate-executor"
+            and is_in_executor
+            and "stopped by SIGTERM" not in error
+            and not self._has_succeeded()
+        ):
             self._result.findings.append((WRONG_VERDICT, f"after SIGTERM the step ended with: {error}"))
         time.sleep(3 * fault.length)
         self._start_step()

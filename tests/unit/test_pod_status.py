@@ -43,3 +43,10 @@ def test_the_last_output_of_a_dead_agent_is_shown_without_snapshots():
     output = 'null,"endings":[]}]\n[state] {"launch":\nWorkers need Python 3.9 or newer'
     failure = status.of_pod(pod(terminated(1, message=output))).failure
     assert failure.detail == "Its last output:\nWorkers need Python 3.9 or newer"
+
+
+@pytest.mark.parametrize(("second", "cause"), [(8, "signal"), (10, "preempted"), (20, "preempted")])
+def test_a_pod_that_died_and_was_then_deleted_is_told_by_its_death(second, cause):
+    seen = pod({"terminated": {"exitCode": 137, "finishedAt": f"2026-01-01T00:00:{second:02}Z"}})
+    seen["metadata"] |= {"deletionTimestamp": "2026-01-01T00:00:40Z", "deletionGracePeriodSeconds": 30}
+    assert status.of_pod(seen).failure.cause == cause

@@ -114,7 +114,7 @@ def _imposed_end(pod: Object, worker: int, gone: bool) -> Failure | None:
     if disruption.get("status") == "True":
         how = f"was evicted ({disruption.get('reason')}: {disruption.get('message', '').strip()})"
         return Failure("preempted", how, worker)
-    if gone or "deletionTimestamp" in pod["metadata"]:
+    if (gone or "deletionTimestamp" in pod["metadata"]) and not _had_ended_when_deleted(pod):
         return Failure("preempted", "lost its pod, which was deleted", worker)
     if status.get("phase") == "Failed" and status.get("reason"):
         how = f"was ended by its node ({status['reason']}: {status.get('message', '').strip()})"
@@ -123,6 +123,16 @@ def _imposed_end(pod: Object, worker: int, gone: bool) -> Failure | None:
         # A node that turns a pod away, as for a device that it cannot give, would do so again.
         return Failure("bad_node" if status["reason"] == "UnexpectedAdmissionError" else "preempted", how, worker)
     return None
+
+
+def _had_ended_when_deleted(pod: Object) -> bool:
+    """An engine that comes late sees both at once."""
+    metadata, ended = pod["metadata"], container_state(pod).get("terminated", {}).get("finishedAt")
+    if not ended or "deletionTimestamp" not in metadata:
+        return False
+    return bool(
+        seconds_of(ended) < seconds_of(metadata["deletionTimestamp"]) - metadata.get("deletionGracePeriodSeconds", 0)
+    )
 
 
 def _explain_end(worker: int, end: Object) -> Failure | None:
