@@ -9,11 +9,11 @@ from typing import Any
 from tfx.orchestration.data_types import RuntimeParameter
 from tfx.orchestration.pipeline import Pipeline
 
-from tfx_k8s_trainer._component import refuse_nested_parameters
 from tfx_k8s_trainer._config.args import parse
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer.executor import TRAINING_ARGS_KEY
+from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
+from tfx_k8s_trainer._tfx.definition import refuse_nested_parameters
 
 try:
     from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import KubeflowV2DagRunner, KubeflowV2DagRunnerConfig

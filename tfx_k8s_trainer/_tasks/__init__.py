@@ -1,4 +1,4 @@
-"""What a rank can run. Each module has `load(data, place)`, which imports the user's code and returns the call."""
+"""What a rank can run. A task's module has `load(data, place)`, which imports the user's code and returns a call."""
 
 from __future__ import annotations
 

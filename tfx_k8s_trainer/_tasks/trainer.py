@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib
-import importlib.util
 import json
-import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from tfx_k8s_trainer import _frameworks, _storage
-from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._tasks import Place
+from tfx_k8s_trainer._tasks import Place, user_module
 from tfx_k8s_trainer.worker._context import context
 
 # The names that TFX gives these two folders of a Model artifact.
@@ -41,10 +36,7 @@ class FnArgs:
 
 
 def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
-    run_fn = getattr(_import(data["module"], place.beside), data["function"], None)
-    if not callable(run_fn):
-        summary = f"found no function {data['function']} in the module {data['module']}"
-        raise TaskError("setup", summary, "Define it at the module's top level.")
+    run_fn = user_module.function(data, place)
 
     def call() -> None:
         me = context()
@@ -57,19 +49,6 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
             atexit.register(_storage.remove, scratch)  # after the threads that may still write there
 
     return call
-
-
-def _import(name: str, beside: str) -> ModuleType:
-    source = os.path.join(beside, f"{name}.py")
-    if not os.path.isfile(source):
-        return importlib.import_module(name)
-    found = None if "." in name or name in sys.modules else importlib.util.find_spec(name)
-    if found and found.origin and os.path.isfile(found.origin) and _storage.read(found.origin) == _storage.read(source):
-        return importlib.import_module(name)
-    # The name is taken, or is none that an import could spell. A copy can be imported by child processes too.
-    _storage.write(os.path.join(beside, f"_{os.getpid()}_user.py"), _storage.read(source))
-    importlib.invalidate_caches()
-    return importlib.import_module(f"_{os.getpid()}_user")
 
 
 def _fn_args(data: dict[str, Any], model_dir: str, model_run_dir: str) -> Any:
