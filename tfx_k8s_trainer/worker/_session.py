@@ -101,11 +101,13 @@ class Session:
     def was_interrupted(self) -> bool:
         return self.polls > 0 and self.polls >= self._stop_at
 
-    def preempted(self) -> bool:
+    def preempted(self, in_step: bool = True) -> bool:
         with self._changed:
             if not self._changed.wait_for(lambda: not self._agreeing, timeouts.RANK_AGREEMENT):
                 self.stop_at(self.polls + 1)
             self.polls += 1
+            if not in_step and self._stop_at < math.inf:
+                self._stop_at = min(self._stop_at, self.polls)
             return self.polls >= self._stop_at
 
     def hold(self) -> int:
@@ -149,6 +151,11 @@ def preempted() -> bool:
     Call it once a step on every rank: it turns true at the same call on all of them.
     """
     return _active is not None and _active.preempted()
+
+
+def must_leave() -> bool:
+    """`preempted` for ranks that each work at their own pace: none has to catch up with the fastest first."""
+    return _active is not None and _active.preempted(in_step=False)
 
 
 def note_progress() -> None:
