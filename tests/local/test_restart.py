@@ -37,8 +37,11 @@ def test_a_restarted_rank_is_fresh_and_finds_no_child_or_port_of_the_last(tmp_pa
 
 @pytest.mark.parametrize(
     ("library", "imports"),
-    [("", 1), ("import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()", 2)],
-    ids=["warm", "starts a thread"],
+    [
+        ("import os; dict(os.environ), os.environ.copy(), list(os.environ.items())", 1),
+        ("import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()", 2),
+    ],
+    ids=["copies the environment", "starts a thread"],
 )
 def test_libraries_are_imported_once_unless_that_spoils_the_parent(tmp_path, monkeypatch, library, imports):
     def train():

@@ -146,10 +146,17 @@ def _late_imports(files: rank.Files) -> Iterator[str]:
 def _noting_reads(names: set[str]) -> type:
     """A library that reads RANK as it is imported would keep that value through a resize."""
 
+    listed: list[str] = []  # to take all, in the order of a listing, is to make a copy and not to ask for one
+
     class Environment(os._Environ):  # type: ignore[type-arg]
+        def __iter__(self) -> Iterator[str]:
+            listed[:] = reversed(every := list(super().__iter__()))
+            return iter(every)
+
         def __getitem__(self, name: str) -> str:
-            is_copied = sys._getframe(1).f_code.co_name in ("copy", "__iter__")  # as for a child's environment
-            if isinstance(name, str) and not is_copied:
+            if listed[-1:] == [name]:
+                listed.pop()
+            elif isinstance(name, str):
                 names.add(name)
             return str(super().__getitem__(name))
 
