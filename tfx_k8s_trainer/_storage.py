@@ -95,6 +95,14 @@ def size(path: str) -> int:
     return os.path.getsize(path)
 
 
+def modified(path: str) -> float:
+    """Seconds since the epoch."""
+    if is_uri(path):
+        with _remote(path) as store:
+            return float(store.modified(path).timestamp())
+    return os.path.getmtime(path)
+
+
 def exists(path: str) -> bool:
     if is_uri(path):
         with _remote(path) as store:
@@ -174,6 +182,13 @@ def copy(source: str, target: str) -> None:
         return
     with _as_os_error(target), open_file(source) as reader, open_file(target, "wb") as writer:
         shutil.copyfileobj(reader, writer, 1 << 20)
+
+
+def copy_missing(source: str, target: str) -> None:
+    """The files below one folder that the other lacks."""
+    refresh(target)
+    names = sorted(sizes(source).keys() - sizes(target).keys())
+    for_each(lambda name: copy(join(source, name), join(target, name)), names)
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -277,7 +292,8 @@ def _store(server: str) -> Any:
         if scheme == "gs" or "tensorflow" in sys.modules:  # for any other it needs a plug-in, which imports it
             import tensorflow as tf
 
-            return _TensorFlowStore(tf.io.gfile)
+            if scheme in tf.io.gfile.get_registered_schemes():
+                return _TensorFlowStore(tf.io.gfile)
     package = _FSSPEC_PACKAGES.get(scheme, f"fsspec and its driver for {scheme}://")
     raise ConfigError(f"{scheme}:// paths need a driver. Install {package} in the image, and where the run is started.")
 
@@ -328,6 +344,11 @@ class _TensorFlowStore:
 
     def size(self, uri: str) -> int:
         return int(self._gfile.stat(uri).length)
+
+    def modified(self, uri: str) -> Any:
+        import datetime as dt
+
+        return dt.datetime.fromtimestamp(self._gfile.stat(uri).mtime_nsec / 1e9, dt.timezone.utc)
 
     def glob(self, pattern: str, detail: bool) -> dict[str, dict[str, str]]:
         return {uri: {"type": "directory" if self._gfile.isdir(uri) else "file"} for uri in self._gfile.glob(pattern)}

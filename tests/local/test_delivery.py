@@ -12,7 +12,6 @@ import pytest
 from tests.support import direct, storage_faults, training
 from tfx_k8s_trainer import TrainingError, _storage
 from tfx_k8s_trainer._engine import ledger
-from tfx_k8s_trainer._tfx import artifacts
 
 LOCAL = {"backend": "local", "framework": "pytorch"}
 MODULE = """
@@ -75,7 +74,7 @@ def test_after_a_fault_at_any_use_of_storage_a_retry_delivers_the_same_bytes(tmp
     while not places or places[-1]:
         shutil.copytree(undelivered, root)
         places.append(strike_and_retry(len(places)))
-    parts = ("copy_output", "write_report", "copy_evidence", "write_tensorboard", "note_delivery")
+    parts = ("copy_output", "write_report", "copy_evidence", "note_delivery")
     assert [part for part in parts if part not in str(places)] == []
 
 
@@ -88,10 +87,9 @@ def test_nothing_optional_fails_the_step_whatever_it_raises(tmp_path, module, mo
 
     monkeypatch.setattr(_storage, "copy", fail)
     monkeypatch.setattr(_storage, "glob", lambda pattern: fail() if pattern.endswith(".log") else [])
-    monkeypatch.setattr(artifacts.tempfile, "TemporaryDirectory", fail)
     model, _ = direct.do(tmp_path / "root", LOCAL, module_file=module)
     assert_whole_and_trained_once(tmp_path)
-    assert caplog.text.count("StoreError: no space") == 3
+    assert caplog.text.count("StoreError: no space") == 2
     assert 0 < model.get_float_custom_property("goodput") <= 1
     assert "StoreError" in next(tmp_path.glob("root/Trainer/runs/*/debug.log")).read_text()
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import click
 
 from tfx_k8s_trainer import __version__
-from tfx_k8s_trainer._cli.options import Session, common_options, timeout_option, training_options
+from tfx_k8s_trainer._cli.options import Session, common_options, root_option, timeout_option, training_options
+from tfx_k8s_trainer._config import values
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -94,12 +96,14 @@ def rbac(session: Session, **subjects: tuple[str, ...]) -> None:
 
 
 @main.command("list")
+@click.argument("name", required=False)
+@root_option
 @common_options
-def list_runs(session: Session) -> None:
-    """List the live runs, in the namespace and on this machine."""
+def list_runs(session: Session, name: str | None, pipeline_root: str | None) -> None:
+    """List the live runs, in the namespace and on this machine. With --root, also those that have ended."""
     from tfx_k8s_trainer._cli import listing
 
-    listing.show(session)
+    listing.show(session, name, pipeline_root)
 
 
 @main.command()
@@ -108,7 +112,7 @@ def list_runs(session: Session) -> None:
 @click.option("--attempt", type=click.IntRange(min=1), help="Which attempt's.  [default: the last]")
 @click.option("--tail", type=click.IntRange(min=0), metavar="LINES", help="Start this many lines before the end.")
 @click.option("-f", "--follow", is_flag=True, help="Go on, through restarts, until the run ends.")
-@click.option("--pipeline-root", metavar="PATH", help="Find NAME under this path or URI, not in the cluster.")
+@root_option
 @common_options
 def logs(session: Session, target: str, pipeline_root: str | None, **wanted: Any) -> None:
     """Print a rank's output, during a run or after it.
@@ -132,21 +136,33 @@ def stop(session: Session, name: str, timeout: float) -> None:
 
 
 @main.command()
+@click.argument("name", required=False)
+@root_option
+@click.option("--older-than", type=values.seconds, metavar="DURATION", help="With --root: how long unchanged, as 30d.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @common_options
-def gc(session: Session, dry_run: bool) -> None:
-    """Delete what dead runs have left. Never touches a live run."""
-    from tfx_k8s_trainer._cli import removal
+def gc(session: Session, name: str | None, pipeline_root: str | None, older_than: float | None, dry_run: bool) -> None:
+    """Delete what dead runs have left: in the cluster or, with --root, old run folders and caches.
 
-    removal.collect(session, dry_run)
+    Never touches a live run.
+    """
+    from tfx_k8s_trainer._cli import pruning, removal
+
+    if pipeline_root is None and older_than is None:
+        removal.collect(session, name, dry_run)
+    elif pipeline_root and (name or older_than is not None):
+        pruning.prune(session, pipeline_root, name, older_than or -math.inf, dry_run)
+    else:
+        raise click.UsageError("To delete files, give --root, and --older-than or a run's name.")
 
 
 @main.command()
-@click.argument("target", metavar="RUN_JSON|FOLDER")
+@click.argument("target", metavar="NAME|FOLDER|RUN_JSON")
+@root_option
 @click.option("--to", metavar="FILE", help="Where to write it; - for standard output.  [default: beside the record]")
 @common_options
-def report(session: Session, target: str, to: str | None) -> None:
-    """Build the HTML report from a run record."""
+def report(session: Session, target: str, pipeline_root: str | None, to: str | None) -> None:
+    """Build a run's HTML report, during the run or after it."""
     from tfx_k8s_trainer._cli import saved
 
-    saved.write_report(target, to)
+    saved.write_report(session, target, pipeline_root, to)

@@ -1,4 +1,4 @@
-"""`list`: the live runs in the namespace and on this machine."""
+"""`list`: the live runs in the namespace and on this machine, and those under a root."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.local import registry
-from tfx_k8s_trainer._cli import runs
-from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._cli import pruning, runs, saved
+from tfx_k8s_trainer._cli.options import Session, explain, note
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._debug import swallowed
@@ -20,20 +20,26 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import codec, folder, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.snapshot import Snapshot
+from tfx_k8s_trainer._record import RunRecord
 
 _LOG_LINES = 2000  # more than the ranks may print between two snapshots
 
 
-def show(session: Session) -> None:
+def show(session: Session, name: str | None, root: str | None) -> None:
     rows, where = [_of_local(*each) for each in registry.live().items()], "on this machine"
     try:
         api = session.connect()
         rows += [_of_cluster(run, api) for run in runs.find(api)]
         where = f"in namespace {api.namespace}"
-    except ConfigError as error:
-        if not rows:
+    except (ConfigError, ApiError) as error:
+        if not rows and not root:
             raise
-        note(f"These are only the runs on this machine. {error}")
+        note(f"Runs in a cluster are left out. {explain(error, session.api)}")
+    if root:
+        live = {row["name"] for row in rows}
+        rows = [*(_of_stored(*each) for each in saved.under(root) if each[1].name not in live), *rows]
+        where += f", or under {root}"
+    rows = [row for row in rows if name in (None, row["name"])]
     if session.output:
         session.print_data(rows)
     elif not rows:
@@ -60,7 +66,7 @@ def _of_local(entry: registry.Entry, launch: registry.LaunchFolder) -> Object:
         "workers": entry.workers,
         "running": running,
         "framework": entry.framework,
-        "created": time.strftime("%FT%TZ", time.gmtime(entry.created)),
+        "created": _timestamp(entry.created),
         "run_dir": entry.run_dir,
         "jobs": [],
         **(_from_folder(entry.run_dir) or _progress(None, False)),
@@ -85,6 +91,29 @@ def _of_cluster(run: runs.Run, api: Api) -> Object:
         "jobs": [job["metadata"]["name"] for job in run.jobs],
         **progress,
     }
+
+
+def _of_stored(folder: RunFolder, record: RunRecord) -> Object:
+    state, progress = record.status, _progress(None, False) | {"step": record.step}
+    if state == "running":  # in another cluster or namespace, or cut off
+        progress = _from_folder(folder.path) or progress
+    is_cut_off = state == "running" and not progress["attached"]
+    return {
+        "name": record.name,
+        "namespace": record.namespace,
+        "state": ("unattended" if pruning.may_live(folder, record) else "cut off") if is_cut_off else state,
+        "workers": record.args.get("num_workers", 1) + record.args.get("num_ps", 0),
+        "running": 0,
+        "framework": record.args.get("framework", ""),
+        "created": _timestamp(record.started),
+        "run_dir": folder.path,
+        "jobs": [],
+        **progress,
+    }
+
+
+def _timestamp(seconds: float) -> str:
+    return time.strftime("%FT%TZ", time.gmtime(seconds))
 
 
 def _progress(last: Snapshot | None, attached: bool) -> Object:

@@ -33,12 +33,13 @@ _COMMON = {
     "output": click.option("-o", "--output", type=click.Choice(["json", "yaml"], False), help="Print data, not text."),
     "debug": click.option("--debug", is_flag=True, help="Show the traceback of an error."),
 }
+root_option = click.option(
+    "--root", "--pipeline-root", "pipeline_root", metavar="PATH", help="Where runs are kept: a path or a URI."
+)
 _TRAINING = (
     click.option("-f", "--file", "files", multiple=True, metavar="FILE", help="Training arguments, as YAML or JSON."),
     click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="One argument; it wins over files."),
-    click.option(
-        "--root", "--pipeline-root", "pipeline_root", metavar="PATH", help="Where runs are kept: a path or a URI."
-    ),
+    root_option,
 )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
 import queue
 import time
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,6 @@ from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.api import Api
 from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower
-from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs, saved
 from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._config.pods import CONTAINER
@@ -44,25 +42,16 @@ def show(session: Session, target: str, pipeline_root: str | None, wanted: Wante
 
 
 def _choose_source(session: Session, target: str, pipeline_root: str | None, wanted: Wanted) -> Iterator[bytes]:
-    if "/" in target or os.path.exists(target):
-        return _from_folder(target, wanted)
-    name = runs.checked_name(target)
-    if pipeline_root:
-        return _from_folder(saved.search(pipeline_root, name), wanted)
-    if here := next((entry for entry in registry.live() if entry.run == name), None):
-        return _from_folder(here.run_dir, wanted)
-    api = session.connect()
-    found = runs.find(api, name)
-    if not found:
-        raise runs.unknown(api, name, "For a run that has ended, add --pipeline-root or name its folder.")
-    run_dir = found[0].annotation(labels.RUN_DIR)
+    run_dir, run = saved.resolve(session, target, pipeline_root)
+    if run is None:
+        return _from_folder(run_dir, wanted)
     with swallowed(OSError, ConfigError):
         if _storage.exists(RunFolder(run_dir).record):
             return _from_folder(run_dir, wanted)
     if wanted.attempt:
         raise ConfigError(f"--attempt needs the saved logs, and {run_dir} cannot be read from here. Leave it out.")
     note(f"{run_dir} cannot be read from here, so this is the pod's log, which leaves out floods of output.")
-    return _from_pods(api, found[0], wanted)
+    return _from_pods(session.api or session.connect(), run, wanted)
 
 
 def _check_rank(rank: int, size: int) -> None:

@@ -61,9 +61,11 @@ def _delete(api: Api, garbage: Garbage) -> None:
     api.delete_all(f"{garbage.kind}s", labels.selector(garbage.run), 0 if garbage.force else None, name=garbage.name)
 
 
-def collect(session: Session, dry_run: bool) -> None:
+def collect(session: Session, name: str | None, dry_run: bool) -> None:
     api = session.connect()
-    found = [garbage for run in runs.find(api) for garbage in garbage_of(run, api.now())]
+    found = [
+        garbage for run in runs.find(api, name and runs.checked_name(name)) for garbage in garbage_of(run, api.now())
+    ]
     for garbage in found:
         if not dry_run:
             _delete(api, garbage)

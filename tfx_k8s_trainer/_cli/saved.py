@@ -1,17 +1,26 @@
-"""Finds a run's record and folder in storage, and builds the report from them."""
+"""Finds runs in storage, by their folders or their names, and builds the report from them."""
 
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import posixpath
+from collections.abc import Iterator
 
 import click
 
 from tfx_k8s_trainer import _record, _storage
+from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.local import registry
+from tfx_k8s_trainer._cli import runs
 from tfx_k8s_trainer._cli.draft import absolute
+from tfx_k8s_trainer._cli.options import Session
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._engine import journal
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._record import AttemptRecord, RunRecord
 
 _DEEPEST_STEP = 5  # folders between the pipeline root and `runs`: one under TFX's runners, more under Kubeflow
 
@@ -29,20 +38,52 @@ def locate(target: str) -> tuple[RunFolder, str]:
     return RunFolder(posixpath.dirname(path)), path
 
 
-def search(pipeline_root: str, name: str) -> str:
-    root = absolute(pipeline_root)
-    escaped = root if _storage.is_uri(root) else glob.escape(root)
+def resolve(session: Session, target: str, root: str | None) -> tuple[str, runs.Run | None]:
+    """The path that a name or a path stands for, and the run if it was found in the cluster."""
+    if "/" in target or os.path.exists(target):
+        return target, None
+    name = runs.checked_name(target)
+    if root:
+        for path in below(root, RunFolder(f"runs/{name}").record):
+            return path, None
+        raise ConfigError(f"There is no run {name} under {absolute(root)}. `tfx-k8s-trainer list --root` shows them.")
+    if here := next((entry for entry in registry.live() if entry.run == name), None):
+        return here.run_dir, None
+    api = session.connect()
+    if found := runs.find(api, name):
+        return found[0].annotation(labels.RUN_DIR), found[0]
+    raise runs.unknown(api, name, "For a run that has ended, add --root or name its folder.")
+
+
+def below(root: str, pattern: str) -> Iterator[str]:
+    """The files that match in the root, or in a step's folder below it. No link leads out of the root."""
+    root = absolute(root)
+    is_uri = _storage.is_uri(root)
+    if not is_uri and not os.path.isdir(root):
+        raise ConfigError(f"There is no folder {root}. Give --root the pipeline root, as a path or a URI.")
     for depth in range(_DEEPEST_STEP + 1):
-        if found := _storage.glob(RunFolder(_storage.join(escaped, *"*" * depth, "runs", name)).record):
-            return found[0]
-    raise ConfigError(f"There is no run {name} under {root}. Runs are the folders in PIPELINE_ROOT/Trainer/runs.")
+        for path in _storage.glob(_storage.join(root if is_uri else glob.escape(root), *"*" * depth, pattern)):
+            if is_uri or os.path.realpath(path) == os.path.realpath(root).rstrip("/") + path[len(root.rstrip("/")) :]:
+                yield path
 
 
-def write_report(target: str, to: str | None) -> None:
+def under(root: str) -> list[tuple[RunFolder, RunRecord]]:
+    """Oldest first. What only looks like a run folder is left out."""
+    found = []
+    for path in below(root, RunFolder("runs/*").record):
+        with swallowed(FileNotFoundError, ConfigError):
+            folder, record = RunFolder(posixpath.dirname(path)), _record.read(path)
+            if record.name == posixpath.basename(folder.path):
+                record.attempts.clear()  # their curves are most of a record
+                found.append((folder, record))
+    return sorted(found, key=lambda each: each[1].started)
+
+
+def write_report(session: Session, target: str, root: str | None, to: str | None) -> None:
     from tfx_k8s_trainer import _report
 
-    folder, record = locate(target)
-    page = _report.render(_record.read(record), folder)
+    folder, record = locate(resolve(session, target, root)[0])
+    page = _report.render(_up_to_now(folder, _record.read(record)), folder)
     if to == "-":
         click.echo(page, nl=False)
         return
@@ -57,3 +98,18 @@ def write_report(target: str, to: str | None) -> None:
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror or error}. Choose another place with --to.") from None
     click.echo(path)
+
+
+def _up_to_now(folder: RunFolder, record: RunRecord) -> RunRecord:
+    """A record has an attempt's curves once it is over. With nobody attached, it also lacks the later attempts."""
+    if record.status != "running" or not record.attempts:
+        return record
+    for number in itertools.count(record.attempts[-1].number + 1):
+        if not _storage.exists(folder.log(number, 0)):
+            break
+        record.attempts.append(AttemptRecord(number=number, started=_storage.modified(folder.record)))
+    for attempt in record.attempts:
+        if attempt.outcome is None and not attempt.curves:
+            journal.read_details(folder, attempt)
+            record.metrics.update({name: points[-1][1] for name, points in attempt.curves.items() if points})
+    return record

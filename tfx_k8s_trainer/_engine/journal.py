@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -17,6 +18,7 @@ from tfx_k8s_trainer._events import ClusterNote, Event
 from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.snapshot import Details, Ending, Result, Snapshot, Steps
 from tfx_k8s_trainer._record import AttemptRecord, EventRecord, RankRecord, RunRecord, StepsRecord
 
@@ -101,6 +103,8 @@ class Journal:
             if snapshot.started is not None and self._entry(snapshot.attempt).outcome is None:
                 self._describe(self._entry(snapshot.attempt), snapshot.started, snapshot.workers, snapshot.steps)
             record.step = snapshot.steps.last if snapshot.steps else record.step
+            if snapshot.metrics and not record.metrics and not self._plan.is_standalone:
+                _log.info("To watch the metrics: tensorboard --logdir %s", shlex.quote(self._folder.notes))
             record.metrics.update(snapshot.metrics)
             for text in snapshot.warnings:
                 self.warn(text)
@@ -189,10 +193,7 @@ class Journal:
         self._describe(entry, ending.started, ending.workers, ending.steps)
         self._blame(entry, ending.failure, keep_layout=not is_new)
         if not entry.ranks and not entry.curves and not self._plan.is_standalone:
-            with _debug.swallowed(OSError):  # a hub that died early has left none
-                details = folder.read(Details, self._folder.details(entry.number)) or Details()
-                entry.curves = {name: list(points) for name, points in details.curves}
-                entry.ranks = [RankRecord(**pace._asdict()) for pace in details.ranks]
+            read_details(self._folder, entry)
             if slow := _accounting.straggler(entry):
                 self.warn(diagnosis.describe_straggler(slow, entry, self._plan))
 
@@ -218,6 +219,14 @@ class Journal:
     def _node_of(self, failure: Failure) -> str:
         pod = self._view.pods.get(failure.pod) if self._view else None
         return pod.status.node if pod else ""
+
+
+def read_details(run: RunFolder, entry: AttemptRecord) -> None:
+    """Gives the attempt its curves and its ranks' paces, as the hub has last stored them."""
+    with _debug.swallowed(OSError):  # a hub that died early has left none
+        details = folder.read(Details, run.details(entry.number)) or Details()
+        entry.curves = {name: list(points) for name, points in details.curves}
+        entry.ranks = [RankRecord(**pace._asdict()) for pace in details.ranks]
 
 
 def _key(ending: Ending) -> tuple[int, str]:

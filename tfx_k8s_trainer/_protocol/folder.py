@@ -40,6 +40,7 @@ class RunFolder:
         self.ticket = _storage.join(path, "ticket.json")
         # Workers write these.
         self.notes = _storage.join(path, "model_run")  # what a task keeps through all attempts
+        self.tensorboard = _storage.join(self.notes, "reported")
         self.group = _storage.join(path, "group")
         self.state = _storage.join(self.group, "state.json")
         self.result = _storage.join(self.group, "result.json")

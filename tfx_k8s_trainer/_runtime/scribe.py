@@ -14,7 +14,7 @@ from tfx_k8s_trainer._protocol.briefing import SUCCESSOR_VARIABLE, Briefing
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
 from tfx_k8s_trainer._protocol.snapshot import Details, Result, Snapshot
-from tfx_k8s_trainer._runtime import sealing
+from tfx_k8s_trainer._runtime import sealing, tensorboard
 
 _RETRY_SECONDS = 0.5
 _LAST_TRIES = 3
@@ -58,6 +58,7 @@ class Scribe:
         self._briefing, self._hub, self._folder = briefing, hub, RunFolder(briefing.run_dir)
         self._ticket = ticket
         self._stored, self._sealed, self._fenced = stored, sealed, fenced
+        self._events = tensorboard.EventFiles(self._folder.tensorboard, f"{briefing.launch}-{hub}")
         self.details: dict[int, Details] = {}
         self.snapshot: Snapshot | None = None
         self.unsealed: Result | None = None
@@ -109,6 +110,8 @@ class Scribe:
         try:
             for attempt, details in list(self.details.items()):
                 folder.write(self._folder.details(attempt), details)
+                with swallowed(OSError):
+                    self._events.add(attempt, details)
                 if self.details[attempt] is details:
                     del self.details[attempt]
             if snapshot:

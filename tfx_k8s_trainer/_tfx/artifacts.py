@@ -1,16 +1,10 @@
-"""Turns a result into artifacts, and writes how it came about where TFX's users look: ML Metadata and TensorBoard."""
+"""Turns a result into artifacts, and writes how it came about where TFX's users look: ML Metadata."""
 
 from __future__ import annotations
 
 import math
-import os
-import tempfile
 from typing import Any
 
-import tensorflow as tf
-
-from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._engine import delivery
 from tfx_k8s_trainer._engine.run import Finished
 from tfx_k8s_trainer._plan import is_within
 from tfx_k8s_trainer._record import RunRecord
@@ -22,7 +16,6 @@ def deliver_model(done: Finished, model: Any, model_run: Any) -> None:
         done.reject("run_fn returned without saving a model. Save it to fn_args.serving_model_dir, on rank 0 at least.")
     done.copy_output(model.uri)
     done.copy_evidence(model_run.uri)
-    delivery.optionally("write the metrics for TensorBoard", lambda: write_tensorboard(done.record, model_run.uri))
     for artifact in (model, model_run):
         describe(artifact, done.record)
 
@@ -49,21 +42,3 @@ def describe(artifact: Any, record: RunRecord) -> None:
             artifact.set_float_custom_property(f"metric.{name}", value)
         else:  # neither MLMD's SQL nor Kubeflow's JSON can hold it as a number
             artifact.set_string_custom_property(f"metric.{name}", str(value))
-
-
-def write_tensorboard(record: RunRecord, model_run_dir: str) -> None:
-    """Without tf.summary, whose operations would start TensorFlow's runtime and take this machine's GPUs."""
-    if not any(attempt.curves for attempt in record.attempts):
-        return
-    event_type = tf.compat.v1.Event
-    name = f"events.out.tfevents.{int(record.started)}.{record.name}"
-    with tempfile.TemporaryDirectory() as scratch:
-        with tf.io.TFRecordWriter(os.path.join(scratch, name)) as writer:
-            writer.write(event_type(wall_time=record.started, file_version="brain.Event:2").SerializeToString())
-            for attempt in record.attempts:
-                for tag, points in attempt.curves.items():
-                    for step, value in points:
-                        event = event_type(wall_time=attempt.ended or attempt.started, step=step)
-                        event.summary.value.add(tag=tag, simple_value=value)
-                        writer.write(event.SerializeToString())
-        _storage.copy(os.path.join(scratch, name), _storage.join(model_run_dir, "reported", name))

@@ -1,0 +1,89 @@
+"""`list`, `report` and `gc` under a root."""
+
+import os
+import time
+
+import pytest
+
+from tests.support import cli, run_records
+from tests.support.functions import run
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._engine import ownership
+from tfx_k8s_trainer._protocol.folder import RunFolder
+
+DAY = 86400
+
+
+def age(folder, days):
+    for path in [folder, *folder.rglob("*")]:
+        os.utime(path, (time.time() - days * DAY,) * 2)
+
+
+def stored(root, name, days, status="succeeded", orphan_timeout="10m", files=()):
+    folder = root / "Trainer/runs" / name
+    record = run_records.run(run_records.attempt(), name=name, status=status, step=7)
+    record.args["orphan_timeout"] = orphan_timeout
+    _storage.write(f"{folder}/run.json", record.encode())
+    for each in ("checkpoints/a/b", *files):
+        _storage.write(f"{folder}/{each}", b"")
+    age(folder, days)
+    return folder
+
+
+def cached(root, days):
+    for name in ("v1/data-1/index", "packages-1/key.tar"):
+        _storage.write(f"{root}/.tfx-k8s-trainer-cache/{name}", b"")
+    age(root / ".tfx-k8s-trainer-cache", days)
+
+
+def files(root):
+    return {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_gc_takes_what_is_old_and_never_what_may_live_or_is_owed(tmp_path, scheme):
+    idle, busy = tmp_path / "idle", tmp_path / "busy"
+    for name, days, status in [("old", 40, "succeeded"), ("dead", 40, "running"), ("young", 3, "failed")]:
+        stored(idle, name, days, status)
+    stored(idle, "owed", 40, "running", files=["group/result.json"])
+    stored(busy, "unattended", 40, "running", orphan_timeout="60d")
+    owner = ownership.Ownership(RunFolder(str(stored(busy, "resumed", 40, "failed"))), 1, "another")
+    assert owner.acquire()
+    _storage.write(f"{idle}/Trainer/model/1/runs/mine/run.json", b"{}")
+    cached(idle, 40), cached(busy, 40), age(idle / "Trainer/model", 40)
+    before, words = files(tmp_path), ["gc", "--root", f"{scheme}{tmp_path}", "--older-than", "30d"]
+
+    planned = cli.data(*words, "--dry-run")
+    assert files(tmp_path) == before
+    assert [each["path"] for each in cli.data(*words)] == [each["path"] for each in planned]
+    owner.release()
+    gone = ("idle/Trainer/runs/old/", "idle/Trainer/runs/dead/", "idle/.tfx")
+    assert files(tmp_path) == {name for name in before if not name.startswith(gone)}
+    states = {row["name"]: row["state"] for row in cli.data("list", "--root", f"{scheme}{tmp_path}")}
+    assert states == {"young": "failed", "owed": "cut off", "unattended": "unattended", "resumed": "failed"}
+
+    assert "may still be running" in cli.invoke("gc", "unattended", "--root", f"{scheme}{tmp_path}").stderr
+    assert [each["kind"] for each in cli.data("gc", "owed", "--root", f"{scheme}{tmp_path}")] == ["run"]
+
+
+def test_gc_follows_no_link_and_needs_an_age(tmp_path):
+    elsewhere = stored(tmp_path / "elsewhere", "old", 40)
+    (tmp_path / "root").mkdir()
+    (tmp_path / "root/Trainer").symlink_to(elsewhere.parents[1])
+    assert cli.data("gc", "--root", tmp_path / "root", "--older-than=1d") == []
+    assert "--older-than" in cli.invoke("gc", "--root", tmp_path, status=2).stderr
+    assert "There is no folder" in cli.error("gc", "--root", tmp_path / "absent", "--older-than=1d")
+    assert (elsewhere / "run.json").exists()
+
+
+def test_a_real_run_is_listed_reported_and_deleted_by_its_name_and_can_be_done_again(tmp_path):
+    def train():
+        return 1
+
+    run(tmp_path, train)
+    [row] = cli.data("list", "--root", tmp_path)
+    assert (row["state"], row["attached"]) == ("succeeded", False)
+    assert row["name"] in cli.invoke("report", row["name"], "--root", tmp_path, "--to=-").stdout
+    cli.invoke("gc", row["name"], "--root", tmp_path)
+    assert list(tmp_path.glob("runs/*")) == []
+    assert run(tmp_path, train).value == 1
