@@ -6,7 +6,19 @@ import sys
 import time
 import traceback
 
-from benchmarks import hub, input_speed, local, many_pods, memory, recovery, sharing, startup, throughput, worker_cost
+from benchmarks import (
+    hub,
+    input_speed,
+    local,
+    many_pods,
+    memory,
+    recovery,
+    saving,
+    sharing,
+    startup,
+    throughput,
+    worker_cost,
+)
 from benchmarks.harness.session import Session
 from benchmarks.scale import simulation
 
@@ -16,6 +28,7 @@ MEASURES = {
     "local": local.measure,
     "memory": memory.measure,
     "recovery-torchrun": recovery.against_torchrun,
+    "saving": saving.measure,
     "reading": input_speed.measure,
     "hub": hub.measure,
     "startup-tensorflow": startup.tensorflow,

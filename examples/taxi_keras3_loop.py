@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from taxi_saving import Checkpoints, export
+from taxi_saving import export
 from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, LEARNING_RATE
 
 from tfx_k8s_trainer import worker
@@ -12,7 +12,7 @@ from tfx_k8s_trainer import worker
 
 def run_fn(fn_args: Any) -> None:
     model = train(fn_args)
-    if model is not None and worker.context().is_chief:
+    if worker.context().is_chief:
         export(model, build_model, fn_args)
 
 
@@ -20,16 +20,15 @@ def build_model() -> keras.Model:
     return keras.Sequential([keras.Input([FEATURES]), keras.layers.Dense(HIDDEN_UNITS, "tanh"), keras.layers.Dense(1)])
 
 
-def train(fn_args: Any) -> keras.Model | None:
-    """The trained model, or None after a preemption."""
+def train(fn_args: Any) -> keras.Model:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()  # before any other TensorFlow operation
     keras.utils.set_random_seed(0)
     with strategy.scope():
         model = build_model()
         optimizer = keras.optimizers.Adam(LEARNING_RATE)
         optimizer.build(model.trainable_variables)
-        checkpoints = Checkpoints([variable.value for variable in [*model.weights, *optimizer.variables]])
-    done = int(optimizer.iterations.numpy())
+    checkpoints = worker.Checkpoints(every_steps=CHECKPOINT_STEPS)
+    state, done = checkpoints.restore({each.path: each.value for each in [*model.weights, *optimizer.variables]})
 
     def learn(batch: dict[str, tf.Tensor]) -> tf.Tensor:
         with tf.GradientTape() as tape:
@@ -47,11 +46,7 @@ def train(fn_args: Any) -> keras.Model | None:
     trips = worker.tf_dataset(strategy, fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
     for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
         worker.report(step=step, loss=summed(learn, batch))
-        stopping = worker.preempted()
-        if stopping or step % CHECKPOINT_STEPS == 0:
-            checkpoints.save(step)
-        if stopping:
-            return None
+        checkpoints.step(step, state)
 
     held_out = worker.tf_dataset(strategy, fn_args.eval_files, BATCH_SIZE, drop_remainder=False)
     correct, rows = tf.add_n([summed(score, batch) for batch in held_out]).numpy()

@@ -1,10 +1,10 @@
-"""Data-parallel `fit` with tf_keras. Keras 3's `fit` cannot use several workers: see taxi_keras3_loop.py."""
+"""Data-parallel `fit` with tf_keras. Keras 3's `fit` needs its JAX backend for that: see taxi_keras_jax.py."""
 
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
-from taxi_saving import Checkpoints, export
+from taxi_saving import export
 from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, LEARNING_RATE
 
 from tfx_k8s_trainer import worker
@@ -12,7 +12,7 @@ from tfx_k8s_trainer import worker
 
 def run_fn(fn_args: Any) -> None:
     model = train(fn_args)
-    if model is not None and worker.context().is_chief:
+    if worker.context().is_chief:
         export(model, build_model, fn_args)
 
 
@@ -37,30 +37,17 @@ def inputs_and_label(batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]
     return batch["features"], batch["big_tip"][:, None]
 
 
-def train(fn_args: Any) -> tf_keras.Model | None:
-    """The trained model, or None after a preemption."""
+def train(fn_args: Any) -> tf_keras.Model:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()  # before any other TensorFlow operation
     with strategy.scope():
         model = compiled_model()
-        checkpoints = Checkpoints([*model.weights, *model.optimizer.variables])
     model.distribute_reduction_method = "first"  # each rank's logs are global already; the default would add them up
-    done = int(model.optimizer.iterations.numpy())
 
-    def after_batch(index: int, logs: dict[str, float]) -> None:
-        step = done + index + 1
-        worker.report(step=step, loss=logs["loss"])
-        model.stop_training = worker.preempted()
-        if model.stop_training or step % CHECKPOINT_STEPS == 0:
-            checkpoints.save(step)
-
-    if done < fn_args.train_steps:
-        trips = worker.tf_dataset(
-            strategy, fn_args.train_files, BATCH_SIZE, inputs_and_label, shuffle=True, epochs=None, start_step=done
-        )
-        progress = tf_keras.callbacks.LambdaCallback(on_batch_end=after_batch)
-        model.fit(trips, steps_per_epoch=fn_args.train_steps - done, callbacks=[progress], verbose=0)
-        if model.stop_training:
-            return None
+    progress = worker.keras_callback(model, every_steps=CHECKPOINT_STEPS)
+    trips = worker.tf_dataset(
+        strategy, fn_args.train_files, BATCH_SIZE, inputs_and_label, shuffle=True, epochs=None, start_step=progress.step
+    )
+    model.fit(trips, steps_per_epoch=fn_args.train_steps, callbacks=[progress], verbose=0)
 
     held_out = worker.tf_dataset(strategy, fn_args.eval_files, BATCH_SIZE, inputs_and_label, epochs=None)
     _, accuracy = model.evaluate(held_out, steps=fn_args.eval_steps, verbose=0)

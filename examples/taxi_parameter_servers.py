@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 from taxi_keras_fit import build_model, compiled_model, inputs_and_label
-from taxi_saving import Checkpoints, export
+from taxi_saving import export
 from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES
 
 from tfx_k8s_trainer import worker
@@ -16,8 +16,8 @@ def run_fn(fn_args: Any) -> None:
     strategy = tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
     with strategy.scope():
         model = compiled_model()
-        checkpoints = Checkpoints([*model.weights, *model.optimizer.variables])
-    step = int(model.optimizer.iterations.numpy())
+    checkpoints = worker.Checkpoints(every_steps=CHECKPOINT_STEPS)
+    state, step = checkpoints.restore({"model": model, "optimizer": model.optimizer})
 
     # The workers run only TensorFlow operations, so each draws its own random batches with tf.data.
     records = tf.data.TFRecordDataset(tf.io.gfile.glob(fn_args.train_files), "GZIP").shuffle(10_000).repeat()
@@ -29,9 +29,7 @@ def run_fn(fn_args: Any) -> None:
         step += steps
         worker.report(step=step, loss=history["loss"][-1])
         model.optimizer.iterations.assign(step)  # workers that update it at the same moment can lose a count
-        checkpoints.save(step)
-        if worker.preempted():
-            return
+        checkpoints.step(step, state)
 
     correct = rows = 0
     for batch in worker.batches(fn_args.eval_files, BATCH_SIZE, drop_remainder=False):

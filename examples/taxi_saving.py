@@ -1,29 +1,9 @@
-"""Checkpoints and the SavedModel, for the TensorFlow examples."""
+"""The SavedModel, for the TensorFlow examples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-
-from tfx_k8s_trainer import worker
-
-
-class Checkpoints:
-    """Restores the latest checkpoint on every rank, and lets the chief alone write new ones.
-
-    It holds only weights and optimizer state: reading a metric's variables would need all ranks.
-    """
-
-    def __init__(self, variables: Sequence[Any]) -> None:
-        checkpoint = tf.train.Checkpoint(variables=list(variables))
-        checkpoint.save_counter.assign(0)  # makes it on all ranks; at the first save the chief would be alone
-        self._manager = tf.train.CheckpointManager(checkpoint, worker.context().checkpoint_dir, max_to_keep=2)
-        if self._manager.latest_checkpoint:
-            checkpoint.restore(self._manager.latest_checkpoint).assert_existing_objects_matched()
-
-    def save(self, step: int) -> None:
-        if worker.context().is_chief:
-            self._manager.save(step)
 
 
 def export(trained: Any, build_model: Callable[[], Any], fn_args: Any) -> None:

@@ -137,7 +137,7 @@ def test_awkward_names_arrive_unchanged_and_a_second_run_is_cached(namespace, tm
     expected = {"num_workers": 2, "framework": "tensorflow", "attempts": 1, "image": namespace.args["image"]}
     assert {**expected, "metric.loss/é x": 0.5, "metric.diverged": "nan"}.items() <= training.properties().items()
     assert {"[rank 0] hello from 0", "[rank 1] hello from 1"} <= set(caplog.messages)
-    assert "ranks each trained alone" in caplog.text
+    assert "ranks have each trained alone" in caplog.text
     model_run = Path(training.artifacts("ModelRun")[0].uri)
     assert json.loads((model_run / "run.json").read_text())["status"] == "succeeded"
     assert "hello from 1" in (model_run / "attempt-1/logs/rank-1.log").read_text()

@@ -19,6 +19,7 @@ from tests.support.waiting import wait_for
 from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
 
 RELEASED = Path(__file__).parents[1] / "released" / "examples"
+FRAMEWORKS = {**EXAMPLES, "keras_jax": "jax", "lightning": "pytorch"}
 STEPS = 250
 MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
 # Ranks add up gradients in another order, so weights differ by rounding. A step moves them by up to 0.01.
@@ -55,11 +56,12 @@ class Run:
             train_args=tfx.proto.TrainArgs(num_steps=STEPS),
             eval_args=tfx.proto.EvalArgs(num_steps=20),
             custom_config={"example": self.example, "notes": str(self.notes), **config},
-            training_args={"framework": EXAMPLES[self.example], **training_args},
+            training_args={"framework": FRAMEWORKS[self.example], **training_args},
         )
         taxi.run(self.root, [examples, graph, trainer])
         model = taxi.latest(self.root, "Model")
         self.saved, self.properties = Path(model.uri, "Format-Serving"), taxi.properties(model)
+        self.accuracy = self.properties.get("metric.eval_accuracy") or self.properties["metric.val_accuracy"]
 
     def train_with_a_preemption(self, namespace, training_args, **config):
         def delete_a_pod():
@@ -97,7 +99,7 @@ def column(prepared, split, name):
 
 def assert_beats_the_majority_class(run):
     share_of_big_tips = column(run.prepared, "eval", "big_tip").mean()
-    assert run.properties["metric.eval_accuracy"] > max(share_of_big_tips, 1 - share_of_big_tips) + 0.05
+    assert run.accuracy > max(share_of_big_tips, 1 - share_of_big_tips) + 0.05
 
 
 @pytest.mark.parametrize(
@@ -107,10 +109,12 @@ def assert_beats_the_majority_class(run):
         ("keras3_loop", 2, 1, None),
         ("jax", 3, 1, "params/_METADATA"),
         ("pytorch", 2, 2, "model.pt"),
+        ("keras_jax", 2, 1, "model.keras"),
+        ("lightning", 2, 1, "model.pt"),
     ],
 )
 def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, example, pods, ranks_a_pod, saved_file):
-    prepared, lean = taxi.prepared_root(cluster.shared), EXAMPLES[example] != "tensorflow"
+    prepared, lean = taxi.prepared_root(cluster.shared), example in ("jax", "pytorch")
     alone, group = (Run(prepared, namespace.root / name, example) for name in ("alone", "group"))
     alone.train({"backend": "local", "env": {CACHE_VARIABLE: "off"}}, export=lean)
     image = cluster.lean_image if lean else cluster.image
@@ -139,10 +143,10 @@ def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, ex
 
     assert all(rank["weights"] == after[0]["weights"] for rank in after)
     np.testing.assert_allclose(after[0]["weights"], reference["weights"], rtol=0, atol=TOLERANCE)
-    assert group.properties["metric.eval_accuracy"] == pytest.approx(alone.properties["metric.eval_accuracy"], abs=1e-3)
+    assert group.accuracy == pytest.approx(alone.accuracy, abs=1e-3)
     assert_beats_the_majority_class(group)
+    assert saved_file is None or (group.saved / saved_file).is_file()
     if lean:
-        assert (group.saved / saved_file).is_file()
         assert all(rank["importable"] == [] for rank in after)
 
 
@@ -154,13 +158,7 @@ def test_parameter_servers_train_resume_and_publish(cluster, namespace):
     assert_beats_the_majority_class(run)
 
 
-def has_changed(example):
-    """The tests above already run those that have not."""
-    names = [f"taxi_{name}.py" for name in (example, "saving", "settings")]
-    return any((RELEASED / name).read_bytes() != (EXAMPLES_FOLDER / name).read_bytes() for name in names)
-
-
-@pytest.mark.parametrize("example", [example for example in EXAMPLES if has_changed(example)])
+@pytest.mark.parametrize("example", ["keras_fit", "keras3_loop", "parameter_servers", "jax", "pytorch"])
 def test_an_example_of_the_first_release_still_trains_and_resumes(cluster, namespace, example):
     run = Run(taxi.prepared_root(cluster.shared), namespace.root, example, RELEASED)
     run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": int("servers" in example)}, dawdle_from=MIDWAY)

@@ -11,6 +11,7 @@ import numpy as np
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker._input.cached_blocks import CachedBlocks
 from tfx_k8s_trainer.worker._input.reader import Reader
+from tfx_k8s_trainer.worker._session import Session
 
 
 def run_fn(fn_args):
@@ -18,11 +19,11 @@ def run_fn(fn_args):
     example = importlib.import_module(f"taxi_{config['example']}")
     notes = Path(config["notes"])
     seen = {"steps": [], "rows": [], "weights": None, "cache_reads": []}
-    report, share, read = worker.report, Reader.share, CachedBlocks.read
+    report, share, read = Session.report, Reader.share, CachedBlocks.read
 
-    def observed_report(step=None, **metrics):
-        report(step, **metrics)
-        if step is None:
+    def observed_report(session, step, metrics):
+        report(session, step, metrics)
+        if step is None or [step] == seen["steps"][-1:]:
             return
         seen["steps"].append(step)
         if place.attempt == 1 and step >= config.get("dawdle_from", float("inf")):
@@ -45,7 +46,7 @@ def run_fn(fn_args):
         seen["weights"] = None if model is None else weights_of(model)
         return model
 
-    worker.report, Reader.share, CachedBlocks.read = observed_report, observed_share, observed_read
+    Session.report, Reader.share, CachedBlocks.read = observed_report, observed_share, observed_read
     if train := getattr(example, "train", None):
         example.train = observed_train
     if not config.get("export", True):  # it takes longer than the training

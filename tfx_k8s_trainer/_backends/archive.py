@@ -28,6 +28,7 @@ _LOADED_BY_EVERY_WORKER = (
     "__init__.py", "_debug.py", "_durations.py", "_errors.py", "_storage.py",
     "_frameworks", "_protocol", "_runtime", "_tasks", "worker"
 )  # fmt: skip
+_LOADED_WITH_THE_API = ("__init__", "api", "options", "saves", "shelf")
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
@@ -46,7 +47,7 @@ def build() -> bytes:
 
 
 def _is_loaded_late(path: Path) -> bool:
-    return path.parent.name in ("_input", "_checkpoints") and path.stem not in ("__init__", "api", "options", "shelf")
+    return path.parent.name in ("_input", "_checkpoints", "_callbacks") and path.stem not in _LOADED_WITH_THE_API
 
 
 def _bytecode(path: Path, source: bytes) -> bytes:

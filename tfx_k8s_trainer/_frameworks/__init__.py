@@ -23,6 +23,7 @@ class Framework:
     rank_per_gpu = False  # then every rank sees all of its worker's GPUs and picks its own
     shares_model_dir = True  # otherwise ranks other than the chief save to a throw-away folder
     dials_every_worker = False  # otherwise only worker 0 is looked up by name
+    announces_hostname = False  # worker 0 may tell the others its host name, with a port chosen by chance
     has_parameter_servers = False
     spans_tpu_hosts = False
     read_on_start: tuple[str, ...] = ()  # prefixes of variables that the user's module is too late to set

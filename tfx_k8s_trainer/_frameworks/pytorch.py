@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class _PyTorch(Framework):
     module = "torch"
     rank_per_gpu = True
+    announces_hostname = True  # torchrun's c10d rendezvous does
     leaves_alone = True
     waiting_in = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")
 
@@ -31,11 +32,17 @@ class _PyTorch(Framework):
             "GROUP_RANK": worker,
             "NODE_RANK": worker,
             "GROUP_WORLD_SIZE": members.num_workers,
+            "ROLE_NAME": "default",
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": len(members.ranks),
             "MASTER_ADDR": briefing.hosts[0],
             "MASTER_PORT": briefing.ports[0],
             "TORCHELASTIC_RUN_ID": briefing.name,  # tells Lightning not to start processes of its own
+            "TORCHELASTIC_RESTART_COUNT": max(0, members.attempt - 1),
+            "TORCHELASTIC_MAX_RESTARTS": briefing.budgets.restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+            "PET_RDZV_CONF": f"is_host={int(worker == 0)}",  # torchrun cannot tell that a Service's name is its own
             "PET_NNODES": members.num_workers,
             "PET_NODE_RANK": worker,
             "PET_NPROC_PER_NODE": briefing.ranks_per_worker,

@@ -26,6 +26,7 @@ _WARNING = 30
 _SAMPLE_SECONDS = 0.125
 _LEAVE_ALONE_SECONDS = 3.0
 _ALONE_SECONDS = 5.0
+_LEAST_CHILD_SECONDS = 0.5  # less than importing a framework
 
 
 class Files(NamedTuple):
@@ -129,7 +130,7 @@ class Rank:
         if is_server:
             self._server = self._framework.serve()
             return "null"
-        self._in_task = True
+        self._in_task, spent = True, os.times()
         try:
             value = call()
         except _session.Leave:
@@ -137,7 +138,8 @@ class Rank:
         finally:
             self._in_task = False
         self._check_accelerators()  # the task itself may have been the first to import the framework
-        self._check_company()
+        if self._session.has_stepped or not _children_did_the_work(spent):
+            self._check_company()
         return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
 
     def _check_company(self) -> None:
@@ -267,6 +269,12 @@ class Rank:
                 names += [name] if is_library and all(map(str.isidentifier, name.split("."))) else []
         with _debug.swallowed(OSError), open(self._files.late_imports, "a") as file:
             file.writelines(f"{name}\n" for name in names)
+
+
+def _children_did_the_work(before: os.times_result) -> bool:
+    """As when the task starts torchrun. Whether those joined a group cannot be seen from here."""
+    now = os.times()
+    return now.children_user - before.children_user > max(now.user - before.user, _LEAST_CHILD_SECONDS)
 
 
 def _show_log_records(level: int) -> None:

@@ -1,5 +1,6 @@
 """What a `run_fn` may ask of its worker. All of it also works under TFX's stock Trainer, as a group of one."""
 
+from tfx_k8s_trainer.worker._callbacks.api import keras_callback, lightning_callback, transformers_callback
 from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints
 from tfx_k8s_trainer.worker._context import Context, context
 from tfx_k8s_trainer.worker._input.api import batches, jax_arrays, tf_dataset, torch_dataset
@@ -11,8 +12,11 @@ __all__ = [
     "batches",
     "context",
     "jax_arrays",
+    "keras_callback",
+    "lightning_callback",
     "preempted",
     "report",
     "tf_dataset",
     "torch_dataset",
+    "transformers_callback",
 ]

@@ -224,9 +224,9 @@ def test_each_batch_counts_as_progress(tmp_path, monkeypatch):
     monkeypatch.setattr(_session, "_active", session)
     batches = worker.batches(write_numbered(tmp_path, [3]), 1)
     for _ in range(3):
-        session.take_progress()
+        session.take_progress(0)
         next(batches)
-        assert session.take_progress()
+        assert session.take_progress(0)
 
 
 def test_an_abandoned_reader_leaves_no_thread(tmp_path):

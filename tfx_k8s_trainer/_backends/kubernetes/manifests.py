@@ -91,19 +91,35 @@ class Manifests:
         ]
 
     def services(self) -> list[Object]:
-        return [self._service(pool, worker) for pool in self._plan.pools for worker in pool.workers]
+        pools = self._plan.pools
+        services = [
+            self._service(self._host(worker), pool, worker, is_headless=bool(worker) and not self._all_have_addresses)
+            for pool in pools
+            for worker in pool.workers
+        ]
+        if self._frees_first_hostname:
+            services.append(self._service(f"{self.prefix}-0", pools[0], 0, is_headless=True))
+        return services
 
-    def _service(self, pool: Pool, worker: int) -> Object:
+    def _host(self, worker: int) -> str:
+        return f"{self.prefix}-{'m' if worker == 0 and self._frees_first_hostname else worker}"
+
+    @property
+    def _frees_first_hostname(self) -> bool:
+        """A ClusterIP forwards only its declared ports, so worker 0's then has another name than its pod."""
+        is_announced = _frameworks.load(self._plan.args.framework).announces_hostname
+        return is_announced and self._plan.size > 1 and not self._peers_are_dialled
+
+    def _service(self, name: str, pool: Pool, worker: int, is_headless: bool) -> Object:
         ports = pod.ports(self._plan, has_hub=worker == 0)
         spec: Object = {
             "selector": {labels.POOL: self.prefix + pool.suffix, labels.INDEX: str(worker - pool.first)},
             "publishNotReadyAddresses": True,
             "ports": [{"name": f"tcp-{port}", "port": port} for port in ports],
         }
-        if worker and not self._all_have_addresses:
+        if is_headless:
             spec["clusterIP"] = "None"
-        metadata = self._metadata(f"{self.prefix}-{worker}")
-        return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
+        return {"apiVersion": "v1", "kind": "Service", "metadata": self._metadata(name), "spec": spec}
 
     @property
     def _peers_are_dialled(self) -> bool:
@@ -123,7 +139,7 @@ class Manifests:
             self._launch,
             token,
             # Without the cluster's domain, which differs from site to site.
-            hosts=tuple(f"{self.prefix}-{worker}.{self._placement.namespace}.svc" for worker in range(plan.size)),
+            hosts=tuple(f"{self._host(worker)}.{self._placement.namespace}.svc" for worker in range(plan.size)),
             ports=tuple(pod.ports(plan, has_hub=False)[: plan.ranks_per_worker]),
             hub_port=pod.HUB_PORT,
             has_small_disk=self._placement.has_small_disk,

@@ -53,7 +53,8 @@ class Checkpoints:
         self._error: BaseException | None = None
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._looked: tuple[int, float] | None = None
-        self._next_look = 0
+        self._next_look = self._last_step = 0
+        self._is_leaving = False
 
     def restore(self, state: _State) -> tuple[_State, int]:
         """The latest whole checkpoint and its step; without one, the same state and 0."""
@@ -70,15 +71,9 @@ class Checkpoints:
 
     def step(self, step: int, state: Any) -> None:
         """Call it after each step. On a preemption, a resize or a stop it saves, and leaves the training function."""
-        step, is_leaving = operator.index(step), _session.preempted()
-        _session.report(step)
-        if self._error:
-            self.wait()
-        if is_leaving or self._is_due(step):
+        if self._poll(step := operator.index(step)):
             self.save(step, state)
-        if is_leaving:
-            self.wait()
-            raise _session.Leave
+        self._leave_if_asked()
 
     def save(self, step: int, state: Any) -> None:
         """Starts a save now, after any that is still being written."""
@@ -101,6 +96,19 @@ class Checkpoints:
         if error:
             raise error
 
+    def _poll(self, step: int) -> bool:
+        """Whether to save now."""
+        self._is_leaving = _session.preempted()
+        _session.report(step)
+        if self._error:
+            self.wait()
+        return self._is_leaving or self._is_due(step)
+
+    def _leave_if_asked(self) -> None:
+        if self._is_leaving:
+            self.wait()
+            raise _session.Leave
+
     def _load(self, saved: shelf.Saved, state: Any) -> Any:
         try:
             state = self._format_of(state).restore(saved.folder, state)
@@ -112,7 +120,8 @@ class Checkpoints:
 
     def _is_due(self, step: int) -> bool:
         if self._every_steps:
-            return step % self._every_steps == 0
+            last, self._last_step = self._last_step or step - 1, step  # a caller may advance by several steps
+            return step // self._every_steps != last // self._every_steps
         if step < self._next_look:
             return False
         # Clocks differ, so the ranks agree on the step at which to look again: halfway there, by the latest pace.

@@ -24,7 +24,7 @@ class Format:
 
         def upload() -> None:
             try:
-                _copy(draft, folder) if is_chief else None
+                _storage.copy_missing(draft, folder) if is_chief else None
             finally:
                 shutil.rmtree(draft)
 
@@ -32,14 +32,10 @@ class Format:
 
     def restore(self, folder: str, state: dict[str, Any]) -> dict[str, Any]:
         if _storage.is_uri(folder) and not folder.startswith("gs://"):  # TensorFlow reads no other store
-            _copy(folder, folder := tempfile.mkdtemp())  # it stays: variables that are made later are restored then
+            # The copy stays: variables that are made later are restored then.
+            _storage.copy_missing(folder, folder := tempfile.mkdtemp())
         try:
             tf.train.Checkpoint(**state).read(f"{folder}/state").expect_partial().assert_existing_objects_matched()
         except (AssertionError, ValueError) as error:
             raise shelf.MisfitError(str(error)[:500].rstrip(".")) from None
         return state
-
-
-def _copy(source: str, target: str) -> None:
-    for name in _storage.list_files(source):
-        _storage.copy(_storage.join(source, name), _storage.join(target, name))

@@ -1,0 +1,160 @@
+"""Other people's training code, on two pods."""
+
+import csv
+import importlib.resources
+import json
+import random
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from tfx import v1 as tfx
+
+import tfx_k8s_trainer
+from tests.support import direct, taxi
+from tests.support.waiting import wait_for
+
+CHECKOUT = Path(__file__).parents[2]
+GOOD, BAD, PLAIN = (words.split() for words in ("fine great lovely", "awful dull poor", "the film plot was and a"))
+OBSERVER = """
+import json, time
+import text_transformers, transformers
+from tfx_k8s_trainer import worker
+
+def run_fn(fn_args):
+    me, notes, learn = worker.context(), fn_args.custom_config["notes"], transformers.Trainer.training_step
+
+    def observed(trainer, model, inputs, *rest):
+        with open(f"{notes}/rows-{me.rank}", "a") as file:
+            print(json.dumps(inputs["input_ids"].tolist()), file=file)
+        if fn_args.custom_config["dawdles"] and me.attempt == 1 and trainer.state.global_step >= 13:
+            open(f"{notes}/midway", "w").close()
+            time.sleep(1)
+        return learn(trainer, model, inputs, *rest)
+
+    transformers.Trainer.training_step = observed
+    text_transformers.run_fn(fn_args)
+"""
+
+
+def write_csv(folder, header, rows):
+    folder.mkdir(parents=True)
+    with open(folder / "data.csv", "w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+    return str(folder)
+
+
+def shrunken_model(folder):
+    """DistilBERT's architecture and tokenizer, too small to need a download."""
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *GOOD, *BAD, *PLAIN]
+    transformers.DistilBertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    config = transformers.DistilBertConfig(vocab_size=len(words), dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+    transformers.DistilBertModel(config).save_pretrained(folder)
+    for path in folder.iterdir():
+        path.chmod(0o644)
+    return str(folder)
+
+
+def test_transformers_loses_a_pod_and_ends_like_an_undisturbed_run_on_every_row(namespace, tmp_path):
+    root, chance = namespace.root, random.Random(0)
+    reviews = [(" ".join([*chance.choices(PLAIN, k=12), chance.choice((BAD, GOOD)[n % 2])]), n % 2) for n in range(160)]
+    splits = tfx.proto.Input(splits=[{"name": name, "pattern": "*.csv"} for name in ("train", "eval")])
+    taxi.run(root, [tfx.components.CsvExampleGen(write_csv(root / "csv", ["text", "label"], reviews), splits)])
+    examples = direct.artifact("Examples", taxi.latest(root, "Examples").uri, split_names='["train", "eval"]')
+    shutil.copy(CHECKOUT / "examples/text_transformers.py", tmp_path)
+    (tmp_path / "observer.py").write_text(OBSERVER)
+    config = {"model": shrunken_model(root / "model"), "rate": 0.02}
+
+    def train(name, args):
+        (root / name).mkdir()
+        (root / name).chmod(0o777)
+        model, _ = direct.do(
+            root / name,
+            {**args, "framework": "pytorch", "num_workers": 2},
+            inputs={"examples": [examples]},
+            custom_config={**config, "notes": str(root / name), "dawdles": name == "disturbed"},
+            module_file=str(tmp_path / "observer.py"),
+            train_args='{"num_steps": 60}',
+        )
+        steps = zip(*((root / name / f"rows-{rank}").read_text().splitlines() for rank in (0, 1)), strict=True)
+        rows = [tuple(row) for shares in steps for share in shares for row in json.loads(share)]
+        return model, rows, safetensors.numpy.load_file(f"{model.uri}/Format-Serving/model.safetensors")
+
+    _, expected_rows, expected = train("undisturbed", {"backend": "local"})
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(train, "disturbed", namespace.args)
+        wait_for(lambda: (root / "disturbed/midway").exists() or training.done(), "the second epoch", timeout=600)
+        namespace.kubectl("delete", "pod", "--selector=batch.kubernetes.io/job-completion-index=1", "--wait=false")
+        model, rows, weights = training.result()
+    assert model.get_int_custom_property("attempts") == 2
+    assert model.get_float_custom_property("metric.loss") < 0.3
+    assert rows == expected_rows
+    assert [len(set(rows[start : start + 160])) for start in range(0, 960, 160)] == [160] * 6
+    for name, array in expected.items():
+        np.testing.assert_allclose(weights[name], array, rtol=0, atol=1e-5)
+    namespace.assert_empty()
+
+
+def with_the_manuals_changes(source):
+    [diff] = re.findall(r"(?s)```diff\n(.*?)```", (CHECKOUT / "docs/moving.md").read_text())
+    assert len(re.findall(r"(?m)^\+", diff)) == 3
+    for hunk in diff.split("\n\n"):
+        old, new = ("".join(f"{line[1:]}\n" for line in hunk.splitlines() if line[0] != other) for other in "+-")
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    return source
+
+
+def test_tfxs_penguin_module_is_data_parallel_with_the_manuals_three_lines(namespace, tmp_path):
+    source = (importlib.resources.files("tfx") / "examples/penguin/penguin_utils_keras.py").read_text()
+    notice = "  print('OUTCOME', mirrored_strategy.num_replicas_in_sync, model.get_weights()[-1].tolist())\n"
+    (tmp_path / "penguins.py").write_text(with_the_manuals_changes(source) + notice)
+    names = ["species", "culmen_length_mm", "culmen_depth_mm", "flipper_length_mm", "body_mass_g"]
+    birds = [[n % 3, *np.random.default_rng(n).normal(n % 3, 0.3, 4)] for n in range(300)]
+    examples = tfx.components.CsvExampleGen(write_csv(namespace.root / "csv", names, birds)).outputs["examples"]
+    statistics = tfx.components.StatisticsGen(examples).outputs["statistics"]
+    schema = tfx.components.SchemaGen(statistics, infer_feature_shape=True).outputs["schema"]
+    preprocessing_fn = "tfx.examples.penguin.penguin_utils_base.preprocessing_fn"
+    transform = tfx.components.Transform(examples, schema, preprocessing_fn=preprocessing_fn, disable_statistics=True)
+    trainer = tfx_k8s_trainer.Trainer(
+        module_file=str(tmp_path / "penguins.py"),
+        examples=transform.outputs["transformed_examples"],
+        transform_graph=transform.outputs["transform_graph"],
+        train_args=tfx.proto.TrainArgs(num_steps=100),
+        eval_args=tfx.proto.EvalArgs(num_steps=5),
+        training_args={**namespace.args, "num_workers": 2},
+    )
+    upstream = [channel.producer_component for channel in (examples, statistics, schema)]
+    taxi.run(namespace.root, [*upstream, transform, trainer])
+
+    model_run = Path(taxi.latest(namespace.root, "ModelRun").uri)
+    first, second = (re.search("OUTCOME (.*)", log.read_text())[1] for log in model_run.glob("attempt-1/logs/*"))
+    assert first == second
+    assert first.startswith("2 [")
+    assert json.loads((model_run / "run.json").read_text())["warnings"] == []
+    assert Path(taxi.latest(namespace.root, "Model").uri, "Format-Serving/saved_model.pb").is_file()
+    namespace.assert_empty()
+
+
+def test_torchrun_inside_the_function_joins_both_pods_by_either_rendezvous(cluster, namespace):
+    def train():
+        import subprocess
+        import sys
+
+        with open("sum.py", "w") as file:
+            file.write("import torch, torch.distributed as dist\ndist.init_process_group()\n")
+            file.write("dist.all_reduce(total := torch.ones(1))\nprint(int(total))\ndist.destroy_process_group()\n")
+        ways = ["", "--rdzv-backend=c10d --rdzv-endpoint=$MASTER_ADDR:$MASTER_PORT"]
+        commands = (f"{sys.executable} -m torch.distributed.run {way} sum.py" for way in ways)
+        return [subprocess.check_output(each, shell=True, text=True, timeout=200).split()[-1] for each in commands]
+
+    args = {**namespace.args, "image": cluster.lean_image, "framework": "pytorch", "num_workers": 2}
+    result = tfx_k8s_trainer.run(train, root=namespace.root, training_args=args)
+    assert result.value == ["2", "2"]
+    assert json.loads(Path(result.run_dir, "run.json").read_text())["warnings"] == []
+    namespace.assert_empty()

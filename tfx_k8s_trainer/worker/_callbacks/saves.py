@@ -1,0 +1,82 @@
+"""What the callbacks share: checkpoints that a library writes itself, and metrics that it names itself."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer.worker import _session
+from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints, Format
+from tfx_k8s_trainer.worker._context import context
+
+
+class Draft(NamedTuple):
+    """A folder that a library has written. It may be on each worker's own disk, or shared by all."""
+
+    folder: str
+    is_temporary: bool = True
+
+
+class Saves(Checkpoints):
+    """`step` in its parts, as a library saves in a later hook than the one that ends its step."""
+
+    def wants_one(self, step: int) -> bool:
+        return self._poll(step)
+
+    def leave_if_asked(self) -> None:
+        self._leave_if_asked()
+
+    def latest_folder(self) -> tuple[str | None, int]:
+        """As a path, with its step."""
+        draft, step = self.restore(Draft(""))
+        return draft.folder or None, step
+
+    def _format_of(self, state: Any) -> Format:
+        return _Drafts() if isinstance(state, Draft) else super()._format_of(state)
+
+
+class _Drafts:
+    def save(self, folder: str, state: Draft) -> Callable[[], object]:
+        me = context()
+
+        def store() -> None:
+            failure = None
+            # Each turn ends for all ranks at once: all have written, the chief has stored, the rest have stored.
+            for is_my_turn in (False, me.is_chief, me.local_rank == 0 and not me.is_chief):
+                try:
+                    _storage.copy_missing(state.folder, folder) if is_my_turn else None
+                except OSError as error:
+                    failure = error
+                _session.least("stored", 0)
+            if state.is_temporary:
+                shutil.rmtree(state.folder, ignore_errors=True)
+            if failure:
+                raise failure
+
+        return store
+
+    def restore(self, folder: str, state: Draft) -> Draft:
+        if _storage.is_uri(folder):
+            _storage.copy_missing(folder, folder := tempfile.mkdtemp())
+        return Draft(folder)
+
+
+def report(metrics: Mapping[str, Any] | None) -> None:
+    """A library also logs text and arrays, and may log more names than a run takes."""
+    for name, value in (metrics or {}).items():
+        with swallowed(TypeError, ValueError):
+            _session.report(None, **{name: value})
+
+
+def check_group(library: str, ranks: int, cure: str) -> None:
+    if ranks != context().world_size:
+        raise ValueError(f"{library} is training on {ranks} of the group's {context().world_size} ranks. {cure}")
+
+
+def check_resumed(is_resumed: bool, step: int, cure: str) -> None:
+    if step and not is_resumed:
+        raise ValueError(f"There is a checkpoint of step {step:,}, and training has not resumed from it. {cure}")
