@@ -25,15 +25,15 @@ class _Jax(Framework):
     waiting_in = ("/jax/_src/array.py", "/jax/_src/api.py", "/pxla.py", "/pjit.py", "/multihost_utils.py")
 
     def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
-        count = str(len(members.ranks))
+        count, (host, port) = str(len(members.ranks)), briefing.endpoint(members, 0)
         return {
             # Kubeflow Trainer's names
             "JAX_COORDINATOR_ADDRESS": briefing.address(members, 0),
             "JAX_NUM_PROCESSES": count,
             "JAX_PROCESS_ID": str(rank),
             # JAXJob's names
-            "COORDINATOR_ADDRESS": briefing.hosts[0],
-            "COORDINATOR_PORT": str(briefing.ports[0]),
+            "COORDINATOR_ADDRESS": host,
+            "COORDINATOR_PORT": str(port),
             "NUM_PROCESSES": count,
             "PROCESS_ID": str(rank),
         }
@@ -49,13 +49,13 @@ class _Jax(Framework):
         import jax
 
         if rank:
-            _await_listener(briefing.hosts[0], briefing.ports[0])
+            _await_listener(*briefing.endpoint(members, 0))
         jax.distributed.initialize(
             coordinator_address=briefing.address(members, 0),
             num_processes=len(members.ranks),
             process_id=rank,
             cluster_detection_method="deactivate",  # or it asks the Kubernetes API and cloud metadata
-            coordinator_bind_address=briefing.address(members, 0) if briefing.local else None,
+            coordinator_bind_address=briefing.address(members, 0) if briefing.local or briefing.task.is_solo else None,
         )
         jax.distributed.initialize = _already_initialized
 

@@ -24,6 +24,7 @@ class _PyTorch(Framework):
 
     def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
         worker, local_rank = members.position(rank), members.local_rank(rank)
+        host, port = briefing.endpoint(members, 0)
         variables = {
             "RANK": rank,
             "WORLD_SIZE": len(members.ranks),
@@ -35,8 +36,8 @@ class _PyTorch(Framework):
             "ROLE_NAME": "default",
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": len(members.ranks),
-            "MASTER_ADDR": briefing.hosts[0],
-            "MASTER_PORT": briefing.ports[0],
+            "MASTER_ADDR": host,
+            "MASTER_PORT": port,
             "TORCHELASTIC_RUN_ID": briefing.name,  # tells Lightning not to start processes of its own
             "TORCHELASTIC_RESTART_COUNT": max(0, members.attempt - 1),
             "TORCHELASTIC_MAX_RESTARTS": briefing.budgets.restarts,
@@ -46,8 +47,8 @@ class _PyTorch(Framework):
             "PET_NNODES": members.num_workers,
             "PET_NODE_RANK": worker,
             "PET_NPROC_PER_NODE": briefing.ranks_per_worker,
-            "PET_MASTER_ADDR": briefing.hosts[0],
-            "PET_MASTER_PORT": briefing.ports[0],
+            "PET_MASTER_ADDR": host,
+            "PET_MASTER_PORT": port,
         }
         if briefing.local:
             variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

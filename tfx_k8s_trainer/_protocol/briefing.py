@@ -53,6 +53,7 @@ class Task(NamedTuple):
     total_steps: int | None = None
     log_level: int = 30  # of the caller's root logger
     joins_group: bool = True  # otherwise the framework is not started
+    is_solo: bool = False  # each worker is a group of its own, and runs the task again until it returns True
 
 
 @codec.record
@@ -104,9 +105,12 @@ class Briefing(NamedTuple):
         return Membership(attempt, workers or tuple(range(len(self.hosts))), self.ranks_per_worker, self.num_ps)
 
     def address(self, membership: Membership, rank: int) -> str:
+        return "{}:{}".format(*self.endpoint(membership, rank))
+
+    def endpoint(self, membership: Membership, rank: int) -> tuple[str, int]:
         worker = membership.worker_of(rank)
         port = self.ports[(worker * self.ranks_per_worker + membership.local_rank(rank)) % len(self.ports)]
-        return f"{self.hosts[worker]}:{port}"
+        return "127.0.0.1" if self.task.is_solo else self.hosts[worker], port
 
     def encode(self) -> bytes:
         return zlib.compress(codec.encode(self))

@@ -48,6 +48,7 @@ class LogFile:
         elif self._file is not None:
             with swallowed(OSError):
                 os.close(self._file)
+            self._file = None  # a later round appends again
 
     def _upload(self) -> None:
         if self._unsaved:

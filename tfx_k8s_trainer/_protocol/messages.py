@@ -94,6 +94,15 @@ class BatchSize(NamedTuple):
 
 
 @record
+class Tally(NamedTuple):
+    """From a solo task. Until the next one, a failure is that of this piece of work, and does not end the run."""
+
+    piece: int | None
+    done: int  # pieces, by all workers
+    metrics: tuple[tuple[str, float], ...] = ()
+
+
+@record
 class Offer(NamedTuple):
     """Asks for the least of all ranks' numbers."""
 
@@ -134,9 +143,18 @@ class Welcome(NamedTuple):
 
 
 @record
+class Setback(NamedTuple):
+    """How a solo worker's last round failed, for the next to record."""
+
+    piece: int
+    failure: Failure
+
+
+@record
 class Start(NamedTuple):
     membership: Membership
     output_dir: str
+    setback: Setback | None = None
 
 
 @record
@@ -200,6 +218,7 @@ class Go(NamedTuple):
     membership: Membership
     rank: int
     variables: Variables
+    setback: Setback | None = None
 
 
 @record

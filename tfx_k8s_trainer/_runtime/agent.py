@@ -14,11 +14,14 @@ from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._protocol import messages, timeouts, wire
 from tfx_k8s_trainer._protocol.briefing import Briefing
 from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.logfile import LogFile
 from tfx_k8s_trainer._runtime import environment, output, processes, rendezvous, residue
 from tfx_k8s_trainer._runtime.console import Console
 from tfx_k8s_trainer._runtime.crew import Crew
 from tfx_k8s_trainer._runtime.nursery import Nursery
 from tfx_k8s_trainer._runtime.rank_process import Parent, RankProcess
+from tfx_k8s_trainer._runtime.solo import Solo
 
 LIVE_RANKS = 16  # the output of higher ranks is only in their log files and their own pod's log
 
@@ -35,6 +38,9 @@ class Agent:
         self._nursery = Nursery(parents, spawn, self._listen_to_rank)
         self._hub: wire.Link | None = None
         self._crew: Crew | None = None
+        obey = functools.partial(self._post, self._obey)
+        self._solo = Solo(briefing, worker, obey, self._tell_hub) if briefing.task.is_solo else None
+        self._log_file = functools.lru_cache(briefing.ranks_per_worker)(LogFile)  # the rounds of an attempt share one
         self._between_attempts = threading.Event()
         self._between_attempts.set()
         self._is_warm = False
@@ -47,7 +53,7 @@ class Agent:
     def prepare(self, gpus: list[str] | None, warnings: list[str]) -> None:
         """The ranks import their libraries while the group gathers."""
         self._gpus, self._warnings = gpus, warnings
-        self._prepare_ranks(messages.Start(self._briefing.membership(0), ""))
+        self._prepare_ranks(messages.Start(self._briefing.membership(0, (self._worker,) if self._solo else None), ""))
 
     def run(self) -> Failure | None:
         """Returns None when the run is over, or else why another pod must take this one's place."""
@@ -62,6 +68,8 @@ class Agent:
                 self._reap()
             if self._crew and self._work.empty():
                 self._tend(self._crew)
+            if self._solo:
+                self._solo.hear(messages.Ping(printed=bool(self._crew and self._crew.take_printed())), time.monotonic())
         return self._farewell.failure
 
     def end_children(self) -> None:
@@ -74,15 +82,26 @@ class Agent:
         self._work.put(functools.partial(function, *arguments))
 
     def _send(self, message: object) -> None:
+        if self._solo:
+            self._solo.hear(message, time.monotonic())
+        else:
+            self._tell_hub(message)
+
+    def _tell_hub(self, message: object) -> None:
         if isinstance(message, (messages.Warn, messages.Notice)):
             message = message._replace(text=self._mask.text(message.text))
         if hub := self._hub:
             hub.send(message)
 
+    def _pump(self, attempt: int, rank: int, pipe: int) -> output.Pump:
+        rank = self._solo.ranks[rank] if self._solo else rank
+        log = self._log_file(RunFolder(self._briefing.run_dir).log(attempt, rank))
+        return output.Pump(pipe, log, self._mask, functools.partial(self._show, rank))
+
     def _show(self, rank: int, lines: list[str]) -> None:
         marked = tuple(wire.RANK_PREFIX.format(rank) + line for line in lines)
         if rank < LIVE_RANKS and self._worker:
-            self._send(messages.Output(marked))
+            self._tell_hub(messages.Output(marked))
         self._console.write(*marked)
 
     def _show_debug(self, text: str) -> None:
@@ -91,7 +110,7 @@ class Agent:
         )
         self._console.write(*lines)
         if self._worker:
-            self._post(self._send, messages.Output(lines))
+            self._post(self._tell_hub, messages.Output(lines))
 
     def _on_internal_error(self, error: Exception) -> None:
         def fail() -> None:
@@ -122,7 +141,7 @@ class Agent:
                     if not isinstance(message, messages.Ping):
                         self._post(self._on_hub_message, message)
                 if now - pinged_at >= timeouts.PING / 2:
-                    pinged_at, crew = now, self._crew
+                    pinged_at, crew = now, None if self._solo else self._crew
                     link.send(messages.Ping(printed=bool(crew and crew.take_printed())))
                 received = link.receive(timeouts.PING / 2)
 
@@ -137,16 +156,25 @@ class Agent:
 
     def _on_hub_lost(self, told: threading.Event) -> None:
         self._hub = None
-        if self._crew:
+        if self._solo:
+            self._solo.lose_hub()
+        elif self._crew:
             self._crew.abort()
         told.set()
 
     def _on_hub_message(self, message: object) -> None:
-        if isinstance(message, messages.Start):
+        if self._solo:
+            self._solo.obey(message, time.monotonic())
+        elif isinstance(message, messages.Start):
             self._between_attempts.clear()
+        if not self._solo or isinstance(message, messages.Dismiss):
+            self._obey(message)
+
+    def _obey(self, message: object) -> None:
+        if isinstance(message, messages.Start):
             residue.refresh_checkpoints(self._briefing)
             self._crew = Crew(self._briefing, self._worker, message, self._nursery, self._mask, self._send)
-            self._crew.start(self._variables(message), self._show)
+            self._crew.start(self._variables(message), functools.partial(self._pump, message.membership.attempt))
         elif isinstance(message, messages.Dismiss):
             self._farewell = message
             if self._crew:

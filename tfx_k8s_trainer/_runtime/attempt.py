@@ -77,6 +77,8 @@ class Attempt:
         if isinstance(message, messages.Progress):
             self.progress.add(message, now)
             self.watchdog.note_activity(now)
+        elif isinstance(message, messages.Tally):
+            self.progress.count(message, now)
         elif isinstance(message, messages.Ping):
             if message.printed and not self.progress.ranks:  # once ranks report, "still waiting" lines are no progress
                 self.watchdog.note_activity(now)
@@ -132,7 +134,8 @@ class Attempt:
     def tick(self, now: float) -> None:
         if self.state == "interrupting":
             self._reach_agreement(now)
-        if self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned:
+        is_at_work = self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned
+        if is_at_work and not self._briefing.task.is_solo:  # a solo worker watches its own rounds
             steps = {rank: pace.step or 0 for rank, pace in self.progress.ranks.items()}
             if stall := self.watchdog.tick(list(self._returned), steps, now):
                 self._fail(stall, now)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import signal
@@ -14,8 +13,6 @@ from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.briefing import Briefing
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
-from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.logfile import LogFile
 from tfx_k8s_trainer._runtime import blame, output, processes, writers
 from tfx_k8s_trainer._runtime.nursery import Nursery
 from tfx_k8s_trainer._runtime.parent import STACKS_SIGNAL
@@ -37,7 +34,7 @@ class Crew:
         send: Callable[[object], None],
     ) -> None:
         self._briefing, self._worker, self._nursery, self._mask, self._send = briefing, worker, nursery, mask, send
-        self.members, self.output_dir = start
+        self.members, self.output_dir, self._setback = start
         self.state: Literal["running", "exiting", "aborting", "stuck", "idle"] = "running"
         self._variables: list[dict[str, str]] = []
         self._orders: list[object] = []  # for ranks that are still importing
@@ -51,8 +48,9 @@ class Crew:
     def _ranks(self) -> list[RankProcess]:
         return list(self._nursery.ranks.values())
 
-    def start(self, variables: list[dict[str, str]], show: Callable[[int, list[str]], None]) -> None:
-        self._variables, self._show = variables, show
+    def start(self, variables: list[dict[str, str]], pump: Callable[[int, int], output.Pump]) -> None:
+        """`pump` takes a rank and its pipe."""
+        self._variables, self._pump = variables, pump
         for slot, own in enumerate(variables):
             if slot not in self._nursery.ranks:
                 self._nursery.prepare(slot, own)
@@ -67,14 +65,13 @@ class Crew:
             nursery.start_cold(slot, variables)
         rank = nursery.ranks[slot]
         rank.rank = self.members.ranks_of(self._worker)[slot]
-        if not rank.pump:
-            log = LogFile(RunFolder(self._briefing.run_dir).log(self.members.attempt, rank.rank))
-            rank.pump = output.Pump(rank.pipe, log, self._mask, functools.partial(self._show, rank.rank))
+        rank.pump = rank.pump or self._pump(rank.rank, rank.pipe)
         if rank.state == "forked" and self.state == "running":
             shutil.rmtree(rank.files.scratch, ignore_errors=True)
             _storage.make_folder(rank.files.scratch)
             rank.state = "running"
-            for message in (messages.Go(self.members, rank.rank, tuple(variables.items())), *self._orders):
+            go = messages.Go(self.members, rank.rank, tuple(variables.items()), self._setback)
+            for message in (go, *self._orders):
                 rank.link.send(message)
 
     def obey(self, message: object) -> None:

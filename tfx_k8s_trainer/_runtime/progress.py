@@ -59,6 +59,13 @@ class Progress:
                 for point in points:
                     known.add(*point)
 
+    def count(self, news: messages.Tally, now: float) -> None:
+        """Among solo workers a step is a piece of work, whoever has done it."""
+        if self.steps is None or news.done > self.steps.last:
+            self.steps = (self.steps or Steps(news.done, now, 0, 0))._replace(last=news.done, last_at=now)
+            for name, value in news.metrics:
+                self._curves.setdefault(name, _Curve(0)).add(news.done, value)
+
     def metrics(self) -> tuple[tuple[str, float], ...]:
         return tuple((name, curve.latest) for name, curve in self._curves.items())
 

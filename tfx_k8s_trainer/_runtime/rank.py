@@ -68,6 +68,7 @@ class Rank:
         self._session = _session.Session(self._on_batch_size, link.send)
         self._go, self._released = threading.Event(), threading.Event()
         self._members, self._rank = briefing.membership(0), 0
+        self._setback: messages.Setback | None = None
         self._sending_progress = threading.Lock()
         self._batch_sizes: set[int] = set()
         self._modules = set(sys.modules)
@@ -120,7 +121,8 @@ class Rank:
         if briefing.task.log_level < _WARNING:
             _show_log_records(briefing.task.log_level)
         before = dict(os.environ)
-        call = _tasks.load(briefing.task, _tasks.Place(briefing, self._files.beside, self._files.scratch))
+        worker, files = members.worker_of(self._rank), self._files
+        call = _tasks.load(briefing.task, _tasks.Place(briefing, files.beside, files.scratch, worker, self._setback))
         for name, text in os.environ.items():
             if name.startswith(self._framework.read_on_start) and before.get(name) != text:
                 self._warn(
@@ -237,7 +239,7 @@ class Rank:
 
     def _obey(self, message: object) -> None:
         if isinstance(message, messages.Go):
-            self._members, self._rank = message.membership, message.rank
+            self._members, self._rank, self._setback = message.membership, message.rank, message.setback
             os.environ.update(message.variables)
             self._go.set()
         elif isinstance(message, messages.Hold):

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tfx_k8s_trainer._protocol.briefing import Briefing, Task
+from tfx_k8s_trainer._protocol.messages import Setback
 
 
 class Place(NamedTuple):
     briefing: Briefing
     beside: str  # the folder of the user's main file
     scratch: str  # this rank's own, for this attempt
+    worker: int = 0
+    setback: Setback | None = None
 
 
 def load(task: Task, place: Place) -> Callable[[], object]:
