@@ -17,6 +17,7 @@ from benchmarks import (
     sharing,
     startup,
     throughput,
+    tuning,
     worker_cost,
 )
 from benchmarks.harness.session import Session
@@ -39,6 +40,8 @@ MEASURES = {
     "recovery-crash": recovery.crash,
     "recovery-resize": recovery.resize,
     "goodput": recovery.goodput,
+    "tuning-busy": tuning.busy,
+    "tuning-kills": tuning.kills,
     "sharing": sharing.measure,
     "many-pods": many_pods.measure,
     "scale": simulation.measure,

@@ -57,25 +57,30 @@ def torchrun(trial: Trial, restarts: int = 0) -> Figures:
 
 
 def _ray_train(trial: Trial) -> Figures:
+    run_ray(trial, "by_ray.py", trial.by_hand()[1:])
+    marks = trial.marks()
+    return {name: at for name, at in trial.timeline(marks["called"], marks["returned"]).items() if name != "called"}
+
+
+def run_ray(trial: Trial, script: str, arguments: list[str], timeout: float = 120) -> None:
     with tempfile.TemporaryDirectory() as home:  # short, as it holds Unix sockets
         # Without this file Ray asks the clouds' metadata addresses where it is, even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         _run(
             trial,
-            [*_OWN_NETWORK, sys.executable, str(trial.code / "by_ray.py"), *trial.by_hand()[1:]],
+            [*_OWN_NETWORK, sys.executable, str(trial.code / script), *arguments],
+            timeout,
             HOME=home,
             RAY_TMPDIR=home,
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this makes loopback the node's address
             PYTHONPATH=str(trial.code),
         )
-    marks = trial.marks()
-    return {name: at for name, at in trial.timeline(marks["called"], marks["returned"]).items() if name != "called"}
 
 
-def _run(trial: Trial, command: list[str], **variables: str) -> None:
+def _run(trial: Trial, command: list[str], timeout: float = 120, **variables: str) -> None:
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
     with trial.log.open("wb") as log:
-        code = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=120, check=False).returncode
+        code = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=timeout, check=False).returncode
     if code:
         raise RuntimeError(f"{command} exited with {code}:\n{trial.log.read_text(errors='replace')[-3000:]}")

@@ -11,12 +11,19 @@ if TYPE_CHECKING:
     from tfx_k8s_trainer._component import Trainer
     from tfx_k8s_trainer._config.args import TrainingArgs
     from tfx_k8s_trainer._direct import Result, run
+    from tfx_k8s_trainer._tuner import Tuner
 
-__all__ = ["ConfigError", "Result", "Trainer", "TrainingArgs", "TrainingError", "run"]
+__all__ = ["ConfigError", "Result", "Trainer", "TrainingArgs", "TrainingError", "Tuner", "run"]
 __version__ = "0.1.0"
 
 # This file also runs in workers, whose image may have neither TFX nor pydantic.
-_LAZY = {"Trainer": "_component", "TrainingArgs": "_config.args", "Result": "_direct", "run": "_direct"}
+_LAZY = {
+    "Trainer": "_component",
+    "TrainingArgs": "_config.args",
+    "Result": "_direct",
+    "run": "_direct",
+    "Tuner": "_tuner",
+}
 
 if not TYPE_CHECKING:
 

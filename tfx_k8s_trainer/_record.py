@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import pydantic
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._protocol import trials
 
 VERSION = 1
 HIDDEN = "***"
@@ -90,6 +92,28 @@ class AttemptRecord(_Part):
     events: list[EventRecord] = []
 
 
+class TrialRecord(_Part):
+    number: int
+    trial_id: str
+    worker: int
+    hyperparameters: dict[str, Any]
+    started: float
+    ended: float | None = None
+    status: Literal["unfinished", "completed", "stopped", "failed"] = "unfinished"
+    score: float | None = None
+    step: int | None = None
+    tries: int = 1
+    cause: str = ""
+    detail: str = ""
+
+
+class SearchRecord(_Part):
+    objective: str
+    maximize: bool
+    best: int | None  # a trial's number
+    trials: list[TrialRecord]
+
+
 class RunRecord(_Part):
     version: int = VERSION
     name: str
@@ -111,9 +135,30 @@ class RunRecord(_Part):
     metrics: dict[str, float] = {}
     goodput: Goodput | None = None
     attempts: list[AttemptRecord] = []
+    search: SearchRecord | None = None
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
+
+
+def of_search(found: list[trials.Trial]) -> SearchRecord | None:
+    if not found:
+        return None
+    entries = [
+        TrialRecord(
+            number=trial.number,
+            trial_id=trial.proposal.label,
+            worker=trial.worker,
+            started=trial.started,
+            **{
+                **(trial.outcome._asdict() if trial.outcome else {}),
+                "hyperparameters": json.loads(trial.hyperparameters)["values"],
+            },
+        )
+        for trial in found
+    ]
+    first, best = found[0].proposal, next((trial.number for trial, _ in trials.ranking(found)), None)
+    return SearchRecord(objective=first.objective, maximize=first.maximize, best=best, trials=entries)
 
 
 def read(path: str) -> RunRecord:

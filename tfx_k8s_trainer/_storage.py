@@ -72,20 +72,34 @@ def write(path: str, content: bytes, mode: int = 0o644) -> None:
 
 
 def create(path: str, content: bytes) -> bool:
-    """Writes a new file. Of several callers only one gets True. A reader may find the file still empty."""
+    """Writes a new file. Of several callers only one gets True. Without hard links, a reader may find it empty."""
     try:
         if is_uri(path):
             with _remote(path) as store:
                 if not store.exists(path):  # not every store knows the mode
                     _with_parent(store, path, lambda: store.pipe_file(path, content, mode="create"))
-        else:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+        elif not _link_into_place(path, content):
             with open(path, "xb") as file:
                 file.write(content)
             set_mode(path, 0o644)
     except FileExistsError as error:
         passed_over(error)
     return read(path) == content
+
+
+def _link_into_place(path: str, content: bytes) -> bool:
+    """So a writer that is killed leaves all of the file, or none. False where there are no hard links."""
+    draft = f"{path}.{os.urandom(8).hex()}.tmp"
+    write(draft, content)
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:
+        return False
+    finally:
+        os.remove(draft)
+    return True
 
 
 def size(path: str) -> int:
@@ -132,8 +146,11 @@ def list_files(folder: str) -> list[str]:
 def sizes(folder: str) -> dict[str, int]:
     """The same files, with their sizes. A link counts as a file. A folder that cannot be listed is an error."""
     if not is_uri(folder):
-        entries = (entry for entry in walk(folder) if not entry.is_dir(follow_symlinks=False))
-        return {os.path.relpath(entry.path, folder): entry.stat(follow_symlinks=False).st_size for entry in entries}
+        listed = {}
+        for entry in (entry for entry in walk(folder) if not entry.is_dir(follow_symlinks=False)):
+            with swallowed(FileNotFoundError):  # somebody's draft
+                listed[os.path.relpath(entry.path, folder)] = entry.stat(follow_symlinks=False).st_size
+        return listed
     with _remote(folder) as store:
         found, prefix = store.find(folder, detail=True), join(store._strip_protocol(folder), "")
     files = {path: info for path, info in found.items() if _is_file(path, info) and path.startswith(prefix)}

@@ -18,9 +18,14 @@ from tfx_k8s_trainer._config.resolve import resolve
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
-SAVES_A_MODEL = (
-    "def run_fn(fn_args):\n    with open(fn_args.serving_model_dir, 'w') as model:\n        model.write('x')\n"
-)
+SAVES_A_MODEL = """
+from tfx_k8s_trainer import worker
+
+def run_fn(fn_args):
+    worker.report(loss=fn_args.hyperparameters["values"]["rate"] if fn_args.hyperparameters else 0)
+    with open(fn_args.serving_model_dir, "w") as model:
+        model.write("x")
+"""
 
 
 def blocks(language):
@@ -61,7 +66,8 @@ def test_python_is_an_excerpt_of_a_tested_example_or_runs(code, tmp_path, monkey
         assert "num_workers" in Path("churn.yaml").read_text()
     elif "trainer" in names:
         store = tfx.orchestration.metadata.sqlite_metadata_connection_config("metadata.db")
-        tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("docs", "root", store, [source, names["trainer"]]))
+        steps = [source, *(names[name] for name in ("tuner", "trainer") if name in names)]
+        tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("docs", "root", store, steps))
         assert [path.read_text() for path in Path("root").glob("Trainer/model/*/Format-Serving")] == ["x"]
     elif "result" in names:
         assert Path(names["result"].run_dir, "report.html").exists()

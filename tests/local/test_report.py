@@ -12,7 +12,7 @@ from tests.support.run_records import START, attempt, run
 from tests.support.training import Training
 from tfx_k8s_trainer import _report, _storage
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._record import EventRecord, WorkerRecord
+from tfx_k8s_trainer._record import EventRecord, SearchRecord, TrialRecord, WorkerRecord
 
 MARKUP = (
     """"'></pre></svg></title></style><img src=x class=injected><script>document.body.remove()</script>{{ 7*7 }}&lt;"""
@@ -121,3 +121,24 @@ def test_all_text_is_legible(view, scheme):
     for colour in set(colours):
         darker, lighter = sorted([behind, brightness(colour)])
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, colour
+
+
+def test_a_search_shows_its_trials_the_best_first_and_every_failure_with_its_cause(view):
+    def trial(number, **fields):
+        usual = {"trial_id": f"{number:03}", "worker": number % 2, "hyperparameters": {"rate": number / 1e4}}
+        return TrialRecord(number=number, started=START + number, **usual | {"ended": START + number + 2} | fields)
+
+    trials = [trial(number, status="completed", score=number / 300) for number in range(300)]
+    trials += [
+        trial(300, status="failed", cause=MARKUP, detail=MARKUP, hyperparameters={MARKUP: MARKUP}, tries=3),
+        trial(301, status="stopped", score=2, step=250),
+        trial(302, ended=None),
+    ]
+    page = view(run(attempt(), search=SearchRecord(objective="auc", maximize=True, best=299, trials=trials)))
+    rows = [" ".join(row.split()) for row in page.locator("#trials tr").all_inner_texts()]
+    assert rows[1] == "299 best 0.9967 rate 0.0299 worker 1, 2 s"
+    assert rows[-3].startswith("301 stopped 2 at step 250")
+    assert rows[-2].startswith("302 unfinished")
+    assert (rows[-1].count(MARKUP[:40]), rows[-1][-7:], page.locator(".injected").count()) == (3, "3 tries", 0)
+    assert "100 more trials in run.json" in page.inner_text("#trials")
+    assert "Best auc" in page.inner_text("#figures")

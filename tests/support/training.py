@@ -51,16 +51,19 @@ class Training:
     def __getstate__(self):
         return {**vars(self), "_outcome": None}
 
-    def run(self):
-        """Returns the published Model. Running it again is the same step of the same pipeline run."""
-        if _SCRIPTED not in sys.path:
-            sys.path.append(_SCRIPTED)
-        examples = tfx.dsl.Importer(
+    def importer(self):
+        return tfx.dsl.Importer(
             source_uri=str(self.root / "examples"),
             artifact_type=tfx.types.standard_artifacts.Examples,
             properties={"split_names": '["train", "eval"]'},
             custom_properties={"payload_format": "FORMAT_TF_EXAMPLE"},
         )
+
+    def run(self):
+        """Returns the published Model. Running it again is the same step of the same pipeline run."""
+        if _SCRIPTED not in sys.path:
+            sys.path.append(_SCRIPTED)
+        examples = self.importer()
         trainer = tfx_k8s_trainer.Trainer(
             examples=examples.outputs["result"],
             train_args=tfx.proto.TrainArgs(num_steps=1000),

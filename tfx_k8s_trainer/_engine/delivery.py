@@ -7,6 +7,7 @@ import os
 import posixpath
 import stat
 from collections.abc import Callable
+from typing import TypeVar
 
 from tfx_k8s_trainer import _debug, _report, _storage
 from tfx_k8s_trainer._engine import ledger
@@ -17,6 +18,7 @@ from tfx_k8s_trainer._protocol.snapshot import Result
 from tfx_k8s_trainer._record import RunRecord
 
 _log = logging.getLogger(__name__)
+_Value = TypeVar("_Value")
 
 
 def optionally(what: str, action: Callable[[], object]) -> None:
@@ -43,7 +45,7 @@ def verified_output(folder: RunFolder, result: Result) -> str:
         if differing := [name for name, size in result.files if found.get(name) != size]:
             raise OSError(f"{differing[0]} is {'missing' if differing[0] not in found else 'not as it was written'}")
 
-    _insist(f"read the result in {output}", compare)
+    insist(f"read the result in {output}", compare)
     return output
 
 
@@ -59,7 +61,7 @@ def copy_output(output: str, result: Result, target: str) -> None:
         if _storage.sizes(target) != dict(result.files):
             raise OSError("the copy differs from the original")
 
-    _insist(f"copy the result from {output} to {target}", copy)
+    insist(f"copy the result from {output} to {target}", copy)
 
 
 def write_report(folder: RunFolder, record: RunRecord) -> None:
@@ -97,9 +99,9 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
         optionally(f"copy {what} from {folder.path}", action)
 
 
-def _insist(what: str, action: Callable[[], None]) -> None:
+def insist(what: str, action: Callable[[], _Value]) -> _Value:
     try:
-        ledger.insist(what, action, ledger.PATIENCE)
+        return ledger.insist(what, action, ledger.PATIENCE)
     except OSError as error:
         raise TrainingError(
             f"Training has succeeded, but this process cannot {what}: {error}.\n"

@@ -20,6 +20,7 @@ from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.snapshot import Details, Ending, Result, Snapshot, Steps
+from tfx_k8s_trainer._protocol.trials import Trials
 from tfx_k8s_trainer._record import AttemptRecord, EventRecord, RankRecord, RunRecord, StepsRecord
 
 _log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Journal:
         self._ended_by_us: set[int] = set()
         self._told: dict[tuple[int, str], Ending] = {}
         self._view: View | None = None
+        self.trials = Trials(plan.folder)
         tpu = plan.tpu if plan.args.backend != "local" else None
         self.record = RunRecord(
             name=plan.name,
@@ -149,6 +151,10 @@ class Journal:
                 self._timeline.lay_out(entry, self._view, None)
         ended = record.attempts[-1].ended if record.attempts and record.status == "succeeded" else record.ended
         record.goodput = _accounting.goodput(record.attempts, record.started, ended or time.time())
+        if self._plan.task.is_solo:
+            record.goodput = None  # its steps are trials, which no lost attempt takes back
+            with _debug.swallowed(OSError):
+                record.search = _record.of_search(self.trials.read())
         try:
             if self.may_write():
                 _storage.write(self._folder.record, record.encode())

@@ -21,6 +21,7 @@ from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._protocol import causes, folder
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.snapshot import Ending, Result
+from tfx_k8s_trainer._protocol.trials import Trial
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +42,9 @@ class Finished:
     @property
     def value(self) -> Any:
         return json.loads(self._result.value)
+
+    def trials(self) -> list[Trial]:
+        return delivery.insist("read the trials", self._journal.trials.read)
 
     def reject(self, why: str) -> NoReturn:
         """For a result that is of no use. The next run of the same work trains again."""

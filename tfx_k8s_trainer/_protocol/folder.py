@@ -44,6 +44,7 @@ class RunFolder:
         self.group = _storage.join(path, "group")
         self.state = _storage.join(self.group, "state.json")
         self.result = _storage.join(self.group, "result.json")
+        self.trials = _storage.join(self.group, "trials")
 
     def ticket_of(self, launch: str) -> str:
         """A copy that is never replaced."""

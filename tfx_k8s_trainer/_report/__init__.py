@@ -12,7 +12,7 @@ from tfx_k8s_trainer import __version__
 from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._record import RunRecord
-from tfx_k8s_trainer._report import curves, figures, tails, timeline
+from tfx_k8s_trainer._report import curves, figures, ranking, tails, timeline
 
 
 @functools.cache
@@ -41,6 +41,7 @@ def render(record: RunRecord, folder: RunFolder) -> bytes:
         straggler=figures.straggler(record),
         timelines=[timeline.of_attempt(attempt, record.ranks_per_worker) for attempt in attempts],
         charts=curves.charts(record, attempts),
+        ranking=record.search and ranking.of_search(record.search),
         tails=tails.collect(record, folder),
     )
     return page.encode(errors="replace")

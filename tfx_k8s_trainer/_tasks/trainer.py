@@ -44,14 +44,14 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
         run, scratch = RunFolder(place.briefing.run_dir), place.scratch
         if place.briefing.has_small_disk:
             scratch = _storage.join(run.attempt(me.attempt), f"discarded-{me.rank}")
-        run_fn(_fn_args(data, me.output_dir if keeps_model else scratch, run.notes))
+        run_fn(make_fn_args(data, me.output_dir if keeps_model else scratch, run.notes))
         if place.briefing.has_small_disk and not keeps_model:
             atexit.register(_storage.remove, scratch)  # after the threads that may still write there
 
     return call
 
 
-def _fn_args(data: dict[str, Any], model_dir: str, model_run_dir: str) -> Any:
+def make_fn_args(data: dict[str, Any], model_dir: str, model_run_dir: str) -> Any:
     """TFX's own class where the user's module has imported it anyway."""
     fields = {
         **data["fn_args"],

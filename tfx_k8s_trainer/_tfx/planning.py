@@ -71,8 +71,10 @@ class Step:
         )
 
 
-def training(step: Step, properties: Mapping[str, Any], fn_args: Any, examples: list[Any]) -> Work:
-    code, names = step.pack(properties, "run_fn")
+def training(
+    step: Step, properties: Mapping[str, Any], fn_args: Any, examples: list[Any], function: str = "run_fn"
+) -> Work:
+    code, names = step.pack(properties, function)
     fields, custom_config = portable(fn_args), properties.get("custom_config") or "null"
     data = {
         **names,

@@ -51,6 +51,10 @@ def context() -> Context:
     return Context(rank=0, world_size=1, local_rank=0, attempt=1, checkpoint_dir=checkpoints)
 
 
+def amend(**fields: object) -> None:
+    os.environ[CONTEXT_VARIABLE] = json.dumps({**_described(), **fields})
+
+
 def _described() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(CONTEXT_VARIABLE) or "{}"))
 

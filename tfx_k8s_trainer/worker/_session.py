@@ -34,6 +34,7 @@ class Session:
         send: Callable[[object], None] = lambda message: None,
     ) -> None:
         self.on_batch_size, self.send = on_batch_size, send
+        self.on_metrics: Callable[[int, dict[str, float]], None] = lambda step, metrics: None
         self._answers: dict[str, int] = {}
         self._changed = threading.Condition()
         self._points: dict[str, list[tuple[int, float]]] = {}
@@ -55,11 +56,13 @@ class Session:
                 self._last = (step, time.monotonic())
                 if self._first is None or step < self._first[0]:
                     self._first = self._last
+            position = self._last[0] if self._last else self._reports
             for name, value in metrics.items():
                 points = self._points.setdefault(name, [])
                 if len(points) >= _MAX_UNSENT_POINTS:
                     del points[1::2]
-                points.append((self._last[0] if self._last else self._reports, value))
+                points.append((position, value))
+        self.on_metrics(position, metrics)
 
     def note_sample(self, waiting: bool) -> None:
         """Counted from the first step, as start-up says nothing about stragglers."""
@@ -101,6 +104,11 @@ class Session:
     def was_interrupted(self) -> bool:
         return self.polls > 0 and self.polls >= self._stop_at
 
+    @property
+    def was_asked_to_leave(self) -> bool:
+        """Also for code that never calls `preempted`, and may have returned on SIGTERM."""
+        return self._agreeing or self._stop_at < math.inf
+
     def preempted(self, in_step: bool = True) -> bool:
         with self._changed:
             if not self._changed.wait_for(lambda: not self._agreeing, timeouts.RANK_AGREEMENT):
@@ -128,6 +136,12 @@ _active: Session | None = None
 def activate(session: Session | None) -> None:
     global _active  # noqa: PLW0603
     _active = session
+
+
+def current() -> Session:
+    """For a task, which always has one."""
+    assert _active
+    return _active
 
 
 # A forked DataLoader worker has no thread to send for it, and may have inherited a held lock.

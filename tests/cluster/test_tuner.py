@@ -1,0 +1,129 @@
+"""Searches on real pods."""
+
+import json
+import random
+
+from tfx import v1 as tfx
+from tfx.examples.penguin import penguin_utils_base, penguin_utils_keras
+
+import tfx_k8s_trainer
+from tests.support import pods
+from tests.support.training import PATIENCE
+from tests.support.tuning import Tuning, choices
+from tests.support.waiting import wait_for
+
+WORKERS, KILLS = 3, 10
+RUNS_UNTIL_TOLD = """
+import importlib.util, os, pathlib, time
+from tfx_k8s_trainer import worker
+
+def run_fn(fn_args):
+    assert not any(map(importlib.util.find_spec, ["tensorflow", "keras", "keras_tuner"]))
+    x, control = fn_args.hyperparameters["values"]["x"], pathlib.Path(fn_args.custom_config["control"])
+    saved = pathlib.Path(worker.context().checkpoint_dir, "saved")
+    with open(control / f"starts-{x}", "a") as starts:
+        print("resumed" if saved.exists() else "new", file=starts)
+    while not (control / f"finish-{x}").exists() and not (control / "finish").exists():
+        if worker.preempted():
+            return saved.touch()
+        if (order := control / f"kill-the-agent-{x}").exists():
+            order.unlink()
+            os.kill(os.getppid(), 9)
+        time.sleep(0.05)
+    worker.report(loss=x)
+"""
+
+
+def test_ten_kills_lose_no_finished_trial_and_disturb_no_other_workers_trial(cluster, namespace):
+    args = {**namespace.args, "image": cluster.lean_image, "framework": "pytorch", "num_workers": WORKERS}
+    args["pod_template"] = {"spec": {"shareProcessNamespace": True}}  # nothing in a pod can kill its process 1
+    space = choices(x=range(KILLS + 2 * WORKERS))
+    tuning = Tuning(namespace.root, args, RUNS_UNTIL_TOLD, search_space=space, minimize="loss").start()
+
+    def starts(x):
+        path = tuning.control / f"starts-{x}"
+        return path.read_text().split() if path.exists() else []
+
+    def running(worker, unlike=None):
+        found = (json.loads(it.hyperparameters) for it in tuning.trials() if it.worker == worker and not it.outcome)
+        return [x for config in found if starts(x := config["values"]["x"]) and x != unlike]
+
+    expected, finished = {}, []
+    for kill in range(KILLS):
+        worker, is_eviction = kill % WORKERS, kill % 2 == 0  # worker 0 has the hub
+        for each in range(WORKERS):
+            wait_for(lambda: running(each) or tuning._check_running(), f"a trial on worker {each}", PATIENCE)  # noqa: B023
+        (x,) = running(worker)
+        if is_eviction:
+            pods.evict(namespace, pods.worker_pod(namespace, worker))
+        else:
+            (tuning.control / f"kill-the-agent-{x}").touch()
+        expected[x] = ["new", "resumed" if is_eviction else "new"]
+        wait_for(lambda: len(starts(x)) == 2 or tuning._check_running(), "the trial's second try", PATIENCE)  # noqa: B023
+        (tuning.control / f"finish-{x}").touch()
+        wait_for(lambda: running(worker, unlike=x), "the next trial", PATIENCE)  # noqa: B023
+        finished += [it for it in tuning.trials() if it.outcome and it not in finished]
+    tuning.finish().result()
+
+    everything = range(KILLS + 2 * WORKERS)
+    assert {x: starts(x) for x in everything} == {x: expected.get(x, ["new"]) for x in everything}
+    assert (len(finished), set(finished) - set(tuning.trials())) == (KILLS, set())
+    assert [row["score"] for row in tuning.results()] == list(everything)
+    assert len(tuning.outcomes()) == KILLS + 1
+    namespace.assert_empty()
+
+
+def write_penguins(path):
+    """Three species that their measurements tell apart."""
+    draw = random.Random(0)
+    rows = [[n % 3, *(round(draw.gauss(n % 3, 0.3), 3) for _ in penguin_utils_base.FEATURE_KEYS)] for n in range(340)]
+    path.parent.mkdir()
+    path.write_text(
+        "".join(f"{','.join(map(str, row))}\n" for row in [["species", *penguin_utils_base.FEATURE_KEYS], *rows])
+    )
+
+
+def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_result(namespace, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["pytest"])
+    root, module = namespace.root, penguin_utils_keras.__name__
+    write_penguins(root / "data" / "penguins.csv")
+    source = tfx.components.CsvExampleGen(input_base=str(root / "data"))
+    statistics = tfx.components.StatisticsGen(examples=source.outputs["examples"])
+    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"], infer_feature_shape=True)
+    transform = tfx.components.Transform(
+        examples=source.outputs["examples"],
+        schema=schema.outputs["schema"],
+        preprocessing_fn=f"{module}.preprocessing_fn",
+        disable_statistics=True,
+    )
+    common = {
+        "examples": transform.outputs["transformed_examples"],
+        "transform_graph": transform.outputs["transform_graph"],
+        "train_args": tfx.proto.TrainArgs(num_steps=100),
+        "eval_args": tfx.proto.EvalArgs(num_steps=5),
+    }
+    tuner = tfx_k8s_trainer.Tuner(
+        **common,
+        tuner_fn=f"{module}.tuner_fn",
+        tune_args=tfx.proto.TuneArgs(num_parallel_trials=2),
+        training_args=namespace.args,
+    )
+    trainer = tfx.components.Trainer(
+        **common, run_fn=f"{module}.run_fn", hyperparameters=tuner.outputs["best_hyperparameters"]
+    )
+    built, build = [], penguin_utils_keras._make_keras_model
+    monkeypatch.setattr(penguin_utils_keras, "_make_keras_model", lambda hp: built.append(hp.values) or build(hp))
+    store = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.db"))
+    steps = [source, statistics, schema, transform, tuner, trainer]
+    tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("penguin", str(root), store, steps))
+
+    (results,) = root.glob("Tuner/tuner_results/*")
+    best, *others = rows = json.loads((results / "tuner_results.json").read_text())
+    trials = json.loads((results / "run.json").read_text())["search"]["trials"]
+    # Of the six combinations, KerasTuner's random search may fail to draw the last.
+    assert 4 <= len(trials) == len({(row["learning_rate"], row["num_layers"]) for row in rows}) <= 6
+    assert {trial["worker"] for trial in trials} == {0, 1}
+    assert best["score"] >= max(0.6, *(row["score"] for row in others))
+    assert built == [{"learning_rate": best["learning_rate"], "num_layers": best["num_layers"]}]
+    assert list(root.glob("Trainer/model/*/Format-Serving/saved_model.pb"))
+    namespace.assert_empty()

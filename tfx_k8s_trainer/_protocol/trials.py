@@ -1,0 +1,114 @@
+"""A search's trials in the run folder. No file is ever replaced, and of two writers the first wins.
+
+So a worker takes a trial by creating the next number's file, and nobody has to lead the search.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol import codec, folder
+from tfx_k8s_trainer._protocol.codec import record
+
+
+@record
+class Proposal(NamedTuple):
+    label: str  # KerasTuner's trial_id
+    hyperparameters: str  # JSON, as KerasTuner's HyperParameters.get_config() gives it
+    objective: str
+    maximize: bool
+    oracle: str = ""  # the name of the file with the state of the oracle, once it had proposed this
+
+
+@record
+class Outcome(NamedTuple):
+    status: Literal["completed", "stopped", "failed"]
+    ended: float
+    score: float | None = None
+    step: int | None = None
+    lows: tuple[tuple[int, float], ...] = ()  # steps with the best value so far, negated if it is maximized
+    cause: str = ""  # completes "The trial ..."
+    detail: str = ""
+    hyperparameters: str = ""  # if the trial has added to them
+    for_oracle: str = ""  # JSON
+    tries: int = 1
+
+
+@record
+class Trial(NamedTuple):
+    number: int
+    worker: int
+    started: float
+    proposal: Proposal
+    outcome: Outcome | None = None
+
+    @property
+    def hyperparameters(self) -> str:
+        return (self.outcome and self.outcome.hyperparameters) or self.proposal.hyperparameters
+
+
+def ranking(trials: Iterable[Trial]) -> list[tuple[Trial, float]]:
+    """The completed ones with their scores, the best first."""
+    scored = [(it, it.outcome.score or 0.0) for it in trials if it.outcome and it.outcome.status == "completed"]
+    return sorted(scored, key=lambda pair: -pair[1] if pair[0].proposal.maximize else pair[1])
+
+
+class Trials:
+    """Raises OSError when storage does."""
+
+    def __init__(self, run: folder.RunFolder, cache: str | None = None) -> None:
+        """`cache` is a local file. It spares each of a worker's processes a request for every ended trial."""
+        self._folder, self._cache = run.trials, cache
+        self._known: dict[int, Trial] = {}
+        if cache and _storage.exists(cache):
+            for line in filter(None, _storage.read(cache).splitlines()):
+                with swallowed(codec.ProtocolError):  # its writer was killed
+                    trial = codec.decode_as(Trial, line)
+                    self._known[trial.number] = trial
+
+    def read(self) -> list[Trial]:
+        found: list[Trial] = []
+        while trial := self.get(len(found)):
+            found.append(trial)
+        return found
+
+    def get(self, number: int) -> Trial | None:
+        trial = self._known.get(number) or folder.read(Trial, self.path(f"{number}.started"))
+        if trial and not trial.outcome:
+            trial = self._known[number] = trial._replace(outcome=folder.read(Outcome, self.path(f"{number}.ended")))
+            if trial.outcome and self._cache:
+                with open(self._cache, "ab") as cache:
+                    cache.write(b"\n" + codec.encode(trial))
+        return trial
+
+    def start(self, trial: Trial) -> bool:
+        """False if another worker has taken the number."""
+        return _storage.create(self.path(f"{trial.number}.started"), codec.encode(trial))
+
+    def end(self, number: int, outcome: Outcome) -> None:
+        """Does nothing to a trial that has ended."""
+        _storage.create(self.path(f"{number}.ended"), codec.encode(outcome._replace(tries=self.tries(number))))
+
+    def tries(self, number: int) -> int:
+        return next(count for count in itertools.count(1) if not _storage.exists(self._try(number, count + 1)))
+
+    def try_again(self, number: int) -> None:
+        _storage.write(self._try(number, self.tries(number) + 1), b"")
+
+    def excuse(self, number: int) -> None:
+        """The current try was asked to leave, and has saved its work."""
+        _storage.write(f"{self._try(number, self.tries(number))}-excused", b"")
+
+    def losses(self, number: int) -> int:
+        """How many tries are not excused."""
+        return sum(not _storage.exists(f"{self._try(number, 1 + it)}-excused") for it in range(self.tries(number)))
+
+    def path(self, name: str) -> str:
+        return _storage.join(self._folder, name)
+
+    def _try(self, number: int, count: int) -> str:
+        return self.path(f"{number}.try-{count}")
