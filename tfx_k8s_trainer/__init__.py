@@ -8,12 +8,24 @@ from typing import TYPE_CHECKING, Any
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
+    from tfx_k8s_trainer._bulk_inferrer import BulkInferrer
     from tfx_k8s_trainer._component import Trainer
     from tfx_k8s_trainer._config.args import TrainingArgs
     from tfx_k8s_trainer._direct import Result, run
+    from tfx_k8s_trainer._evaluator import Evaluator
     from tfx_k8s_trainer._tuner import Tuner
 
-__all__ = ["ConfigError", "Result", "Trainer", "TrainingArgs", "TrainingError", "Tuner", "run"]
+__all__ = [
+    "BulkInferrer",
+    "ConfigError",
+    "Evaluator",
+    "Result",
+    "Trainer",
+    "TrainingArgs",
+    "TrainingError",
+    "Tuner",
+    "run",
+]
 __version__ = "0.1.0"
 
 # This file also runs in workers, whose image may have neither TFX nor pydantic.
@@ -23,6 +35,8 @@ _LAZY = {
     "Result": "_direct",
     "run": "_direct",
     "Tuner": "_tuner",
+    "Evaluator": "_evaluator",
+    "BulkInferrer": "_bulk_inferrer",
 }
 
 if not TYPE_CHECKING:

@@ -47,9 +47,8 @@ def build() -> bytes:
 
 
 def _is_loaded_late(path: Path) -> bool:
-    return (
-        path.parent.name in ("_input", "_checkpoints", "_callbacks", "tuning") and path.stem not in _LOADED_WITH_THE_API
-    )
+    folders = ("_input", "_checkpoints", "_callbacks", "tuning", "prediction")
+    return path.parent.name in folders and path.stem not in _LOADED_WITH_THE_API
 
 
 def _bytecode(path: Path, source: bytes) -> bytes:

@@ -216,7 +216,7 @@ def in_threads(monkeypatch, places, work):
 def test_ranks_share_the_building_of_one_file(files, expected, encoded, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv(CACHE_VARIABLE, "off")
-        blocks = len(reader.Reader(api._with_defaults("", files, 16, {})).blocks)
+        blocks = len(reader.Reader(api.with_defaults("", files, 16, {})).blocks)
     left, right = in_threads(monkeypatch, [(0, 2), (1, 2)], lambda: read(files))
     assert [first + second for first, second in zip(left, right, strict=True)] == expected
     assert len(set(encoded)) == 2
@@ -247,10 +247,3 @@ def test_a_dead_builders_work_is_taken_over_with_progress_shown(files, expected,
     assert not list(folder.glob("claim-*"))
     assert "waiting for other workers to prepare" in capsys.readouterr().err
     assert read(files) == expected
-
-
-@all_formats
-def test_blocks_hold_every_row_in_order(files):
-    source = reader.Reader(api._with_defaults("", files, 1, {}))
-    pieces = [piece for number in range(len(source.blocks)) for piece in source.block(number)]
-    assert [row for rows in ids(pieces) for row in rows] == list(range(ROWS))

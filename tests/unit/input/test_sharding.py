@@ -82,7 +82,7 @@ def test_the_order_is_the_same_for_any_ranks_and_any_start(seed, world_size, shu
     starts, share = np.cumsum([0, *sizes]), numbers.randint(1, 9)
     rows, batch_size = int(starts[-1]), world_size * share
     given = {"shuffle": shuffle, "seed": seed, "shuffle_buffer_mb": buffer_mb, "drop_remainder": False}
-    options = api._with_defaults("", "files", batch_size, given)
+    options = api.with_defaults("", "files", batch_size, given)
     runs = np.cumsum([0, *(numbers.random() < 0.5 for _ in sizes[1:])])
     access = Access(runs, in_sequence, numbers.choice([8, options.lanes]))
     order = Order(starts, access, (buffer_mb << 20 if shuffle else 16 << 20) * numbers.randint(1, 9) // rows, options)

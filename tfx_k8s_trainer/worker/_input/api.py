@@ -89,7 +89,7 @@ def tf_dataset(
     require("worker.tf_dataset", {"tensorflow": "tensorflow", "numpy": "numpy"})
     from tfx_k8s_trainer.worker._input.for_tensorflow import distribute
 
-    return distribute(strategy, _with_defaults("worker.tf_dataset", files, batch_size, options), map_fn)
+    return distribute(strategy, with_defaults("worker.tf_dataset", files, batch_size, options), map_fn)
 
 
 def torch_dataset(
@@ -109,7 +109,7 @@ def torch_dataset(
     """
     if "epochs" in options:
         raise TypeError("worker.torch_dataset has no option 'epochs'. Iterate over it once for each epoch.")
-    given, place = _with_defaults("worker.torch_dataset", files, batch_size, options), context()
+    given, place = with_defaults("worker.torch_dataset", files, batch_size, options), context()
     _session.note_batch_size(given.batch_size)
     check_divides(given.batch_size, place.world_size, "ranks")
     require("worker.torch_dataset", {"torch": "torch", "numpy": "numpy"})
@@ -129,7 +129,7 @@ def jax_arrays(batch: Mapping[str, NDArray[Any]], sharding: Any = None) -> dict[
     return global_arrays(batch, sharding)
 
 
-def _with_defaults(function: str, files: Files, batch_size: int, options: dict[str, Any]) -> Options:
+def with_defaults(function: str, files: Files, batch_size: int, options: dict[str, Any]) -> Options:
     defaults = batches.__kwdefaults__ or {}
     if unknown := sorted(options.keys() - defaults.keys()):
         raise TypeError(f"{function} has no option {unknown[0]!r}. It has {', '.join(defaults)}.")

@@ -24,6 +24,7 @@ from tfx_k8s_trainer.worker._session import note_progress
 _ROW_OVERHEAD_BYTES = 64  # a bytes object, and its place in the arrays
 _DECODED_BYTES = 600 << 10  # at a time, so that the copies stay in the processor's cache
 _MOST_BOOKMARKS = 1024  # in compressed files, however large they are
+_NEAR_BLOCKS = 16  # without shuffling, nobody comes back for those that lie further behind
 _SLACK_BYTES = 64  # zlib's builds differ in how far they read ahead
 
 
@@ -115,7 +116,7 @@ class ExampleSource:
             for at in range(start, opening):
                 note_progress()
                 stream.read(int(self.blocks.sizes[at]))
-                if runs[at + 1] != runs[at]:
+                if runs[at + 1] != runs[at] and (self._options.shuffle or opening - at <= _NEAR_BLOCKS):
                     self._bookmarks[at + 1] = stream.bookmark()
         if opening < number:
             stream.expect(int(self.blocks.places[number - 1]) + _SLACK_BYTES)

@@ -32,6 +32,10 @@ class Options(NamedTuple):
     cache: bool | None
 
     @property
+    def where(self) -> str:
+        return ", ".join(self.patterns[:3]) + (", ..." if self.patterns[3:] else "")
+
+    @property
     def lanes(self) -> int:
         """A power of two: two for each MiB of the shuffle buffer, so that it holds about a block of each."""
         return max(16, 1 << (self.shuffle_bytes >> 20).bit_length())
@@ -60,7 +64,7 @@ def checked(
     return Options(
         patterns=patterns,
         batch_size=_whole("batch_size", batch_size, least=1),
-        widths=_widths(features),
+        widths=widths_of(features),
         lengths=lengths,
         shuffle=shuffle,
         seed=_whole("seed", seed, least=0),
@@ -106,7 +110,7 @@ def require_arrow(purpose: str, module: str = "pyarrow") -> None:
         )
 
 
-def _widths(features: Features) -> Widths:
+def widths_of(features: Features) -> Widths:
     if features is None:
         return None
     if not isinstance(features, Mapping):

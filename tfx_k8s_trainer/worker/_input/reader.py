@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tfx_k8s_trainer.worker._context import context
-from tfx_k8s_trainer.worker._input import building, consumers, files, stores
-from tfx_k8s_trainer.worker._input.blocks import Part, Source
-from tfx_k8s_trainer.worker._input.formats import Format
+from tfx_k8s_trainer.worker._input import building, consumers, files, sources, stores
+from tfx_k8s_trainer.worker._input.blocks import Part
 from tfx_k8s_trainer.worker._input.layout import MASK, Arrays, DataError
-from tfx_k8s_trainer.worker._input.options import Options, require_arrow
+from tfx_k8s_trainer.worker._input.options import Options
 from tfx_k8s_trainer.worker._input.order import Order, Selection
 from tfx_k8s_trainer.worker._session import note_progress
 
@@ -30,16 +29,12 @@ class Reader:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        where = ", ".join(options.patterns[:3]) + (", ..." if options.patterns[3:] else "")
         least_rows = options.batch_size if options.drop_remainder else 1
-        source = _source(files.find(options.patterns), options)
-        survey = source and source.survey(least_rows)
-        if not source or not survey or not survey.rows:
-            raise ValueError(f"There are no rows in {where}. Check the component that wrote this split.")
+        source, survey = sources.surveyed(files.find(options.patterns), options, least_rows)
         self._layout = survey.layout(options.lengths)
         if survey.rows < least_rows:
             raise ValueError(
-                f"There are {survey.rows} rows in {where}, fewer than one batch of {options.batch_size}. "
+                f"There are {survey.rows} rows in {options.where}, fewer than one batch of {options.batch_size}. "
                 "Lower batch_size, or pass drop_remainder=False."
             )
         if not options.drop_remainder and MASK in self._layout.features:
@@ -61,14 +56,6 @@ class Reader:
     def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
         mask = {} if self._options.drop_remainder else {MASK: (np.dtype(bool), ())}
         return {**self._layout.signature(), **mask}
-
-    def block(self, number: int) -> Iterator[Arrays]:
-        """The rows of one of `blocks` as they are stored, some at a time."""
-        rows = int(self.blocks.rows[number])
-        [(parts, selection)] = self._fetched(
-            iter([Selection([[number, 0, rows]], np.arange(rows), np.ones(rows, bool))])
-        )
-        return self._arrays(parts, selection, self._piece_rows)
 
     def share(
         self, rank: int, world_size: int, epoch: int | None = None, sharder: consumers.Sharder | None = None
@@ -135,24 +122,6 @@ class Reader:
                     rows.arrays(slice(start, start + self._piece_rows))
             except DataError as error:
                 raise ValueError(f"{self.files[self.blocks.files[part.number]].path}: {error}") from None
-
-
-def _source(found: list[files.File], options: Options) -> Source | None:
-    parquet = [file for file in found if file.format == Format.PARQUET]
-    if other := next((file for file in found if file.format != Format.PARQUET), None):
-        if parquet:
-            raise ValueError(
-                f"{parquet[0].path} is Parquet and {other.path} is not. Give worker.batches files of one format."
-            )
-        from tfx_k8s_trainer.worker._input.example_source import ExampleSource
-
-        return ExampleSource(found, options)
-    if not parquet:
-        return None
-    require_arrow("Reading Parquet", "pyarrow.parquet")
-    from tfx_k8s_trainer.worker._input.parquet_source import ParquetSource
-
-    return ParquetSource(found, options)
 
 
 def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:

@@ -5,6 +5,7 @@ A record is stored as: length (8 bytes), checksum of the length (4), the bytes, 
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -56,6 +57,13 @@ def records(path: str, block: bytes, count: int, before: int) -> list[bytes]:
     if len(found) != count or int(lengths.sum()) + FRAME_BYTES * count != len(block):
         raise ValueError(f"{path} has changed since it was first read. Files must not change during a run.")
     return found
+
+
+def framed(found: list[bytes]) -> bytes:
+    """The records as a file holds them."""
+    lengths = list(map(_LENGTH.pack, map(len, found)))
+    of_lengths, of_records = (_checksums(each).astype("<u4").view("V4").tolist() for each in (lengths, found))
+    return b"".join(itertools.chain.from_iterable(zip(lengths, of_lengths, found, of_records)))
 
 
 def is_header(data: bytes) -> bool:

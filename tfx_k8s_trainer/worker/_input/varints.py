@@ -1,4 +1,4 @@
-"""Turns packed integers into an array. Protobuf's runtime would make a Python object of each."""
+"""Turns packed integers into an array, and back. Protobuf's runtime would make a Python object of each."""
 
 from __future__ import annotations
 
@@ -22,6 +22,16 @@ _SQUEEZES = {
 
 
 PADDING = bytes(10)
+
+
+def encode(numbers: NDArray[Any]) -> tuple[bytes, NDArray[Any]]:
+    """The bytes of all the numbers, and how many each takes."""
+    unsigned = numbers.astype(np.uint64)
+    shifts = np.arange(0, int(unsigned.max(initial=1)).bit_length(), 7, dtype=np.uint64)
+    rests = unsigned[:, None] >> shifts
+    digits, used = rests.astype(np.uint8) & 127, (rests > 0) | (shifts == 0)
+    digits[rests > 127] |= 128
+    return digits[used].tobytes(), used.sum(axis=1)
 
 
 def decode(packed: bytes) -> NDArray[Any]:
