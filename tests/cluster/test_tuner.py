@@ -119,10 +119,11 @@ def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_re
 
     (results,) = root.glob("Tuner/tuner_results/*")
     best, *others = rows = json.loads((results / "tuner_results.json").read_text())
-    trials = json.loads((results / "run.json").read_text())["search"]["trials"]
+    record = json.loads((results / "run.json").read_text())
+    trials = record["search"]["trials"]
     # Of the six combinations, KerasTuner's random search may fail to draw the last.
     assert 4 <= len(trials) == len({(row["learning_rate"], row["num_layers"]) for row in rows}) <= 6
-    assert {trial["worker"] for trial in trials} == {0, 1}
+    assert [attempt["members"] for attempt in record["attempts"]] == [[0, 1]]
     assert best["score"] >= max(0.6, *(row["score"] for row in others))
     assert built == [{"learning_rate": best["learning_rate"], "num_layers": best["num_layers"]}]
     assert list(root.glob("Trainer/model/*/Format-Serving/saved_model.pb"))

@@ -53,15 +53,16 @@ def work_of(step: planning.Step, inputs: dict[str, list[types.Artifact]], proper
     search = search_space.with_candidates(properties[SEARCH_KEY]) if properties.get(SEARCH_KEY) else None
     fn_args = fn_args_utils.get_common_fn_args(inputs, {**properties, keys.CUSTOM_CONFIG_KEY: "null"})
     fn_args.transform_output, fn_args.schema_file = fn_args.transform_graph_path, fn_args.schema_path
-    work = planning.training(step, properties, fn_args, inputs[keys.EXAMPLES_KEY], "run_fn" if search else "tuner_fn")
+    function = "run_fn" if search else "tuner_fn"
+    work = planning.training(step, properties, fn_args, inputs[keys.EXAMPLES_KEY], function)
     task = work.task._replace(
         entry="tuning",
         data=json.dumps({**json.loads(work.task.data), "search": search}),
         total_steps=len(search["candidates"]) if search else None,
         is_solo=True,
+        # Once for each worker and not for each trial; and for a tuner_fn, before any library can choose its Keras.
+        imports=(f"import tfx_k8s_trainer._tasks.tuning.of_{function}", *work.task.imports),
     )
-    if search:  # once for each worker, and not once for each trial
-        task = task._replace(imports=(*task.imports, "import tfx_k8s_trainer._tasks.tuning.of_run_fn"))
     return dataclasses.replace(work, task=task, purpose=[work.purpose, search])
 
 

@@ -10,6 +10,7 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._tasks import Place, trainer, user_module
+from tfx_k8s_trainer._tasks.tuning import keras_choice  # noqa: F401
 from tfx_k8s_trainer._tasks.tuning.search import Search
 from tfx_k8s_trainer.worker import _session
 
