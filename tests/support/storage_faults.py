@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import sys
+import threading
 import traceback
 
 from tests.support import direct
@@ -19,7 +20,9 @@ def execute(root, folder, fault, at):
     count, ledger.PATIENCE = itertools.count(), 0
 
     def guarded(operation, *arguments, **named):
-        if any(folder.glob("root/Trainer/runs/*/group/result.json")) and next(count) >= at:
+        # The heartbeat's operations are not counted, as they would shift the others by chance.
+        is_counted = not threading.current_thread().daemon and any(folder.glob("root/Trainer/runs/*/group/result.json"))
+        if (is_counted and next(count) >= at) or (folder / "landed").exists():
             if not (folder / "landed").exists():
                 (folder / "landed").write_text("".join(traceback.format_stack()))
             if fault == "kill":
