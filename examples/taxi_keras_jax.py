@@ -6,6 +6,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 from typing import Any
 
+import jax
 import keras
 from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, LEARNING_RATE
 
@@ -14,7 +15,7 @@ from tfx_k8s_trainer import worker
 
 def run_fn(fn_args: Any) -> None:
     model = train(fn_args)
-    if keras.distribution.distribution().process_id == 0:
+    if jax.process_index() == 0:
         os.makedirs(fn_args.serving_model_dir, exist_ok=True)
         model.save(f"{fn_args.serving_model_dir}/model.keras")
 

@@ -13,6 +13,7 @@ pytest_plugins = ["tests.support.cluster", "tests.support.object_store"]
 os.environ["NO_GCE_CHECK"] = "true"  # Google's libraries otherwise probe the cloud metadata address.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # ranks share few cores, which idle threads would spin on
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(

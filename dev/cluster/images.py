@@ -99,6 +99,7 @@ def _write_archive(path: Path, root: Path, environments: dict[str, str]) -> None
     manifest = []
     for number, (image, prefix) in enumerate(environments.items()):
         variables = [f"PATH={prefix}/bin:/usr/bin", "LANG=C.UTF-8", "NO_GCE_CHECK=true", "JAX_PLATFORMS=cpu"]
+        variables.append("OMP_WAIT_POLICY=passive")  # all pods share this machine's cores
         config = {"Cmd": ["/busybox", "sleep", "2147483647"], "Env": variables}
         description = {"architecture": "amd64", "os": "linux", "rootfs": rootfs, "config": config}
         files[f"{number}.json"] = json.dumps(description).encode()

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import tfx_k8s_trainer
 from examples.taxi_settings import BATCH_SIZE
 from pipelines.taxi import EXAMPLES, EXAMPLES_FOLDER
-from tests.support import taxi
+from tests.support import direct, taxi
 from tests.support.records import every_row
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
@@ -38,29 +37,21 @@ class Run:
         self.cache = self.notes / "cache"
 
     def train(self, training_args, **config):
-        from tfx import v1 as tfx
-
         modules = shutil.copytree(self._folder, self.root / "modules")
-        observer = shutil.copy(Path(__file__).parents[1] / "modules/observed_example.py", modules)
-        kinds = tfx.types.standard_artifacts
-        examples = tfx.dsl.Importer(
-            str(transformed(self.prepared, "transformed_examples")),
-            kinds.Examples,
-            properties={"split_names": '["train", "eval"]'},
-        ).with_id("Examples")
-        graph = tfx.dsl.Importer(str(transformed(self.prepared, "transform_graph")), kinds.TransformGraph)
-        trainer = tfx_k8s_trainer.Trainer(
-            module_file=observer,
-            examples=examples.outputs["result"],
-            transform_graph=graph.outputs["result"],
-            train_args=tfx.proto.TrainArgs(num_steps=STEPS),
-            eval_args=tfx.proto.EvalArgs(num_steps=20),
+        examples, graph = (transformed(self.prepared, name) for name in ("transformed_examples", "transform_graph"))
+        model, _ = direct.do(
+            self.root,
+            {"framework": FRAMEWORKS[self.example], **training_args},
+            inputs={
+                "examples": [direct.artifact("Examples", examples, split_names='["train", "eval"]')],
+                "transform_graph": [direct.artifact("TransformGraph", graph)],
+            },
             custom_config={"example": self.example, "notes": str(self.notes), **config},
-            training_args={"framework": FRAMEWORKS[self.example], **training_args},
+            module_file=shutil.copy(Path(__file__).parents[1] / "modules/observed_example.py", modules),
+            train_args=json.dumps({"num_steps": STEPS}),
+            eval_args='{"num_steps": 20}',
         )
-        taxi.run(self.root, [examples, graph, trainer])
-        model = taxi.latest(self.root, "Model")
-        self.saved, self.properties = Path(model.uri, "Format-Serving"), taxi.properties(model)
+        self.saved, self.properties = Path(model.uri, "Format-Serving"), taxi.properties(model.mlmd_artifact)
         self.accuracy = self.properties.get("metric.eval_accuracy") or self.properties["metric.val_accuracy"]
 
     def train_with_a_preemption(self, namespace, training_args, **config):
@@ -161,5 +152,7 @@ def test_parameter_servers_train_resume_and_publish(cluster, namespace):
 @pytest.mark.parametrize("example", ["keras_fit", "keras3_loop", "parameter_servers", "jax", "pytorch"])
 def test_an_example_of_the_first_release_still_trains_and_resumes(cluster, namespace, example):
     run = Run(taxi.prepared_root(cluster.shared), namespace.root, example, RELEASED)
-    run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": int("servers" in example)}, dawdle_from=MIDWAY)
+    args = {**taxi.arguments(namespace, run.prepared), "num_workers": 2, "num_ps": int("servers" in example)}
+    run.train({**args, "max_restarts": 1}, crash_at=200, export=FRAMEWORKS[example] != "tensorflow" or example == "keras_fit")
+    assert run.ranks(2)[0]["steps"][0] > 100
     assert_beats_the_majority_class(run)

@@ -1,14 +1,18 @@
 """worker.Checkpoints, with each framework's own library."""
 
+import itertools
 import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from tests.support import cli
 from tests.support.functions import record, run
+from tests.support.waiting import wait_for
 from tfx_k8s_trainer import TrainingError, worker
 from tfx_k8s_trainer._protocol.messages import Signalled
 from tfx_k8s_trainer.worker import _session
@@ -158,6 +162,38 @@ def test_200_kills_during_saves_leave_nothing_that_restores_wrongly(tmp_path):
 
     assert run(tmp_path, kill_and_restore).value > 20
     assert record(tmp_path)["warnings"] == []
+
+
+def test_a_stop_and_a_run_at_another_size_redo_no_step(tmp_path):
+    notes = tmp_path / "steps"
+
+    def train():
+        import torch
+
+        me, checkpoints = worker.context(), worker.Checkpoints()
+        torch.distributed.init_process_group("gloo")
+        state, done = checkpoints.restore({"model": torch.nn.Linear(1, 1)})
+        for step in itertools.count(done + 1):
+            time.sleep(0.05)
+            if me.is_chief:
+                with open(notes, "a") as file:
+                    print(step, me.world_size, file=file)
+            checkpoints.step(step, state)
+
+    def await_size(size):
+        def is_reached():
+            assert not running.done(), running.exception()
+            return notes.exists() and notes.read_text().endswith(f" {size}\n")
+
+        wait_for(is_reached, f"a step on {size} workers", timeout=200)
+
+    for size in (2, 1):
+        running = ThreadPoolExecutor().submit(run, tmp_path, train, num_workers=size)
+        await_size(size)
+        cli.invoke("stop", record(tmp_path)["name"])
+        assert "stopped" in str(running.exception())
+    steps = [int(line.split()[0]) for line in notes.read_text().splitlines()]
+    assert steps == list(range(1, len(steps) + 1))
 
 
 def test_ranks_with_different_clocks_save_at_the_same_steps(tmp_path):

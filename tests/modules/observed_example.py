@@ -26,6 +26,8 @@ def run_fn(fn_args):
         if step is None or [step] == seen["steps"][-1:]:
             return
         seen["steps"].append(step)
+        if (place.attempt, step) == (1, config.get("crash_at")):
+            raise RuntimeError("on purpose")
         if place.attempt == 1 and step >= config.get("dawdle_from", float("inf")):
             (notes / "midway").touch()
             time.sleep(0.5)
