@@ -95,8 +95,10 @@ def test_transformers_loses_a_pod_and_ends_like_an_undisturbed_run_on_every_row(
     assert model.get_float_custom_property("metric.loss") < 0.3
     assert rows == expected_rows
     assert [len(set(rows[start : start + 160])) for start in range(0, 960, 160)] == [160] * 6
-    for name, array in expected.items():
-        np.testing.assert_allclose(weights[name], array, rtol=0, atol=1e-5)
+    # A restart changes the rounding, and a step moves a weight by up to 0.02. The keys' bias has no effect on the
+    # model, so its gradient is rounding alone, which Adam scales up.
+    for name in expected.keys() - {"distilbert.transformer.layer.0.attention.k_lin.bias"}:
+        np.testing.assert_allclose(weights[name], expected[name], rtol=0, atol=1e-4)
     namespace.assert_empty()
 
 
