@@ -95,11 +95,12 @@ def _ray_tune(count: int, reuse_actors: bool) -> Figures:
 
 
 def _figures(search: Trial, called: float) -> Figures:
-    """Start-up ends when as many trials have begun as there are workers. The search ends with its last trial."""
+    """Start-up ends when all workers are first busy at once; if they never are, with the first trial."""
     waits = [json.loads(line) for line in Path(search.config["marks"]).read_text().splitlines()]
     if sorted(x for x, _, _ in waits) != list(range(search.config["trials"])):
         raise RuntimeError(f"Not every trial ran exactly once. See {search.log}.")
-    up, over = sorted(began for _, began, _ in waits)[WORKERS - 1], max(ended for _, _, ended in waits)
+    starts, over = sorted(began for _, began, _ in waits), max(ended for _, _, ended in waits)
+    up = next((at for at in starts if sum(began <= at < ended for _, began, ended in waits) == WORKERS), starts[0])
     waited = sum(max(0, ended - max(began, up)) for _, began, ended in waits)
     return {"start-up, s": up - called, "after start-up, s": over - up, _BUSY: 100 * waited / WORKERS / (over - up)}
 

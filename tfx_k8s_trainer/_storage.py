@@ -87,6 +87,11 @@ def create(path: str, content: bytes) -> bool:
     return read(path) == content
 
 
+def can_race(path: str) -> bool:
+    """Whether two callers of `create` at the same moment may both get True. TensorFlow has no conditional write."""
+    return is_uri(path) and isinstance(_store(_server(path)), _TensorFlowStore)
+
+
 def _link_into_place(path: str, content: bytes) -> bool:
     """So a writer that is killed leaves all of the file, or none. False where there are no hard links."""
     draft = f"{path}.{os.urandom(8).hex()}.tmp"

@@ -29,6 +29,8 @@ def run_fn(fn_args):
         if (order := control / f"kill-the-agent-{x}").exists():
             order.unlink()
             os.kill(os.getppid(), 9)
+        if (control / f"use-up-memory-{x}").exists():
+            print(len(b"x" * (1 << 30)))
         time.sleep(0.05)
     worker.report(loss=x)
 """
@@ -37,6 +39,7 @@ def run_fn(fn_args):
 def test_ten_kills_lose_no_finished_trial_and_disturb_no_other_workers_trial(cluster, namespace):
     args = {**namespace.args, "image": cluster.lean_image, "framework": "pytorch", "num_workers": WORKERS}
     args["pod_template"] = {"spec": {"shareProcessNamespace": True}}  # nothing in a pod can kill its process 1
+    args["memory_per_worker"] = "256Mi"
     space = choices(x=range(KILLS + 2 * WORKERS))
     tuning = Tuning(namespace.root, args, RUNS_UNTIL_TOLD, search_space=space, minimize="loss").start()
 
@@ -63,13 +66,19 @@ def test_ten_kills_lose_no_finished_trial_and_disturb_no_other_workers_trial(clu
         (tuning.control / f"finish-{x}").touch()
         wait_for(lambda: running(worker, unlike=x), "the next trial", PATIENCE)  # noqa: B023
         finished += [it for it in tuning.trials() if it.outcome and it not in finished]
+    (greedy,) = running(1)
+    (tuning.control / f"use-up-memory-{greedy}").touch()
+    wait_for(lambda: running(1, unlike=greedy), "the trial after the one that ran out of memory", PATIENCE)
     tuning.finish().result()
 
-    everything = range(KILLS + 2 * WORKERS)
-    assert {x: starts(x) for x in everything} == {x: expected.get(x, ["new"]) for x in everything}
+    others = [x for x in range(KILLS + 2 * WORKERS) if x != greedy]
+    assert {x: starts(x) for x in others} == {x: expected.get(x, ["new"]) for x in others}
     assert (len(finished), set(finished) - set(tuning.trials())) == (KILLS, set())
-    assert [row["score"] for row in tuning.results()] == list(everything)
-    assert len(tuning.outcomes()) == KILLS + 1
+    assert [row["score"] for row in tuning.results()] == others
+    (failed,) = (trial for trial in tuning.record()["search"]["trials"] if trial["status"] == "failed")
+    assert failed["cause"] in ("ran out of memory", "lost its worker 3 times")  # with cgroup v2, the whole pod dies
+    assert "memory_per_worker" in failed["detail"]
+    assert len(tuning.outcomes()) > KILLS
     namespace.assert_empty()
 
 

@@ -9,7 +9,9 @@ from tfx import v1 as tfx
 
 from tests.support.kubeflow.servers import OpenSource
 from tests.support.tuning import Tuning, choices
+from tests.support.waiting import wait_for
 from tfx_k8s_trainer import Trainer, TrainingError, Tuner
+from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._kubeflow import step as adapter
 from tfx_k8s_trainer.kubeflow import compile_pipeline
 
@@ -100,6 +102,32 @@ def test_a_search_without_any_score_fails_early_and_starts_afresh_next_time(tmp_
     (tuning.control / "loss").write_text("1")
     tuning.run()
     assert len(tuning.results()) == 14
+
+
+def test_a_search_that_was_cut_short_goes_on_with_fewer_workers_and_repeats_no_ended_trial(tmp_path):
+    source = """
+    import os, time
+    from tfx_k8s_trainer import worker
+
+    def run_fn(fn_args):
+        x, control = fn_args.hyperparameters["values"]["x"], fn_args.custom_config["control"]
+        while x < 2 and not os.path.exists(control + "/finish"):
+            time.sleep(0.05)
+        with open(control + "/ran", "a") as ran:
+            ran.write(str(x))
+        worker.report(loss=x)
+    """
+    tuning = Tuning(tmp_path, LOCAL, source, search_space=choices(x=range(10)), minimize="loss").start()
+    wait_for(lambda: sum(json.loads(it.hyperparameters)["values"]["x"] < 2 for it in tuning.trials()) == 2, "both")
+    (launch,) = registry.live().values()
+    launch.stop()
+    with pytest.raises(TrainingError):
+        tuning.result()
+    assert 0 < len((tuning.control / "ran").read_text()) == len(tuning.record()["search"]["trials"]) - 2
+    tuning.args = {**LOCAL, "num_workers": 1}
+    tuning.finish().run()
+    assert sorted((tuning.control / "ran").read_text()) == list("0123456789")
+    assert len(tuning.results()) == 10
 
 
 def test_a_trial_of_two_ranks_is_a_group_of_its_own_and_a_poor_one_is_stopped(tmp_path):

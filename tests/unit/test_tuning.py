@@ -16,10 +16,10 @@ from tfx import v1 as tfx
 from tests.support import plans
 from tests.support.tuning import choices
 from tfx_k8s_trainer import ConfigError, Tuner, _storage
-from tfx_k8s_trainer._protocol import messages
+from tfx_k8s_trainer._protocol import folder, messages
 from tfx_k8s_trainer._protocol.briefing import SCRATCH_VARIABLE
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, ranking
+from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial, ranking
 from tfx_k8s_trainer._tasks import Place
 from tfx_k8s_trainer._tasks.tuning import search as searching
 from tfx_k8s_trainer._tasks.tuning.halving import Judge
@@ -155,7 +155,7 @@ def test_workers_that_race_take_each_trial_once(search, monkeypatch, has_hard_li
     def work(own):
         while trial := own.take(up_to(200)):
             taken.append(trial.number)
-            own.end(trial.number, Outcome("completed", 0, -trial.number))
+            own.end(trial, Outcome("completed", 0, -trial.number))
 
     together(*(lambda own=search(worker): work(own) for worker in range(4)))  # noqa: B008
     assert sorted(taken) == list(range(200))
@@ -176,23 +176,23 @@ def test_fewer_workers_take_over_the_open_trials_of_those_that_are_gone(search):
     assert [search(worker).take(up_to(4)).number for worker in range(4)] == [0, 1, 2, 3]
     own = search(1, size=2)
     while trial := own.take(up_to(4)):
-        own.end(trial.number, Outcome("completed", 0, 1))
+        own.end(trial, Outcome("completed", 0, 1))
     assert [bool(trial.outcome) for trial in own.trials.read()] == [False, True, False, True]
 
 
 def test_a_failure_after_its_end_does_not_change_a_trial(search):
-    search(0).end(search(0).take(up_to(1)).number, Outcome("completed", 0, 1))
+    search(0).end(search(0).take(up_to(1)), Outcome("completed", 0, 1))
     assert search(0, setback=messages.Setback(0, Failure("signal", "crashed on its way out"))).take(up_to(1)) is None
     assert search(1).trials.get(0).outcome.status == "completed"
 
 
 def test_quick_failures_do_not_end_a_search_whose_slow_trial_may_yet_succeed(search):
     slow, quick = search(0), search(1)
-    slow.take(up_to(99))
+    first = slow.take(up_to(99))
     for _ in range(10):
-        quick.end(quick.take(up_to(99)).number, Outcome("failed", 0))
+        quick.end(quick.take(up_to(99)), Outcome("failed", 0, cause="raised"))
     began = time.monotonic()
-    threading.Timer(0.1, slow.end, [0, Outcome("completed", 0, 1)]).start()
+    threading.Timer(0.1, slow.end, [first, Outcome("completed", 0, 1)]).start()
     assert quick.take(up_to(99)).number == 11
     assert time.monotonic() - began >= 0.1
 
@@ -201,13 +201,26 @@ def test_on_an_object_store_a_new_process_reads_only_what_is_new(search, monkeyp
     root = f"memory://{tmp_path.name}"
     for _ in range(50):
         own = search(0, root=root)
-        own.end(own.take(up_to(99)).number, Outcome("completed", 0, 1))
+        own.end(own.take(up_to(99)), Outcome("completed", 0, 1))
     with open(tmp_path / "worker-0" / "trials", "a") as cache:
         cache.write('\n[1,{"@":"Trial","num')
     paths, read = [], _storage.read
     monkeypatch.setattr(_storage, "read", lambda path: paths.append(path) or read(path))
     assert search(0, root=root).take(up_to(99)).number == 50
     assert len(paths) < 8
+
+
+def test_where_a_store_lets_two_workers_create_one_file_the_earlier_gives_way(search, monkeypatch, tmp_path):
+    own, rivals = search(0, root=f"ram://{tmp_path.name}"), [Trial(0, 1, 0, up_to(1)([]))]
+
+    def sleep(seconds):
+        if rivals:
+            _storage.remove_file(own.trials.path("0.started"))  # this store would append
+            folder.write(own.trials.path("0.started"), rivals.pop())
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    assert own.take(up_to(2)).number == 1
+    assert [trial.worker for trial in own.trials.read()] == [1, 0]
 
 
 class Parabola(BaseTuner):
@@ -255,6 +268,13 @@ def test_an_oracle_that_is_killed_after_every_step_proposes_what_kerastuners_own
         (trial.trial_id, trial.score) for trial in stock.oracle.get_best_trials(99)
     ]
     assert len(list(tmp_path.glob("group/trials/oracle-*"))) == 1
+
+
+@pytest.mark.parametrize("kind", ["RandomSearch", "GridSearch", "Hyperband"])
+def test_four_workers_each_get_a_trial_without_waiting(search, monkeypatch, kind):
+    monkeypatch.setattr(_session, "note_progress", lambda: pytest.fail("A worker waits."))
+    taken = [shared_tuner(kind, search(worker)).oracle.create_trial("") for worker in range(4)]
+    assert len({json.dumps(trial.hyperparameters.values) for trial in taken}) == 4
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

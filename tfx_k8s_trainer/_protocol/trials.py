@@ -6,6 +6,7 @@ So a worker takes a trial by creating the next number's file, and nobody has to 
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,8 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec, folder
 from tfx_k8s_trainer._protocol.codec import record
+
+_WRITE_SECONDS = 3.0  # for the write of a worker that has also found the number free
 
 
 @record
@@ -63,12 +66,12 @@ class Trials:
     def __init__(self, run: folder.RunFolder, cache: str | None = None) -> None:
         """`cache` is a local file. It spares each of a worker's processes a request for every ended trial."""
         self._folder, self._cache = run.trials, cache
-        self._known: dict[int, Trial] = {}
+        self._ended: dict[int, Trial] = {}
         if cache and _storage.exists(cache):
             for line in filter(None, _storage.read(cache).splitlines()):
                 with swallowed(codec.ProtocolError):  # its writer was killed
                     trial = codec.decode_as(Trial, line)
-                    self._known[trial.number] = trial
+                    self._ended[trial.number] = trial
 
     def read(self) -> list[Trial]:
         found: list[Trial] = []
@@ -77,17 +80,24 @@ class Trials:
         return found
 
     def get(self, number: int) -> Trial | None:
-        trial = self._known.get(number) or folder.read(Trial, self.path(f"{number}.started"))
-        if trial and not trial.outcome:
-            trial = self._known[number] = trial._replace(outcome=folder.read(Outcome, self.path(f"{number}.ended")))
-            if trial.outcome and self._cache:
+        if number in self._ended:
+            return self._ended[number]
+        trial = folder.read(Trial, self.path(f"{number}.started"))
+        if trial and (outcome := folder.read(Outcome, self.path(f"{number}.ended"))):
+            trial = self._ended[number] = trial._replace(outcome=outcome)
+            if self._cache:
                 with open(self._cache, "ab") as cache:
                     cache.write(b"\n" + codec.encode(trial))
         return trial
 
     def start(self, trial: Trial) -> bool:
         """False if another worker has taken the number."""
-        return _storage.create(self.path(f"{trial.number}.started"), codec.encode(trial))
+        path, content = self.path(f"{trial.number}.started"), codec.encode(trial)
+        is_ours = _storage.create(path, content)
+        if is_ours and _storage.can_race(path):  # then the last writer wins
+            time.sleep(_WRITE_SECONDS)
+            return _storage.read(path) == content
+        return is_ours
 
     def end(self, number: int, outcome: Outcome) -> None:
         """Does nothing to a trial that has ended."""

@@ -72,7 +72,7 @@ def _lead(settings: dict[str, Any], place: Place, train: Callable[[Trial, int], 
     elif watch.last is None and may_resume:  # it may have resumed after its last report, so it starts over
         _storage.remove(folder_of(trial, place))
     elif not watch.is_stopped:
-        search.end(trial.number, watch.outcome())
+        search.end(trial, watch.outcome())
     return False
 
 
@@ -103,7 +103,7 @@ class _Watch:
             if self._judge.should_stop(step, -value if maximize else value):
                 print(f"Stopping the trial at step {step:,}: most others had a better {objective} by then.")
                 self.is_stopped = True
-                self._search.end(self._trial.number, self.outcome())
+                self._search.end(self._trial, self.outcome())
         if self.is_stopped and threading.current_thread() is threading.main_thread():
             raise _session.Leave
 

@@ -34,7 +34,7 @@ class SharedOracle:
         oracle.max_consecutive_failed_trials = -1  # never: the search has a rule of its own
         self._first_state = self._state()
         self._stored: list[str] = []  # by this worker, for the proposal at hand
-        self._number = 0
+        self._trial: Trial | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._oracle, name)
@@ -53,14 +53,15 @@ class SharedOracle:
             search.insist(self._load_latest)
         if trial is None:
             return KerasTrial(self._oracle.get_space(), status="STOPPED")
-        self._number, taken = trial.number, self._oracle.trials[trial.proposal.label]
+        self._trial, taken = trial, self._oracle.trials[trial.proposal.label]
         _storage.make_folder(checkpoints := folder_of(trial, search.place))
         _context.amend(attempt=search.trials.tries(trial.number), checkpoint_dir=checkpoints)
         print(f"Trial {taken.trial_id}: {json.dumps(taken.hyperparameters.values, default=_plain)}")
         return taken
 
     def excuse_trial(self) -> None:
-        self._search.trials.excuse(self._number)
+        if self._trial:
+            self._search.trials.excuse(self._trial.number)
 
     def end_trial(self, trial: Any) -> None:
         if _session.current().was_asked_to_leave:
@@ -74,12 +75,16 @@ class SharedOracle:
         outcome = Outcome("completed", time.time(), float(trial.score))._replace(
             hyperparameters=_json(trial.hyperparameters.get_config()), for_oracle=_json(trial.get_state())
         )
-        self._search.end(self._number, outcome)
+        assert self._trial
+        self._search.end(self._trial, outcome)
 
     def _propose(self, known: list[Trial]) -> Answer:
         oracle = self._oracle
         if not self._search.insist(lambda: self._load(known)):
             return "wait"
+        if getattr(oracle, "_populate_next", None) == []:
+            # GridSearch goes on only from ended trials, and so would run one at a time. It passes over repeats itself.
+            oracle._populate_next = [it.trial_id for it in oracle.ongoing_trials.values() if self._is_whole(it)]
         proposed = oracle.create_trial(str(len(known)))  # to the oracle, each of our trials is a tuner
         if proposed.status != "RUNNING":
             return "wait" if proposed.status == "IDLE" else "done"
@@ -88,6 +93,10 @@ class SharedOracle:
         self._stored.append(name)
         values, objective = _json(proposed.hyperparameters.get_config()), oracle.objective
         return Proposal(proposed.trial_id, values, objective.name, objective.direction == "max", name)
+
+    def _is_whole(self, trial: Any) -> bool:
+        """Other trials may have added to the space since it began."""
+        return bool(len(trial.hyperparameters.space) == len(self._oracle.hyperparameters.space))
 
     def _load_latest(self) -> None:
         while not self._load(self._search.trials.read()):
@@ -126,7 +135,12 @@ class SharedOracle:
 
     def _restore(self, text: str | bytes) -> None:
         oracle, state = self._oracle, json.loads(text)
-        oracle.trials = {each["trial_id"]: KerasTrial.from_state(each) for each in state["trials"]}
+        held, oracle.trials = oracle.trials, {}
+        for each in state["trials"]:  # building one is slow, and few have changed
+            trial = held.get(each["trial_id"])
+            oracle.trials[each["trial_id"]] = (
+                trial if trial and trial.get_state() == each else KerasTrial.from_state(each)
+            )
         oracle.set_state(state["oracle"])
         if "grid" in state:
             oracle._ordered_ids, oracle._populate_next = type(oracle._ordered_ids)(), state["grid"]["next"]

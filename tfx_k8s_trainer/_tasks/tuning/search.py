@@ -34,7 +34,8 @@ class Search:
     def take(self, propose: Callable[[list[Trial]], Answer]) -> Trial | None:
         """None when nothing is left for this worker. `propose` is asked again if another worker was quicker."""
         if setback := self.place.setback:
-            self.end(setback.piece, failed(setback.failure))
+            if (lost := self.insist(lambda: self.trials.get(setback.piece))) and not lost.outcome:
+                self.end(lost, failed(setback.failure))
             self.place = self.place._replace(setback=None)
         told_at = time.monotonic()
         while not (trial := self.insist(self._take_up_again)):
@@ -53,8 +54,10 @@ class Search:
         self.tell(trial.number)
         return trial
 
-    def end(self, number: int, outcome: Outcome) -> None:
-        self.insist(lambda: self.trials.end(number, outcome))
+    def end(self, trial: Trial, outcome: Outcome) -> None:
+        self.insist(lambda: self.trials.end(trial.number, outcome))
+        what = outcome.cause or f"has {outcome.score:.6g} as its {trial.proposal.objective}"
+        print(f"Trial {trial.proposal.label} {outcome.status}: it {what}")
 
     def tell(self, number: int | None) -> None:
         """From now on a failure of this process is that trial's; with None, it ends the search."""
@@ -92,7 +95,7 @@ class Search:
                     self.trials.try_again(trial.number)
                     return trial
                 cure = "If it uses up its pod's memory, raise memory_per_worker."
-                self.trials.end(trial.number, failed(Failure("lost", f"lost its worker {MAX_LOSSES} times", cure=cure)))
+                self.end(trial, failed(Failure("lost", f"lost its worker {MAX_LOSSES} times", cure=cure)))
                 return self._take_up_again()
         return None
 
@@ -103,7 +106,8 @@ def folder_of(trial: Trial, place: Place) -> str:
 
 
 def failed(failure: Failure) -> Outcome:
-    detail = "\n".join(filter(None, [failure.detail, failure.cure]))
+    cure = "Raise memory_per_worker, or narrow the search." if failure.cause == "out_of_memory" else failure.cure
+    detail = "\n".join(filter(None, [failure.detail, cure]))
     return Outcome("failed", time.time(), cause=failure.summary, detail=detail)
 
 
