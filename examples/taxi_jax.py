@@ -1,5 +1,6 @@
 """Data-parallel JAX with optax and orbax. Every rank runs the same program on global arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +14,19 @@ from taxi_settings import BATCH_SIZE, CHECKPOINT_STEPS, FEATURES, HIDDEN_UNITS, 
 from tfx_k8s_trainer import worker
 
 Arrays = dict[str, jax.Array]
-OPTIMIZER = optax.adam(LEARNING_RATE)
 
 
 def run_fn(fn_args: Any) -> None:
     params = train(fn_args)
     with ocp.StandardCheckpointer() as saver:  # every rank takes part
         saver.save(f"{fn_args.serving_model_dir}/params", params)
+
+
+def predict_fn(model_dir: str) -> Callable[[Arrays], jax.Array]:
+    with ocp.StandardCheckpointer() as saver:  # onto this rank's own device, whichever devices saved it
+        params = saver.restore(f"{model_dir}/params", initial_state()["params"])
+    probability = jax.jit(lambda params, features: jax.nn.sigmoid(logits(params, features)))
+    return lambda batch: probability(params, batch["features"])
 
 
 def initial_state() -> dict[str, Any]:
@@ -30,7 +37,7 @@ def initial_state() -> dict[str, Any]:
         "output": jax.nn.initializers.glorot_uniform()(second, (HIDDEN_UNITS, 1)),
         "output_bias": jnp.zeros(1),
     }
-    return {"params": params, "optimizer": OPTIMIZER.init(params)}
+    return {"params": params, "optimizer": optax.adam(LEARNING_RATE).init(params)}
 
 
 def logits(params: Arrays, features: jax.Array) -> jax.Array:
@@ -39,12 +46,12 @@ def logits(params: Arrays, features: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def learn(state: dict[str, Any], batch: Arrays) -> tuple[dict[str, Any], jax.Array]:
+def learn(state: dict[str, Any], batch: Arrays, rate: float) -> tuple[dict[str, Any], jax.Array]:
     def mean_loss(params: Arrays) -> Any:
         return optax.sigmoid_binary_cross_entropy(logits(params, batch["features"]), batch["big_tip"]).mean()
 
     loss, gradients = jax.value_and_grad(mean_loss)(state["params"])
-    updates, optimizer = OPTIMIZER.update(gradients, state["optimizer"])
+    updates, optimizer = optax.adam(rate).update(gradients, state["optimizer"])
     return {"params": optax.apply_updates(state["params"], updates), "optimizer": optimizer}, loss
 
 
@@ -55,6 +62,7 @@ def score(params: Arrays, batch: Arrays) -> tuple[jax.Array, jax.Array]:
 
 
 def train(fn_args: Any) -> Any:
+    rate = fn_args.hyperparameters["values"]["learning_rate"] if fn_args.hyperparameters else LEARNING_RATE
     mesh = Mesh(np.array(jax.devices()), ("data",))
     by_rows, replicated = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
 
@@ -62,7 +70,7 @@ def train(fn_args: Any) -> Any:
     state, done = checkpoints.restore(jax.jit(initial_state, out_shardings=replicated)())
     trips = worker.batches(fn_args.train_files, BATCH_SIZE, shuffle=True, epochs=None, start_step=done)
     for step, batch in zip(range(done + 1, fn_args.train_steps + 1), trips, strict=False):
-        state, loss = learn(state, worker.jax_arrays(batch, by_rows))
+        state, loss = learn(state, worker.jax_arrays(batch, by_rows), rate)
         worker.report(step=step, loss=loss)
         checkpoints.step(step, state)
 

@@ -1,4 +1,4 @@
-"""Transform's module: turns a trip into `features`, a vector of 50 floats, and the label `big_tip`."""
+"""Transform's module: turns a trip into `features`, a vector of 50 floats, the label `big_tip` and its `day`."""
 
 from typing import Any
 
@@ -18,7 +18,8 @@ def preprocessing_fn(trip: dict[str, Any]) -> dict[str, tf.Tensor]:
         tf.one_hot(_column(trip["trip_start_day"]) - 1, 7),
     ]
     big_tip = _column(trip["tips"]) > 0.2 * _column(trip["fare"])
-    return {"features": tf.concat(features, axis=1), "big_tip": tf.cast(big_tip, tf.float32)}
+    day = _column(trip["trip_start_day"])  # of the week, for the Evaluator's slices
+    return {"features": tf.concat(features, axis=1), "big_tip": tf.cast(big_tip, tf.float32), "day": day}
 
 
 def _column(values: tf.SparseTensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Data-parallel PyTorch with DistributedDataParallel."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import fsspec
@@ -14,16 +15,33 @@ from tfx_k8s_trainer import worker
 
 
 def run_fn(fn_args: Any) -> None:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", worker.context().local_rank)
-        torch.cuda.set_device(device)
+    device = own_device()
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     model = train(fn_args, device)
     if worker.context().is_chief:
         with fsspec.open(f"{fn_args.serving_model_dir}/model.pt", "wb") as file:  # a path or a URI
             torch.save(model.state_dict(), file)
     dist.destroy_process_group()
+
+
+def predict_fn(model_dir: str) -> Callable[[dict[str, Any]], torch.Tensor]:
+    device = own_device()
+    model = build_model().to(device).eval()
+    with fsspec.open(f"{model_dir}/model.pt", "rb") as file:
+        model.load_state_dict(torch.load(file, map_location=device))
+
+    @torch.no_grad()
+    def predict(batch: dict[str, Any]) -> torch.Tensor:
+        return torch.sigmoid(model(torch.from_numpy(batch["features"]).to(device)))
+
+    return predict
+
+
+def own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(worker.context().local_rank)
+    return torch.device("cuda", worker.context().local_rank)
 
 
 def build_model() -> nn.Module:
@@ -33,7 +51,8 @@ def build_model() -> nn.Module:
 def train(fn_args: Any, device: torch.device) -> nn.Module:
     torch.manual_seed(0)
     model = build_model().to(device)
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
+    rate = fn_args.hyperparameters["values"]["learning_rate"] if fn_args.hyperparameters else LEARNING_RATE
+    optimizer = torch.optim.Adam(model.parameters(), rate)
 
     checkpoints = worker.Checkpoints(every_steps=CHECKPOINT_STEPS)
     state, done = checkpoints.restore({"model": model, "optimizer": optimizer})

@@ -20,7 +20,7 @@ def create_pipeline(root: str, *, example: str = "keras_fit", **options: Any) ->
     training_args = {"framework": taxi.EXAMPLES[example], "num_workers": RuntimeParameter("num_workers", int, 2)}
     if example == "parameter_servers":
         training_args["num_ps"] = 1
-    return taxi.create_pipeline(root, training_args, example=example, **options)
+    return taxi.create_pipeline(root, training_args, example=example, compare=False, **options)  # KFP has no Resolver
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

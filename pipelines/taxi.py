@@ -30,13 +30,15 @@ EXAMPLES = {
     "pytorch": "pytorch",
 }
 DEFAULT_STEPS = 300
+TRIALS, TRIAL_STEPS = 4, 50
 MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
 BEAM_RUNNER = "FnApiRunner"  # Beam's default runner downloads a program first
-BEAM_ARGS = (f"--runner={BEAM_RUNNER}",)
-# What TensorFlow prints on starting, partly whatever its log level. It stays in each rank's log.
+# Unless an image is named, TFX packs itself for remote Beam workers in every step, which takes seconds each time.
+BEAM_ARGS = (f"--runner={BEAM_RUNNER}", "--sdk_container_image=unused")
+# What the frameworks print about themselves, partly whatever their log level. It stays in each rank's log.
 _CHATTER = re.compile(
     r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions"
-    r"|/job:\S+$)"
+    r"|/job:\S+$|INFO:(absl|tensorflow|jax[\w.]*):)"
 )
 
 
@@ -47,12 +49,14 @@ def create_pipeline(
     example: str = "keras_fit",
     data: str | None = None,
     steps: int = DEFAULT_STEPS,
+    compare: bool = True,
     metadata_connection_config: Any = None,
     beam_pipeline_args: Sequence[str] = BEAM_ARGS,
 ) -> Any:
     """The pipeline, with its artifacts under `root`/pipeline and its pushed models under `root`/serving.
 
-    `training_args` must name the example's framework. `data` is a folder of CSV files.
+    `training_args` must name the example's framework. `data` is a folder of CSV files. The JAX and PyTorch examples
+    are tuned first and, with `compare`, pushed only if they are no worse than their latest blessed model.
     """
     from tfx import v1 as tfx
 
@@ -70,27 +74,41 @@ def create_pipeline(
         module_file=str(EXAMPLES_FOLDER / "taxi_preprocessing.py"),
         disable_statistics=True,
     )
+    components = [trips, statistics, schema, transform]
+
+    is_tensorflow = EXAMPLES[example] == "tensorflow"
+    on_workers = {
+        "module_file": str(EXAMPLES_FOLDER / f"taxi_{example}.py"),
+        "examples": transform.outputs["transformed_examples"],
+        "training_args": training_args,
+    }
+    tuner = None if is_tensorflow else _tuner(on_workers)
     trainer = tfx_k8s_trainer.Trainer(
-        module_file=str(EXAMPLES_FOLDER / f"taxi_{example}.py"),
-        examples=transform.outputs["transformed_examples"],
+        **on_workers,
         transform_graph=transform.outputs["transform_graph"],
+        hyperparameters=tuner.outputs["best_hyperparameters"] if tuner else None,
         train_args=tfx.proto.TrainArgs(num_steps=steps),
         eval_args=tfx.proto.EvalArgs(num_steps=20),
-        training_args=training_args,
     ).with_id("Trainer")
-    components = [trips, statistics, schema, transform, trainer]
 
-    blessing = None
-    if EXAMPLES[example] == "tensorflow":  # the Evaluator loads only SavedModels
-        evaluator = tfx.components.Evaluator(
-            examples=trips.outputs["examples"], model=trainer.outputs["model"], eval_config=_eval_config()
-        )
-        components.append(evaluator)
-        blessing = evaluator.outputs["blessing"]
+    baseline = None
+    if is_tensorflow:  # TFX's Evaluator loads the SavedModel, which takes raw trips
+        config = _eval_config(signature_name="serving_default", preprocessing_function_names=["transform"])
+        evaluator = tfx.components.Evaluator(trips.outputs["examples"], trainer.outputs["model"], eval_config=config)
+    else:
+        name = f"{example.title()}Evaluator"  # examples can share a root, and none can load another's model
+        baseline = _latest_blessed_by(name) if compare else None
+        evaluator = tfx_k8s_trainer.Evaluator(
+            **on_workers,
+            model=trainer.outputs["model"],
+            baseline_model=baseline.outputs["model"] if baseline else None,
+            eval_config=_eval_config(),
+        ).with_id(name)
+    components += filter(None, [tuner, trainer, baseline, evaluator])
     serving = tfx.proto.PushDestination.Filesystem(base_directory=os.path.join(root, "serving"))
     pusher = tfx.components.Pusher(
         model=trainer.outputs["model"],
-        model_blessing=blessing,
+        model_blessing=evaluator.outputs["blessing"],
         push_destination=tfx.proto.PushDestination(filesystem=serving),
     )
     return tfx.dsl.Pipeline(
@@ -103,20 +121,46 @@ def create_pipeline(
     )
 
 
-def _eval_config() -> Any:
+def _tuner(on_workers: dict[str, Any]) -> Any:
+    import keras_tuner
+    from tfx import v1 as tfx
+
+    space = keras_tuner.HyperParameters()
+    space.Float("learning_rate", 0.003, 0.1, sampling="log")
+    return tfx_k8s_trainer.Tuner(
+        **on_workers,
+        search_space=space,
+        maximize="eval_accuracy",
+        max_trials=TRIALS,
+        train_args=tfx.proto.TrainArgs(num_steps=TRIAL_STEPS),
+    )
+
+
+def _latest_blessed_by(evaluator_id: str) -> Any:
+    from tfx import v1 as tfx
+
+    kinds = tfx.types.standard_artifacts
+    return tfx.dsl.Resolver(
+        strategy_class=tfx.dsl.experimental.LatestBlessedModelStrategy,
+        model=tfx.dsl.Channel(kinds.Model),
+        model_blessing=tfx.dsl.Channel(kinds.ModelBlessing, producer_component_id=evaluator_id, output_key="blessing"),
+    ).with_id("Baseline")
+
+
+def _eval_config(**model_spec: Any) -> Any:
+    """Accuracy for each day of the week, and thresholds on that of all trips."""
     import tensorflow_model_analysis as tfma
 
-    good_enough = tfma.MetricThreshold(value_threshold=tfma.GenericValueThreshold(lower_bound={"value": MIN_ACCURACY}))
+    good_enough = tfma.MetricThreshold(
+        value_threshold=tfma.GenericValueThreshold(lower_bound={"value": MIN_ACCURACY}),
+        change_threshold=tfma.GenericChangeThreshold(direction="HIGHER_IS_BETTER", absolute={"value": -1e-9}),
+    )
+    overall = {"slicing_specs": [tfma.SlicingSpec()], "threshold": good_enough}
+    accuracy = tfma.MetricConfig(class_name="BinaryAccuracy", per_slice_thresholds=[overall])
     return tfma.EvalConfig(
-        model_specs=[
-            tfma.ModelSpec(
-                signature_name="serving_default", label_key="big_tip", preprocessing_function_names=["transform"]
-            )
-        ],
-        slicing_specs=[tfma.SlicingSpec()],
-        metrics_specs=[
-            tfma.MetricsSpec(metrics=[tfma.MetricConfig(class_name="BinaryAccuracy", threshold=good_enough)])
-        ],
+        model_specs=[tfma.ModelSpec(label_key="big_tip", **model_spec)],
+        slicing_specs=[tfma.SlicingSpec(), tfma.SlicingSpec(feature_keys=["day"])],
+        metrics_specs=[tfma.MetricsSpec(metrics=[accuracy, tfma.MetricConfig(class_name="MeanPrediction")])],
     )
 
 
@@ -140,28 +184,29 @@ def _run(options: argparse.Namespace, root: Path) -> list[tuple[str, str]]:
         BeamDagRunner().run(pipeline)
     else:
         tfx.orchestration.LocalDagRunner().run(pipeline)
-    return _summary(database, evaluated=EXAMPLES[options.example] == "tensorflow")
+    return _summary(database)
 
 
-def _summary(database: Any, evaluated: bool) -> list[tuple[str, str]]:
+def _summary(database: Any) -> list[tuple[str, str]]:
     from ml_metadata import MetadataStore
 
     store = MetadataStore(database)
     run = max(store.get_contexts_by_type("pipeline_run"), key=lambda context: context.id)
     types = {kind.id: kind.name for kind in store.get_artifact_types()}
-    artifacts = {types[artifact.type_id]: artifact for artifact in store.get_artifacts_by_context(run.id)}
+    # Those that the run has put out, which its baseline is not.
+    steps = [step.id for step in store.get_executions_by_context(run.id)]
+    outputs = [event.artifact_id for event in store.get_events_by_execution_ids(steps) if event.type == event.OUTPUT]
+    artifacts = {types[artifact.type_id]: artifact for artifact in store.get_artifacts_by_id(outputs)}
 
     lines = [
         (name.removeprefix("metric."), f"{value.double_value:.4f}")
         for name, value in sorted(artifacts["Model"].custom_properties.items())
         if name.startswith("metric.")
     ]
-    if not evaluated:
-        lines.append(("Blessed", "not asked: the Evaluator needs a TensorFlow model"))
-    elif artifacts["ModelBlessing"].custom_properties["blessed"].int_value:
+    if artifacts["ModelBlessing"].custom_properties["blessed"].int_value:
         lines.append(("Blessed", "yes"))
     else:
-        lines.append(("Blessed", f"no: accuracy is below {MIN_ACCURACY}. Raise --steps."))
+        lines.append(("Blessed", f"no: accuracy is below {MIN_ACCURACY}, or the last blessed model's. Raise --steps."))
     lines.append(("Pushed", artifacts["PushedModel"].custom_properties["pushed_destination"].string_value or "no"))
     lines.append(("Report", os.path.join(artifacts["ModelRun"].uri, "report.html")))
     return lines

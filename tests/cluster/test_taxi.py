@@ -1,20 +1,23 @@
 """Whole TFX pipelines whose Trainer runs on pods."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
-from pipelines.taxi import EXAMPLES_FOLDER, MIN_ACCURACY
+from pipelines.taxi import EXAMPLES_FOLDER, MIN_ACCURACY, TRIALS, create_pipeline
 from tests.support import taxi
+from tests.support.records import every_row
 
 
-def run_pipeline(root, namespace, tmp_path, runner, example):
+def run_pipeline(root, namespace, tmp_path, runner, example, **args):
     """Returns the summary, and what was shown on the way."""
-    (tmp_path / "site.yaml").write_text(yaml.safe_dump(taxi.arguments(namespace, root)))
+    (tmp_path / "site.yaml").write_text(yaml.safe_dump({**taxi.arguments(namespace, root), **args}))
     options = f"--runner {runner} --example {example} --backend kubernetes --workers 2 --steps 100".split()
     result = subprocess.run(
         [sys.executable, "-m", "pipelines.taxi", *options, "--root", root],
@@ -46,11 +49,69 @@ def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(cluster, names
     namespace.assert_empty()
 
 
-def test_a_model_of_another_framework_is_pushed_without_the_evaluator(cluster, namespace, tmp_path):
-    summary, shown = run_pipeline(taxi.prepared_root(cluster.shared), namespace, tmp_path, "local", "jax")
-    assert "Running Evaluator" not in shown
-    assert Path(summary["Pushed"], "params", "_METADATA").is_file()
+def in_numpy(example, folder, features):
+    """The saved model's probabilities, without its predict_fn."""
+    if example == "pytorch":
+        import torch
+
+        weights = [tensor.numpy().T for tensor in torch.load(folder / "model.pt").values()]
+    else:
+        import orbax.checkpoint as ocp
+
+        names, as_numpy = ("hidden", "hidden_bias", "output", "output_bias"), ocp.RestoreArgs(restore_type=np.ndarray)
+        saved = ocp.PyTreeCheckpointer().restore(folder / "params", restore_args=dict.fromkeys(names, as_numpy))
+        weights = [saved[name] for name in names]
+    hidden, hidden_bias, output, output_bias = (array.astype(float) for array in weights)
+    return 1 / (1 + np.exp(-(np.tanh(features @ hidden + hidden_bias) @ output + output_bias)[:, 0]))
+
+
+def assert_metrics_equal_a_direct_calculation(root, example, folder, model_name=""):
+    import tensorflow_model_analysis as tfma
+
+    trips = every_row(f"{min(root.glob('pipeline/Transform/transformed_examples/*'))}/Split-eval/*", cache=False)
+    chances = in_numpy(example, folder, trips["features"])
+    result = tfma.load_eval_result(taxi.latest(root, "ModelEvaluation").uri, model_name=model_name or None)
+    slices = result.get_metrics_for_all_slices()
+    assert slices.keys() == {(), *((("day", day),) for day in range(1, 8))}
+    for key, metrics in slices.items():
+        rows = trips["day"] == key[0][1] if key else slice(None)
+        hits = (chances[rows] > 0.5) == trips["big_tip"][rows]
+        assert metrics["binary_accuracy"]["doubleValue"] == pytest.approx(hits.mean(), abs=1e-6)
+        assert metrics["mean_prediction"]["doubleValue"] == pytest.approx(chances[rows].mean(), abs=1e-6)
+
+
+def push_without_tensorflow(cluster, namespace, tmp_path, example):
+    root = taxi.prepared_root(cluster.shared)
+    summary, _ = run_pipeline(root, namespace, tmp_path, "local", example, image=cluster.lean_image)
+    assert summary["Blessed"] == "yes"
     assert float(summary["eval_accuracy"]) > MIN_ACCURACY
+    assert len(json.loads(Path(taxi.latest(root, "TunerResults").uri, "tuner_results.json").read_text())) == TRIALS
+    facts = taxi.properties(taxi.latest(root, "ModelEvaluation"))
+    assert (facts["image"], facts["num_workers"]) == (cluster.lean_image, 2)
+    assert_metrics_equal_a_direct_calculation(root, example, Path(summary["Pushed"]))
+    return root
+
+
+def test_a_jax_model_is_tuned_trained_blessed_and_pushed(cluster, namespace, tmp_path):
+    push_without_tensorflow(cluster, namespace, tmp_path, "jax")
+    namespace.assert_empty()
+
+
+def test_so_is_a_pytorch_model_and_a_worse_one_is_not_pushed(cluster, namespace, tmp_path, monkeypatch):
+    import tensorflow_model_analysis as tfma
+
+    root = push_without_tensorflow(cluster, namespace, tmp_path, "pytorch")
+    good, pushed = taxi.latest(root, "Model"), set((root / "serving").iterdir())
+    monkeypatch.setenv("TFX_K8S_TRAINER_CONFIG", str(tmp_path / "site.yaml"))
+    monkeypatch.setattr("pipelines.taxi.MIN_ACCURACY", 0)  # so that only the baseline stands in its way
+    args = {"framework": "pytorch", "backend": "kubernetes", "num_workers": 2}
+    taxi.run(root, create_pipeline(root, args, example="pytorch", steps=1, beam_pipeline_args=[]).components)
+    blessing = taxi.properties(taxi.latest(root, "ModelBlessing"))
+    assert (blessing["blessed"], blessing["baseline_model_id"]) == (0, good.id)
+    (failed,) = tfma.load_validation_result(taxi.latest(root, "ModelEvaluation").uri).metric_validations_per_slice
+    assert [failure.metric_key.is_diff for failure in failed.failures] == [True]
+    assert set((root / "serving").iterdir()) == pushed
+    assert_metrics_equal_a_direct_calculation(root, "pytorch", Path(good.uri, "Format-Serving"), "baseline")
     namespace.assert_empty()
 
 

@@ -51,6 +51,7 @@ def compile_nodes(tmp_path):
     ("server", "options", "version"),
     [
         (OpenSource, ["--claim=ml"], "2.1.0"),
+        (OpenSource, ["--claim=ml", "--example=jax"], "2.1.0"),
         (Vertex, ["--target=vertex"], "2.1.0"),
         (Vertex, ["--target=vertex", "--spec-version=2.0"], "2.0.0"),
     ],

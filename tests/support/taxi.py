@@ -18,6 +18,7 @@ def database(root):
 def run(root, components):
     from tfx import v1 as tfx
 
+    warnings.filterwarnings("ignore", "Component .* is not found from the registry")  # it may be from a pipeline
     pipeline = tfx.dsl.Pipeline(
         pipeline_name="taxi",
         pipeline_root=str(root / "pipeline"),
@@ -50,9 +51,7 @@ def prepared_root(shared):
     components = [component for component in whole.components if component.id in upstream]
     for component in components:
         component.downstream_nodes.intersection_update(components)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Component .* is not found from the registry")  # they are from a pipeline
-        run(root, components)
+    run(root, components)
     return root
 
 
