@@ -4,6 +4,7 @@ import os
 
 os.environ["KERAS_BACKEND"] = "jax"
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +19,11 @@ def run_fn(fn_args: Any) -> None:
     if jax.process_index() == 0:
         os.makedirs(fn_args.serving_model_dir, exist_ok=True)
         model.save(f"{fn_args.serving_model_dir}/model.keras")
+
+
+def predict_fn(model_dir: str) -> Callable[[dict[str, Any]], jax.Array]:
+    model = keras.saving.load_model(f"{model_dir}/model.keras")
+    return lambda batch: jax.nn.sigmoid(model(batch["features"]))
 
 
 def train(fn_args: Any) -> keras.Model:

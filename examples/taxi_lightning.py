@@ -1,5 +1,6 @@
 """Data-parallel Lightning."""
 
+from collections.abc import Callable
 from typing import Any
 
 import fsspec
@@ -37,6 +38,13 @@ def run_fn(fn_args: Any) -> None:
     if model.global_rank == 0:
         with fsspec.open(f"{fn_args.serving_model_dir}/model.pt", "wb") as file:
             torch.save(model.net.state_dict(), file)
+
+
+def predict_fn(model_dir: str) -> Callable[[dict[str, Any]], torch.Tensor]:
+    net = Tips().net.requires_grad_(False)
+    with fsspec.open(f"{model_dir}/model.pt", "rb") as file:
+        net.load_state_dict(torch.load(file, map_location="cpu"))
+    return lambda batch: torch.sigmoid(net(torch.from_numpy(batch["features"])))
 
 
 def train(fn_args: Any) -> Tips:

@@ -27,8 +27,11 @@ EXAMPLES = {
     "keras3_loop": "tensorflow",
     "parameter_servers": "tensorflow",
     "jax": "jax",
+    "keras_jax": "jax",
     "pytorch": "pytorch",
+    "lightning": "pytorch",
 }
+TUNED = ("jax", "pytorch")  # these examples read fn_args.hyperparameters
 DEFAULT_STEPS = 300
 TRIALS, TRIAL_STEPS = 4, 50
 MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
@@ -55,8 +58,8 @@ def create_pipeline(
 ) -> Any:
     """The pipeline, with its artifacts under `root`/pipeline and its pushed models under `root`/serving.
 
-    `training_args` must name the example's framework. `data` is a folder of CSV files. The JAX and PyTorch examples
-    are tuned first and, with `compare`, pushed only if they are no worse than their latest blessed model.
+    `training_args` must name the example's framework. `data` is a folder of CSV files. With `compare`, a JAX or
+    PyTorch model is pushed only if it is no worse than the latest blessed one of its example.
     """
     from tfx import v1 as tfx
 
@@ -76,13 +79,12 @@ def create_pipeline(
     )
     components = [trips, statistics, schema, transform]
 
-    is_tensorflow = EXAMPLES[example] == "tensorflow"
     on_workers = {
         "module_file": str(EXAMPLES_FOLDER / f"taxi_{example}.py"),
         "examples": transform.outputs["transformed_examples"],
         "training_args": training_args,
     }
-    tuner = None if is_tensorflow else _tuner(on_workers)
+    tuner = _tuner(on_workers) if example in TUNED else None
     trainer = tfx_k8s_trainer.Trainer(
         **on_workers,
         transform_graph=transform.outputs["transform_graph"],
@@ -92,11 +94,11 @@ def create_pipeline(
     ).with_id("Trainer")
 
     baseline = None
-    if is_tensorflow:  # TFX's Evaluator loads the SavedModel, which takes raw trips
+    if EXAMPLES[example] == "tensorflow":  # TFX's Evaluator loads the SavedModel, which takes raw trips
         config = _eval_config(signature_name="serving_default", preprocessing_function_names=["transform"])
         evaluator = tfx.components.Evaluator(trips.outputs["examples"], trainer.outputs["model"], eval_config=config)
     else:
-        name = f"{example.title()}Evaluator"  # examples can share a root, and none can load another's model
+        name = example.title().replace("_", "") + "Evaluator"  # examples can share a root, but not their models
         baseline = _latest_blessed_by(name) if compare else None
         evaluator = tfx_k8s_trainer.Evaluator(
             **on_workers,

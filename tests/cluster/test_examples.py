@@ -18,7 +18,6 @@ from tests.support.waiting import wait_for
 from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
 
 RELEASED = Path(__file__).parents[1] / "released" / "examples"
-FRAMEWORKS = {**EXAMPLES, "keras_jax": "jax", "lightning": "pytorch"}
 STEPS = 250
 MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
 # Ranks add up gradients in another order, so weights differ by rounding. A step moves them by up to 0.01.
@@ -41,7 +40,7 @@ class Run:
         examples, graph = (transformed(self.prepared, name) for name in ("transformed_examples", "transform_graph"))
         model, _ = direct.do(
             self.root,
-            {"framework": FRAMEWORKS[self.example], **training_args},
+            {"framework": EXAMPLES[self.example], **training_args},
             inputs={
                 "examples": [direct.artifact("Examples", examples, split_names='["train", "eval"]')],
                 "transform_graph": [direct.artifact("TransformGraph", graph)],
@@ -153,6 +152,6 @@ def test_parameter_servers_train_resume_and_publish(cluster, namespace):
 def test_an_example_of_the_first_release_still_trains_and_resumes(cluster, namespace, example):
     run = Run(taxi.prepared_root(cluster.shared), namespace.root, example, RELEASED)
     args = {**taxi.arguments(namespace, run.prepared), "num_workers": 2, "num_ps": int("servers" in example)}
-    run.train({**args, "max_restarts": 1}, crash_at=200, export=FRAMEWORKS[example] != "tensorflow" or example == "keras_fit")
+    run.train({**args, "max_restarts": 1}, crash_at=200, export=example in ("keras_fit", "jax", "pytorch"))
     assert run.ranks(2)[0]["steps"][0] > 100
     assert_beats_the_majority_class(run)
