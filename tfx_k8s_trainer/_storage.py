@@ -238,6 +238,10 @@ def remove(folder: str) -> None:
     if is_uri(folder):
         for name in list_files(folder):
             remove_file(join(folder, name))
+        with swallowed(OSError), _remote(folder) as store:
+            if not getattr(store, "async_impl", True):  # as on HDFS, whose folders outlast their files
+                for path in sorted({store._strip_protocol(folder), *store.find(folder, withdirs=True)}, reverse=True):
+                    store.rmdir(path)
     elif os.path.lexists(folder):
         shutil.rmtree(folder, onerror=lambda _, __, failure: passed_over(failure[1]))
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import subprocess
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from tests.support import cli
+from tests.support import cli, pods
 from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer._backends.kubernetes import labels, permissions
@@ -51,7 +52,7 @@ def test_a_run_from_list_to_report(namespace, args, tmp_path):
 
     assert follower.wait(PATIENCE) == 0
     assert (tmp_path / "followed").read_text() == training.log(1) + training.log(1, attempt=2)
-    assert "--pipeline-root" in cli.error("logs", name)
+    assert "add --root" in cli.error("logs", name)
     assert "last words" in cli.invoke("logs", name, "--pipeline-root", training.root, "--rank=1", "--attempt=1").stdout
 
     written = (training.run_dir / "report.html").read_text()
@@ -99,7 +100,8 @@ def test_render_prints_what_the_executor_creates_and_gc_waits_for_its_death(name
     quoted = json.dumps(list(yaml.safe_load_all(printed)))  # in YAML, a launch name of digits would turn into a number
     quoted = quoted.replace("trainer-xxxxxxxx", marks[labels.RUN]).replace("xxxx", marks[labels.LAUNCH])
     quoted = re.sub("[0-9a-f]{32}", marks[labels.CHECKPOINTS], quoted)
-    for rendered, real in zip(json.loads(quoted), created, strict=True):
+    in_order = functools.partial(sorted, key=lambda it: (it["kind"], pods.name_of(it)))
+    for rendered, real in zip(in_order(json.loads(quoted)), in_order(created), strict=True):
         assert rendered.pop("stringData", {}).keys() == real.get("data", {}).keys()
         assert is_part_of(rendered, real)
 

@@ -57,6 +57,23 @@ def test_libraries_are_imported_once_unless_that_spoils_the_parent(tmp_path, mon
     assert len((tmp_path / "imports").read_text()) == imports
 
 
+def test_a_variable_set_by_a_module_that_is_loaded_by_name_reaches_its_library_after_a_restart(tmp_path, monkeypatch):
+    def train():
+        import pydoc
+
+        backend = pydoc.locate("chooser.library.BACKEND")
+        time.sleep(1)  # in which the rank notes what it has imported
+        if worker.context().attempt == 1:
+            raise ValueError("once")
+        return backend
+
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/library.py").write_text("import os; BACKEND = os.environ.get('BACKEND')")
+    (tmp_path / "chooser.py").write_text("import os; os.environ['BACKEND'] = 'jax'; import library")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert run(tmp_path, train, max_restarts=1, include=[str(tmp_path / "chooser.py")]).value == "jax"
+
+
 def test_a_library_that_reads_the_groups_size_on_import_sees_the_new_one_after_a_resize(tmp_path, monkeypatch):
     def train(rows):
         import eager

@@ -49,7 +49,7 @@ def test_only_the_first_to_create_a_file_wins(root):
 
 def test_the_host_of_a_uri_is_kept():
     class Hosted(MemoryFileSystem):
-        protocol = "hosted"
+        protocol = "served"
 
         @classmethod
         def _strip_protocol(cls, path):
@@ -63,10 +63,10 @@ def test_the_host_of_a_uri_is_kept():
             super().__init__()
             self.store, self.pseudo_dirs = {}, [""]
 
-    fsspec.register_implementation("hosted", Hosted, clobber=True)
-    _storage.write("hosted://one:8020/data/a", b"1")
-    assert _storage.glob("hosted://one:8020/data/*") == ["hosted://one:8020/data/a"]
-    assert (_storage.sizes("hosted://one:8020/data"), _storage.exists("hosted://two/data/a")) == ({"a": 1}, False)
+    fsspec.register_implementation("served", Hosted, clobber=True)
+    _storage.write("served://one:8020/data/a", b"1")
+    assert _storage.glob("served://one:8020/data/*") == ["served://one:8020/data/a"]
+    assert (_storage.sizes("served://one:8020/data"), _storage.exists("served://two/data/a")) == ({"a": 1}, False)
 
 
 def test_an_image_with_neither_library_is_told_what_to_install(monkeypatch):

@@ -81,6 +81,12 @@ def test_no_import_overtakes_code_that_could_change_it(project, setter):
     assert (code.imports, code.sets_variables) == (("import json", "import os, sys"), True)
 
 
+@pytest.mark.parametrize(("call", "ahead"), [("print", ("import numpy",)), ("__import__", ())])
+def test_nor_one_that_the_code_may_import_by_its_name(project, call, ahead):
+    files = {"train.py": f"def run_fn(_):\n {call}('backend')\n import numpy", "backend.py": "os.environ['A'] = '1'"}
+    assert (project(files).imports, project(files).setters) == (ahead, ("backend",))
+
+
 def test_only_code_that_can_run_names_the_work(project):
     files = {"train.py": "import helper", "helper.py": "RATE = 1", "pipeline.py": "memory = '4Gi'"}
     first = project(files).digest

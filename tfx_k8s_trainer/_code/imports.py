@@ -12,7 +12,7 @@ from tfx_k8s_trainer._debug import swallowed
 _PREPARES_IMPORTS = re.compile(
     rb"environ\s*(\[[^\]]*\]\s*\+?=[^=]|\|=|\.(setdefault|update|pop)\b)|putenv|dotenv|sys\.(path|modules)\b|monkey"
 )
-
+_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|runpy")
 
 # Code, what a run writes, and what may hold a secret.
 _STAYS_HOME = re.compile(
@@ -30,8 +30,9 @@ def file_names(source: bytes) -> set[str]:
     return {name.decode() for name in quoted if len(name) < 200 and not _STAYS_HOME.search(name)}
 
 
-def prepares_imports(sources: Iterable[bytes]) -> bool:
-    return any(map(_PREPARES_IMPORTS.search, sources))
+def prepares_imports(sources: Iterable[bytes], has_other_setters: bool = False) -> bool:
+    """`has_other_setters` says that such code is sent too, so that these sources might import it by its name."""
+    return any(_PREPARES_IMPORTS.search(it) or (has_other_setters and _IMPORTS_BY_NAME.search(it)) for it in sources)
 
 
 def ahead(modules: Mapping[str, bytes], entry: str, function: str, only_leading: bool) -> list[str]:

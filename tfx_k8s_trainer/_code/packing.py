@@ -39,11 +39,11 @@ class Code(NamedTuple):
     digest: str
     imports: tuple[str, ...] = ()
     sets_variables: bool = False
+    setters: tuple[str, ...] = ()
 
     def task(self, entry: str, data: object) -> Task:
-        return Task(
-            entry, json.dumps(data), self.imports, self.sets_variables, log_level=logging.root.getEffectiveLevel()
-        )
+        level = logging.root.getEffectiveLevel()
+        return Task(entry, json.dumps(data), self.imports, self.sets_variables, self.setters, log_level=level)
 
 
 class Packer:
@@ -97,14 +97,21 @@ class Packer:
                 pending += sorted(names)
         self._add_what_they_open()
         modules = self._modules if source is None else {**self._modules, module: source}
-        prepares = imports.prepares_imports(modules.values())
+        setters = self._setters()
+        prepares = imports.prepares_imports(modules.values(), has_other_setters=bool(setters))
         statements = imports.ahead(modules, module, function, only_leading=prepares)
         texts = "" if prepares else b"\n".join(modules.values()).decode(errors="replace")
         statements = _frameworks.load(framework).imports_ahead(statements, texts)
         sent = sorted({name.split("/")[1] for name in self._files} - {"cloudpickle"})
         listed = ", ".join([*sent[:10], *["..."] * (len(sent) > 10)])
         _log.info("Sending %d file(s), %.0f KB, to the workers: %s", len(self._files), self._bytes / 1000, listed)
-        return Code(self._zip(), self._digest(), tuple(statements), prepares)
+        return Code(self._zip(), self._digest(), tuple(statements), prepares, setters)
+
+    def _setters(self) -> tuple[str, ...]:
+        """Among all modules that are sent, as Hydra and its like load them with no import statement."""
+        sent = {_module_name(name.partition("/")[2]): it for name, it in self._files.items() if name.endswith(".py")}
+        own = {name: source for name, source in sent.items() if name.partition(".")[0] != "cloudpickle"}
+        return tuple(name for name, source in own.items() if imports.prepares_imports([source]))
 
     def _add_what_they_open(self) -> None:
         """What `include` names; and small files near the code, and its packages' metadata, that its text names."""

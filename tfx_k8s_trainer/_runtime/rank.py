@@ -262,8 +262,10 @@ class Rank:
 
     def _note_late_imports(self) -> None:
         """For the warm parent, which imports these libraries ahead of the next attempt."""
-        names = []
-        for name, module in sys.modules.copy().items():
+        names, modules = [], sys.modules.copy()
+        if not modules.keys().isdisjoint(self._briefing.task.setters):
+            return
+        for name, module in modules.items():
             if name not in self._modules and type(module) is type(sys):  # a lazy module may act when it is touched
                 self._modules.add(name)
                 path = vars(module).get("__file__")
