@@ -25,7 +25,7 @@ def suitable_python() -> Path:
         return _python_on_newer_glibc()
     if platform.python_version().startswith(f"{VERSION}.") and _has_headers():
         return Path(sys.base_prefix, "bin", f"python{VERSION}")
-    prefix = build_once(TOOLS / "python", [_CONDA_PYTHON], lambda folder: conda_install(folder, [_CONDA_PYTHON]))
+    prefix = build_once(TOOLS / "python", [_CONDA_PYTHON], lambda folder: _install(folder, [_CONDA_PYTHON]))
     return prefix / "bin" / f"python{VERSION}"
 
 
@@ -35,6 +35,13 @@ def compiler_environment() -> dict[str, str]:
         return {}
     prefix = build_once(TOOLS / "compiler", ["gxx=13"], lambda folder: conda_install(folder, ["gxx=13"]))
     return {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+def _install(prefix: Path, specs: list[str]) -> None:
+    conda_install(prefix, specs)
+    # Part of the bytecode comes stale, and a pod, which cannot write there, would compile it at every start.
+    compile_all = ["-m", "compileall", "-q", "-x", "/tests?/", str(prefix / "lib" / f"python{VERSION}")]
+    subprocess.run([str(prefix / "bin" / f"python{VERSION}"), *compile_all], check=True)
 
 
 def _has_headers() -> bool:
@@ -55,7 +62,7 @@ def _python_on_newer_glibc() -> Path:
     specs = [_CONDA_PYTHON, "libstdcxx", *_GLIBC_PACKAGES]
 
     def build(prefix: Path) -> None:
-        conda_install(prefix, specs)
+        _install(prefix, specs)
         glibc = prefix / "x86_64-conda-linux-gnu" / "sysroot" / "lib64"
         launcher = prefix / "bin" / f"python{VERSION}"
         # The installed file may be a hard link into conda's cache, which must stay as it is.
