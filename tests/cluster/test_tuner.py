@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 from tfx import v1 as tfx
 from tfx.examples.penguin import penguin_utils_base, penguin_utils_keras
 
@@ -120,8 +121,8 @@ def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_re
     trainer = tfx.components.Trainer(
         **common, run_fn=f"{module}.run_fn", hyperparameters=tuner.outputs["best_hyperparameters"]
     )
-    built, build = [], penguin_utils_keras._make_keras_model
-    monkeypatch.setattr(penguin_utils_keras, "_make_keras_model", lambda hp: built.append(hp.values) or build(hp))
+    fitted, fit = [], penguin_utils_keras.keras.Model.fit
+    monkeypatch.setattr(penguin_utils_keras.keras.Model, "fit", lambda *a, **k: fitted.append(a[0]) or fit(*a, **k))
     store = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.db"))
     steps = [source, statistics, schema, transform, tuner, trainer]
     tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("penguin", str(root), store, steps))
@@ -134,6 +135,8 @@ def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_re
     assert 4 <= len(trials) == len({(row["learning_rate"], row["num_layers"]) for row in rows}) <= 6
     assert [attempt["members"] for attempt in record["attempts"]] == [[0, 1]]
     assert best["score"] >= max(0.6, *(row["score"] for row in others))
-    assert built == [{"learning_rate": best["learning_rate"], "num_layers": best["num_layers"]}]
+    (model,) = fitted  # in this process, so by the stock Trainer
+    assert float(model.optimizer.learning_rate) == pytest.approx(best["learning_rate"])
+    assert [getattr(layer, "units", None) for layer in model.layers].count(8) == best["num_layers"]
     assert list(root.glob("Trainer/model/*/Format-Serving/saved_model.pb"))
     namespace.assert_empty()
