@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib.resources
 import logging
 import os
@@ -276,6 +277,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     root = options.root or Path(tempfile.mkdtemp(prefix="taxi-"))
     root.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("NO_GCE_CHECK", "true")
+    gc.set_threshold(100_000)  # TFX loads in three quarters of the time
     log = (root / "pipeline.log").open("a", buffering=1)
     print(f"Loading TFX. The libraries' output goes to {log.name}", file=sys.stderr, flush=True)
     try:

@@ -39,7 +39,12 @@ def write(state: State) -> None:
     _write_system(root)
     _write_environment(root / "opt/full", (path for path in _SITE.iterdir() if "tfx_k8s_trainer" not in path.name))
     _write_environment(root / "opt/lean", _entries_needed_by(_LEAN_PACKAGES))
-    _write_archive(state.images, root, {FULL: "/opt/full", LEAN: "/opt/lean", PIPELINE: sys.prefix, SANDBOX: "/usr"})
+    # TFX imports PyTorch and JAX where it finds them, and Python searches all of it for garbage, again and again.
+    steps = (path for path in _SITE.iterdir() if not path.name.startswith(("torch", "jax")))
+    site = _write_environment(root / "opt/pipeline", steps)
+    (site / "sitecustomize.py").write_text("import gc\ngc.set_threshold(100_000)\n")
+    prefixes = {FULL: "/opt/full", LEAN: "/opt/lean", PIPELINE: "/opt/pipeline", SANDBOX: "/usr"}
+    _write_archive(state.images, root, prefixes)
     shutil.rmtree(root)
     _write_container_spec(state.container_spec)
 
@@ -58,7 +63,8 @@ def _write_system(root: Path) -> None:
     shutil.copytree("/etc/alternatives", root / "etc/alternatives", symlinks=True)
 
 
-def _write_environment(prefix: Path, entries: Iterable[Path]) -> None:
+def _write_environment(prefix: Path, entries: Iterable[Path]) -> Path:
+    """Returns its site-packages."""
     site = prefix / _SITE.relative_to(sys.prefix)
     site.mkdir(parents=True)
     for entry in entries:
@@ -67,6 +73,7 @@ def _write_environment(prefix: Path, entries: Iterable[Path]) -> None:
     for name in ("python", "python3"):
         (prefix / "bin" / name).symlink_to(_INTERPRETER)
     (prefix / "pyvenv.cfg").write_text(f"home = {_INTERPRETER.parent}\ninclude-system-site-packages = false\n")
+    return site
 
 
 def _entries_needed_by(packages: Iterable[str]) -> set[Path]:

@@ -20,7 +20,8 @@ def run_fn(fn_args):
 """
 
 RUN = """
-import json, sys
+import gc, json, sys
+gc.disable()  # for speed
 from tfx import v1 as tfx
 import tfx_k8s_trainer
 
