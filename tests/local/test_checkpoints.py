@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -162,6 +163,19 @@ def test_200_kills_during_saves_leave_nothing_that_restores_wrongly(tmp_path):
 
     assert run(tmp_path, kill_and_restore).value > 20
     assert record(tmp_path)["warnings"] == []
+
+
+def test_wait_returns_on_no_rank_before_the_chief_has_committed(tmp_path):
+    def train():
+        commit = shelf.commit
+        shelf.commit = lambda *args: (time.sleep(0.5), commit(*args))
+        checkpoints = worker.Checkpoints()
+        checkpoints._format = types.SimpleNamespace(save=lambda folder, _: lambda: os.makedirs(folder, exist_ok=True))
+        checkpoints.save(1, None)
+        checkpoints.wait()
+        assert [saved.step for saved in shelf.committed(worker.context().checkpoint_dir)] == [1]
+
+    run(tmp_path, train, num_workers=2)
 
 
 def test_a_stop_and_a_run_at_another_size_redo_no_step(tmp_path):

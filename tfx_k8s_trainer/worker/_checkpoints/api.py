@@ -140,8 +140,9 @@ class Checkpoints:
         if _session.least("written", self._error is None) and self._me.is_chief:
             try:
                 shelf.commit(self._me.checkpoint_dir, folder, step, self._keep)
-            except OSError as error:
+            except Exception as error:
                 self._error = error
+        _session.least("committed", 0)  # so that `wait` means the same on every rank
         if self._error:
             _session.warn(f"The checkpoint of step {step:,} was not saved: {type(self._error).__name__}.")
 
