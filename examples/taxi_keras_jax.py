@@ -4,6 +4,7 @@ import os
 
 os.environ["KERAS_BACKEND"] = "jax"
 
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,10 @@ from tfx_k8s_trainer import worker
 
 def run_fn(fn_args: Any) -> None:
     model = train(fn_args)
-    if jax.process_index() == 0:
-        os.makedirs(fn_args.serving_model_dir, exist_ok=True)
-        model.save(f"{fn_args.serving_model_dir}/model.keras")
+    # Saving is collective, so every rank does it.
+    folder = fn_args.serving_model_dir if jax.process_index() == 0 else tempfile.mkdtemp()
+    os.makedirs(folder, exist_ok=True)
+    model.save(f"{folder}/model.keras")
 
 
 def predict_fn(model_dir: str) -> Callable[[dict[str, Any]], jax.Array]:
