@@ -119,7 +119,7 @@ def test_two_runs_that_compete_for_a_quota_both_finish_with_no_restart_charged(n
 
 
 def test_pods_that_admission_refuses_after_the_checks_fail_the_run_at_once(namespace):
-    training = start(namespace, queue="team", privileged=False)  # or it would first try that, in a new Job
+    training = start(namespace, queue="team", privileged=True)  # unset, it would go on without, in a new Job
     (job,) = wait_for(lambda: namespace.get("jobs"), "the Job", 120)
     pods.enforce(namespace, "baseline")
     namespace.kubectl("patch", "job", pods.name_of(job), '--patch={"spec": {"suspend": false}}')

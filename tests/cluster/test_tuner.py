@@ -136,7 +136,7 @@ def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_re
     assert [attempt["members"] for attempt in record["attempts"]] == [[0, 1]]
     assert best["score"] >= max(0.6, *(row["score"] for row in others))
     (model,) = fitted  # in this process, so by the stock Trainer
-    assert float(model.optimizer.learning_rate) == pytest.approx(best["learning_rate"])
+    assert model.optimizer.learning_rate.numpy() == pytest.approx(best["learning_rate"])
     assert [getattr(layer, "units", None) for layer in model.layers].count(8) == best["num_layers"]
     assert list(root.glob("Trainer/model/*/Format-Serving/saved_model.pb"))
     namespace.assert_empty()

@@ -54,6 +54,7 @@ def shrunken_model(folder):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *GOOD, *BAD, *PLAIN]
     transformers.DistilBertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(folder)
     config = transformers.DistilBertConfig(vocab_size=len(words), dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+    transformers.set_seed(0)
     transformers.DistilBertModel(config).save_pretrained(folder)
     for path in folder.iterdir():
         path.chmod(0o644)
@@ -62,7 +63,10 @@ def shrunken_model(folder):
 
 def test_transformers_loses_a_pod_and_ends_like_an_undisturbed_run_on_every_row(namespace, tmp_path):
     root, chance = namespace.root, random.Random(0)
-    reviews = [(" ".join([*chance.choices(PLAIN, k=12), chance.choice((BAD, GOOD)[n % 2])]), n % 2) for n in range(160)]
+    # Half of the words tell, so that it learns in whatever order ExampleGen leaves the rows.
+    reviews = [
+        (" ".join(chance.choices(PLAIN, k=6) + chance.choices((BAD, GOOD)[label], k=6)), label) for label in (0, 1) * 80
+    ]
     splits = tfx.proto.Input(splits=[{"name": name, "pattern": "*.csv"} for name in ("train", "eval")])
     taxi.run(root, [tfx.components.CsvExampleGen(write_csv(root / "csv", ["text", "label"], reviews), splits)])
     examples = direct.artifact("Examples", taxi.latest(root, "Examples").uri, split_names='["train", "eval"]')
