@@ -230,19 +230,19 @@ class Parabola(BaseTuner):
         return (space.Int("x", 0, 4) - 3) ** 2 + space.Choice("late", [0.0, 0.25, 0.5]) + space["y"] / 64
 
 
-def oracle_of(kind):
+def oracle_of(kind, is_whole=False):
     space = choices(y=[0, 1])
     space.Int("x", 0, 4)
     sizes = {"GridSearch": {}, "Hyperband": {"max_epochs": 3}, "BayesianOptimization": {"max_trials": 3}}
-    if kind != "GridSearch":  # which has to cope with an entry that the first trial adds
+    if is_whole or kind != "GridSearch":  # which has to cope with an entry that the first trial adds
         space.Choice("late", [0.0, 0.25, 0.5])
     settings = {"num_initial_points": 2} if kind.startswith("Bayes") else {}
     make = getattr(keras_tuner.oracles, f"{kind}Oracle")
     return make(keras_tuner.Objective("loss", "min"), hyperparameters=space, seed=5, **sizes.get(kind, {}), **settings)
 
 
-def shared_tuner(kind, own):
-    tuner = Parabola(oracle_of(kind), directory=own.place.scratch, overwrite=True)
+def shared_tuner(kind, own, is_whole=False):
+    tuner = Parabola(oracle_of(kind, is_whole), directory=own.place.scratch, overwrite=True)
     tuner.oracle = SharedOracle(tuner.oracle, own)
     return tuner
 
@@ -275,6 +275,18 @@ def test_four_workers_each_get_a_trial_without_waiting(search, monkeypatch, kind
     monkeypatch.setattr(_session, "note_progress", lambda: pytest.fail("A worker waits."))
     taken = [shared_tuner(kind, search(worker)).oracle.create_trial("") for worker in range(4)]
     assert len({json.dumps(trial.hyperparameters.values) for trial in taken}) == 4
+
+
+def test_a_grid_goes_on_while_its_newest_trial_still_runs(search, monkeypatch):
+    monkeypatch.setattr(_session, "note_progress", lambda: pytest.fail("A worker waits."))
+    tuners = [shared_tuner("GridSearch", search(worker), is_whole=True) for worker in range(4)]
+    running = [tuner.oracle.create_trial("") for tuner in tuners]
+    for turn in range(20):
+        tuner, trial = tuners[turn % 4], running[turn]
+        tuner._try_run_and_update_trial(trial)
+        tuner.on_trial_end(trial)
+        running.append(tuner.oracle.create_trial(""))
+    assert len({json.dumps(trial.hyperparameters.values) for trial in running}) == 24
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

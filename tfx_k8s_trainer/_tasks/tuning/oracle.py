@@ -82,10 +82,12 @@ class SharedOracle:
         oracle = self._oracle
         if not self._search.insist(lambda: self._load(known)):
             return "wait"
-        if getattr(oracle, "_populate_next", None) == []:
+        proposed = oracle.create_trial(tuner := str(len(known)))  # to the oracle, each of our trials is a tuner
+        if proposed.status == "IDLE" and hasattr(oracle, "_populate_next"):
             # GridSearch goes on only from ended trials, and so would run one at a time. It passes over repeats itself.
             oracle._populate_next = [it.trial_id for it in oracle.ongoing_trials.values() if self._is_whole(it)]
-        proposed = oracle.create_trial(str(len(known)))  # to the oracle, each of our trials is a tuner
+            proposed = oracle.create_trial(tuner)
+            oracle._populate_next.clear()
         if proposed.status != "RUNNING":
             return "wait" if proposed.status == "IDLE" else "done"
         name, state = f"oracle-{_VERSION}-{os.urandom(8).hex()}.json", self._state()
