@@ -18,13 +18,15 @@ OPERATIONS = "open_file read write create size exists glob sizes make_folder cop
 def execute(root, folder, fault, at):
     """Operations count from when the result is stored. The file `landed` in `folder` says where the fault struck."""
     count, ledger.PATIENCE = itertools.count(), 0
+    noting = threading.Lock()  # files are copied in threads, and one must not kill another halfway through the note
 
     def guarded(operation, *arguments, **named):
         # The heartbeat's operations are not counted, as they would shift the others by chance.
         is_counted = not threading.current_thread().daemon and any(folder.glob("root/Trainer/runs/*/group/result.json"))
         if (is_counted and next(count) >= at) or (folder / "landed").exists():
-            if not (folder / "landed").exists():
-                (folder / "landed").write_text("".join(traceback.format_stack()))
+            with noting:
+                if not (folder / "landed").exists():
+                    (folder / "landed").write_text("".join(traceback.format_stack()))
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError(5, "Input/output error")

@@ -77,7 +77,7 @@ class Training:
         if self.is_new_each_time:
             with mock.patch("sys.argv", ["pytest"]):
                 tfx.orchestration.LocalDagRunner().run(pipeline)
-            return self.model()
+            return max(self.artifacts("Model"), key=lambda model: model.id)  # another run may have left one too
         trainer._resolve_pip_dependencies(str(self.root))
         compiled = compiler.Compiler().compile(pipeline)
         runtime_parameter_utils.substitute_runtime_parameter(compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: "1"})
