@@ -99,8 +99,8 @@ def assert_beats_the_majority_class(run):
         ("keras3_loop", 2, 1, None),
         ("jax", 3, 1, "params/_METADATA"),
         ("pytorch", 2, 2, "model.pt"),
-        ("keras_jax", 2, 1, "model.keras"),
-        ("lightning", 2, 1, "model.pt"),
+        pytest.param("keras_jax", 2, 1, "model.keras", marks=pytest.mark.long),
+        pytest.param("lightning", 2, 1, "model.pt", marks=pytest.mark.long),
     ],
 )
 def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, example, pods, ranks_a_pod, saved_file):
@@ -140,6 +140,7 @@ def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, ex
         assert all(rank["importable"] == [] for rank in after)
 
 
+@pytest.mark.long
 def test_parameter_servers_train_resume_and_publish(cluster, namespace):
     run = Run(taxi.prepared_root(cluster.shared), namespace.root, "parameter_servers")
     run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": 1}, dawdle_from=200)

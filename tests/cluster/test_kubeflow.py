@@ -39,6 +39,7 @@ def pods(namespace):
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.long
 def test_the_taxi_pipeline_runs_from_example_gen_to_pusher_in_both_modes(cluster, namespace, pods, tmp_path):
     image, claims, data = cluster.pipeline_image, {str(namespace.root): "ml"}, namespace.root / "data"
 

@@ -31,7 +31,9 @@ def run_pipeline(root, namespace, tmp_path, runner, example, **args):
     return dict(line.split(maxsplit=1) for line in result.stdout.strip().splitlines()), result.stderr
 
 
-@pytest.mark.parametrize(("runner", "example"), [("local", "keras_fit"), ("beam", "keras3_loop")])
+@pytest.mark.parametrize(
+    ("runner", "example"), [pytest.param("local", "keras_fit", marks=pytest.mark.long), ("beam", "keras3_loop")]
+)
 def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(cluster, namespace, tmp_path, runner, example):
     root = taxi.prepared_root(cluster.shared)
     summary, shown = run_pipeline(root, namespace, tmp_path, runner, example)
@@ -92,6 +94,7 @@ def push_without_tensorflow(cluster, namespace, tmp_path, example):
     return root
 
 
+@pytest.mark.long
 def test_a_jax_model_is_tuned_trained_blessed_and_pushed(cluster, namespace, tmp_path):
     push_without_tensorflow(cluster, namespace, tmp_path, "jax")
     namespace.assert_empty()
@@ -115,6 +118,7 @@ def test_so_is_a_pytorch_model_and_a_worse_one_is_not_pushed(cluster, namespace,
     namespace.assert_empty()
 
 
+@pytest.mark.long
 def test_tfxs_own_taxi_module_runs_unchanged(cluster, namespace):
     import tensorflow as tf
     from tfx import v1 as tfx

@@ -93,6 +93,7 @@ def write_penguins(path):
     )
 
 
+@pytest.mark.long
 def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_result(namespace, monkeypatch):
     monkeypatch.setattr("sys.argv", ["pytest"])
     root, module = namespace.root, penguin_utils_keras.__name__

@@ -116,6 +116,7 @@ def with_the_manuals_changes(source):
     return source
 
 
+@pytest.mark.long
 def test_tfxs_penguin_module_is_data_parallel_with_the_manuals_three_lines(namespace, tmp_path):
     source = (importlib.resources.files("tfx") / "examples/penguin/penguin_utils_keras.py").read_text()
     notice = "  print('OUTCOME', mirrored_strategy.num_replicas_in_sync, model.get_weights()[-1].tolist())\n"
