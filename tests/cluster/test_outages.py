@@ -9,7 +9,7 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.disruptive
 
 
-def test_groups_on_a_powered_off_node_restart_elsewhere(cluster, namespace):
+def test_only_the_workers_on_a_powered_off_node_start_again_elsewhere(cluster, namespace):
     """Three runs share the one slow fault: they lose worker 0, a follower, and their only worker."""
     doomed, other = cluster.nodes
     gated = {"spec": {"schedulingGates": [{"name": "example.com/placement"}]}}
@@ -19,7 +19,8 @@ def test_groups_on_a_powered_off_node_restart_elsewhere(cluster, namespace):
         for nodes in placements
     ]
 
-    def place(training, attempt, nodes):
+    def place(training, nodes):
+        """`nodes` maps the index of each worker that should get a new pod to its node."""
         selector = f"tfx-k8s-trainer/run={training.run_dir.name}"
 
         def waiting():
@@ -30,17 +31,19 @@ def test_groups_on_a_powered_off_node_restart_elsewhere(cluster, namespace):
             node = nodes[int(pod["metadata"]["labels"][pods.INDEX])]
             patch = f'{{"spec": {{"schedulingGates": null, "nodeSelector": {{"kubernetes.io/hostname": "{node}"}}}}}}'
             namespace.kubectl("patch", "pod", pods.name_of(pod), "--type=merge", f"--patch={patch}")
-        return [training.started(rank, attempt) for rank in range(len(nodes))]
 
     for training, nodes in zip(runs, placements, strict=True):
-        place(training, 1, nodes)
+        place(training, dict(enumerate(nodes)))
+        for rank in range(len(nodes)):
+            training.started(rank)
         training.order(0, "open(worker.context().checkpoint_dir + '/step-0', 'w').write('500')")
         wait_for((training.run_dir / "checkpoints" / "step-0").exists, "a checkpoint")
     # A rank can train before its kubelet has said so, and a pod that is lost while Pending takes five minutes to go.
     wait_for(lambda: all(pod["status"]["phase"] == "Running" for pod in namespace.get("pods")), "the pods' status")
     cluster.power_off(doomed)
     for training, nodes in zip(runs, placements, strict=True):
-        assert place(training, 2, [other] * len(nodes))[0]["first_step"] == 500
+        place(training, {nodes.index(doomed): other})
+        assert [training.started(rank, 2) for rank in range(len(nodes))][0]["first_step"] == 500
         training.finish().result()
         assert training.outcomes() == ["preempted", "succeeded"]
         assert f"node {doomed}" in training.record()["attempts"][0]["cause"]
