@@ -23,6 +23,7 @@ class PodStatus:
     cure: str = ""
     unreachable: bool = False
     is_evicted: bool = False  # a suspended Job only deletes its pods
+    deleted_at: float = 0.0  # when that was asked for, by the cluster's clock and rounded down to a second
     image_digest: str = ""
 
 

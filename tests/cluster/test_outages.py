@@ -43,7 +43,8 @@ def test_only_the_workers_on_a_powered_off_node_start_again_elsewhere(cluster, n
     cluster.power_off(doomed)
     for training, nodes in zip(runs, placements, strict=True):
         place(training, {nodes.index(doomed): other})
-        assert [training.started(rank, 2) for rank in range(len(nodes))][0]["first_step"] == 500
+        chief, *_ = (training.started(rank, 2) for rank in range(len(nodes)))
+        assert chief["first_step"] == 500
         training.finish().result()
         assert training.outcomes() == ["preempted", "succeeded"]
         assert f"node {doomed}" in training.record()["attempts"][0]["cause"]

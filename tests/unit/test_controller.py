@@ -117,6 +117,24 @@ def test_the_clusters_word_explains_a_lost_worker_in_any_order(cause, order):
     assert Controller(view, NO_BUDGET, Clocks(), 1).decide(3).failure == cause._replace(pod="pod-1")
 
 
+@pytest.mark.parametrize(
+    ("deleted_at", "is_stopping", "failure", "summary"),
+    [
+        (1, False, EVICTED, EVICTED.summary),
+        (2, False, EVICTED, SILENT.summary),
+        (1, True, EVICTED, SILENT.summary),
+        (2, True, MEMORY, MEMORY.summary),
+    ],
+)
+def test_a_deletion_that_follows_a_death_is_not_named_as_its_cause(deleted_at, is_stopping, failure, summary):
+    view = View(Ticket("ab12"), SIZE)
+    for event in (*TRAINING, after(SILENT)):
+        view.observe(event, 1)
+    view.is_stopping = is_stopping
+    view.observe(pod(1, "ended", failure=failure, deleted_at=deleted_at), 2)
+    assert [view.history(now)[0].failure.summary for now in (2, 60)] == [summary] * 2
+
+
 def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
     events = [*TRAINING, pod(1, "terminating", failure=EVICTED)]
     assert play(events, then_wait=15, limits=AMPLE) is None

@@ -50,3 +50,4 @@ def test_a_pod_that_died_and_was_then_deleted_is_told_by_its_death(second, cause
     seen = pod({"terminated": {"exitCode": 137, "finishedAt": f"2026-01-01T00:00:{second:02}Z"}})
     seen["metadata"] |= {"deletionTimestamp": "2026-01-01T00:00:40Z", "deletionGracePeriodSeconds": 30}
     assert status.of_pod(seen).failure.cause == cause
+    assert status.of_pod(seen).deleted_at == status.seconds_of("2026-01-01T00:00:10Z")

@@ -31,7 +31,9 @@ class Loss:
     at: float
     attempt: int  # that ran, or was next
     while_training: bool
+    while_stopping: bool
     node: str
+    deleted_at: float
 
 
 class View:
@@ -50,6 +52,7 @@ class View:
         self.is_stopping = False  # what goes wrong from now on is our own doing
         self.endings: dict[int, Ending] = {}  # as the hubs saw them
         self._ending_heard_at: dict[int, float] = {}
+        self._heard_while_stopping: set[int] = set()
         self._confirmed_at = -math.inf
 
     @property
@@ -133,11 +136,20 @@ class View:
         if failure is None or failure.cause not in ("lost", "preempted") or failure.pod not in self.pods:
             return ending
         loss = self.losses.get(failure.pod)
+        if loss and failure.cause == "lost" and self._came_after(loss, ending):
+            loss = None
         if loss and loss.failure.cause != "lost" and (failure.cause == "lost" or loss.failure.category == "preemption"):
             failure = loss.failure
         elif failure.cause == "lost" and self.seconds_since(ending, now) >= KUBELET_SECONDS:
             failure = (loss.failure if loss else failure)._replace(cause="preempted")
         return ending._replace(failure=failure)
+
+    def _came_after(self, loss: Loss, ending: Ending) -> bool:
+        """A dead pod may be deleted before its kubelet has said how it died, and that is not the cause."""
+        if loss.failure.category != "preemption" or ending.attempt not in self.endings:
+            return False
+        is_our_doing = loss.while_stopping and ending.attempt not in self._heard_while_stopping
+        return is_our_doing or loss.deleted_at > ending.ended
 
     def _has_ended(self, pod: str) -> bool:
         return pod in self.pods and self.pods[pod].status.phase == "ended"
@@ -146,9 +158,11 @@ class View:
         if snapshot.launch != self.ticket.launch:
             return
         for ending in snapshot.endings:
-            if ending.attempt >= self.ticket.attempt and ending not in self.ticket.endings:
-                self.endings.setdefault(ending.attempt, ending)
-                self._ending_heard_at.setdefault(ending.attempt, now)
+            is_new = ending.attempt not in self.endings and ending not in self.ticket.endings
+            if is_new and ending.attempt >= self.ticket.attempt:
+                self.endings[ending.attempt], self._ending_heard_at[ending.attempt] = ending, now
+                if self.is_stopping:
+                    self._heard_while_stopping.add(ending.attempt)
         if self.snapshot and (snapshot.hub, snapshot.sequence) <= (self.snapshot.hub, self.snapshot.sequence):
             self.hub_silence += min(now - max(self._confirmed_at, self.heard_at), 5)
             self._confirmed_at = now
@@ -184,7 +198,9 @@ class View:
         if status.failure and status.pod not in self.losses and not had_ended:
             failure = status.failure._replace(pod=status.pod)
             failure = _SUSPENDED if self.queued.waiting and _may_be_suspension(failure, status) else failure
-            self.losses[status.pod] = Loss(failure, now, self.attempt, was_training, status.node)
+            self.losses[status.pod] = Loss(
+                failure, now, self.attempt, was_training, self.is_stopping, status.node, status.deleted_at
+            )
 
 
 def _may_be_suspension(failure: Failure, status: PodStatus) -> bool:

@@ -91,6 +91,7 @@ def of_pod(pod: Object, last_event: Object | None = None, gone: bool = False) ->
         node=pod["spec"].get("nodeName", ""),
         unreachable=is_unreachable(pod),
         is_evicted=condition(pod, "DisruptionTarget").get("status") == "True",
+        deleted_at=_deleted_at(pod),
         image_digest=_container(pod).get("imageID", "").rpartition("@")[2],
     )
     has_ended = gone or "terminated" in state or status.get("phase") == "Failed"
@@ -127,12 +128,13 @@ def _imposed_end(pod: Object, worker: int, gone: bool) -> Failure | None:
 
 def _had_ended_when_deleted(pod: Object) -> bool:
     """An engine that comes late sees both at once."""
-    metadata, ended = pod["metadata"], container_state(pod).get("terminated", {}).get("finishedAt")
-    if not ended or "deletionTimestamp" not in metadata:
-        return False
-    return bool(
-        seconds_of(ended) < seconds_of(metadata["deletionTimestamp"]) - metadata.get("deletionGracePeriodSeconds", 0)
-    )
+    ended = container_state(pod).get("terminated", {}).get("finishedAt")
+    return bool(ended) and seconds_of(ended) < _deleted_at(pod)
+
+
+def _deleted_at(pod: Object) -> float:
+    deadline, grace = pod["metadata"].get("deletionTimestamp"), pod["metadata"].get("deletionGracePeriodSeconds", 0)
+    return seconds_of(deadline) - grace if deadline else 0.0
 
 
 def _explain_end(worker: int, end: Object) -> Failure | None:
