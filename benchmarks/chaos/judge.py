@@ -32,13 +32,13 @@ def wrong_verdicts(attempts: Sequence[Attempt], blows: Sequence[Blow], error: st
     for position, attempt in enumerate(attempts):
         # An executor that was killed has not closed its attempt.
         end = attempt["ended"] or min((later["started"] for later in attempts[position + 1 :]), default=math.inf)
-        during = [blow for blow in blows if blow.began <= end and blow.ended + _LINGER >= attempt["started"]]
+        during = [blow for blow in blows if _seems_begun(blow) <= end and blow.ended + _LINGER >= attempt["started"]]
         if attempt["outcome"] == "succeeded":
             is_right = not any(blow.fault.kind.in_rank and blow.began >= attempt["training_since"] for blow in during)
         elif attempt["reason"] == "resized":
             is_right = len(attempt["members"]) < WORKERS
         else:
-            is_right = any(_explains(blow, attempt) for blow in during)
+            is_right = any(_explains(blow, attempt) or _is_untold(blow, attempt, blows) for blow in during)
         if not is_right:
             done = ", ".join(f"{blow.fault.kind.name} at rank {blow.fault.rank}" for blow in during) or "nothing"
             yield f"attempt {attempt['number']} {attempt['outcome']} ({attempt['cause']!r}) after {done}"
@@ -52,6 +52,20 @@ def wrong_verdicts(attempts: Sequence[Attempt], blows: Sequence[Blow], error: st
         yield f"the last attempt {attempts[-1]['outcome']}, and the step's error is {error!r}"
     elif error and not error.startswith(f"TrainingError: {attempts[-1]['cause']}"):
         yield f"the error does not open with the cause: {error}"
+
+
+def _seems_begun(blow: Blow) -> float:
+    """Kubernetes dates a deletion in whole seconds."""
+    return math.floor(blow.began) if blow.fault.kind.outcome == "preempted" else blow.began
+
+
+def _is_untold(blow: Blow, attempt: Attempt, blows: Sequence[Blow]) -> bool:
+    """Only the kubelet knows how an agent died. If its pod is removed first, the verdict can only name the rank."""
+    removals = (it for it in blows if it.fault.kind.outcome in ("preempted", "stopped"))
+    is_removed = any(0 <= it.began - blow.began <= _LINGER for it in removals)
+    kind = dataclasses.replace(blow.fault.kind, outcome="preempted", words="without a word")
+    untold = dataclasses.replace(blow, fault=dataclasses.replace(blow.fault, kind=kind))
+    return kind.name == "kill-agent" and is_removed and _explains(untold, attempt)
 
 
 def _explains(blow: Blow, attempt: Attempt) -> bool:

@@ -101,6 +101,8 @@ class _Run:
                     self._inject(fault)
             if scenario.may_restart:
                 (self._control / "finish").touch()
+            if self._began_without_storage():
+                self._start_step()
             self._judge(*self._await_step())
             self._look_for_leaks()
         except _HangError as hang:
@@ -122,6 +124,12 @@ class _Run:
             except ChildDiedError:
                 self._ending = "its process died", time.time()
         return self._ending
+
+    def _began_without_storage(self) -> bool:
+        """Such a step is rightly refused, and its user would run it again."""
+        error, ended = self._await_step()
+        outages = (blow for blow in self._result.blows if blow.fault.kind.name == "storage-outage")
+        return error.startswith("ConfigError: Cannot use") and any(it.began < ended < it.ended + 3 for it in outages)
 
     def _wait(self, condition: Callable[[], T | None], what: str) -> T:
         def checked() -> T | None:
