@@ -1,10 +1,12 @@
 """Does the harm that comes from outside a rank, to one run on the chaos run's own cluster."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -100,11 +102,12 @@ class Injector:
 
     def _take_storage_away(self, fault: Fault) -> Blow:
         (runs,), began = self._namespace.root.glob("*/Trainer/runs"), time.time()
-        away = runs.rename(runs.with_name("away"))
-        runs.symlink_to("nowhere/at/all")  # so that nothing can be made in its place
+        away = runs.with_name("away")
+        away.symlink_to("nowhere/at/all")  # so that nothing can be made in its place
+        _exchange(runs, away)
         time.sleep(1 + 9 * fault.length)
-        runs.unlink()
-        away.rename(runs)
+        _exchange(runs, away)
+        away.unlink()
         return Blow(fault, began, time.time())
 
     def _suspend(self, job: str, seconds: float) -> None:
@@ -119,6 +122,13 @@ class Injector:
         command = [sys.executable, "-c", _STRANGER, address, str(HUB_PORT)]
         with self._cluster.popen(command, stderr=subprocess.DEVNULL) as stranger:
             return stranger.wait() == 0
+
+
+def _exchange(one: Path, other: Path) -> None:
+    """In one step: between two renames a worker could make the folder anew."""
+    at_cwd, rename_exchange = -100, 2
+    if ctypes.CDLL(None, use_errno=True).renameat2(at_cwd, bytes(one), at_cwd, bytes(other), rename_exchange):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(one))
 
 
 def _role_of(process: psutil.Process) -> str:
