@@ -90,11 +90,13 @@ def _deck(kinds: tuple[Kind, ...] | list[Kind], chance: random.Random) -> Iterat
 def _scenario(kinds: list[Kind], chance: random.Random, may_restart: bool = True) -> Scenario:
     faults: list[Fault] = []
     for position, kind in enumerate(kinds):
+        # Before anything has trained, an outage is a root that is not shared, for all that a worker can tell.
+        is_too_early = kind.name == "storage-outage" and not any(it.moment in _WHILE_RUN_FN_RUNS for it in faults)
         possible = {
-            "start-up": not faults and kind.name != "storage-outage",  # it would look like a root that is not shared
+            "start-up": not faults and not is_too_early,
             "training": all(fault.moment != "saving" for fault in faults),
             "saving": position >= len(kinds) - 2,
-            "restart": bool(faults and faults[-1].kind.outcome),
+            "restart": bool(faults and faults[-1].kind.outcome) and not is_too_early,
         }
         moment = chance.choice([it for it in (_WHILE_RUN_FN_RUNS if kind.in_rank else _ANY_MOMENT) if possible[it]])
         delay = chance.uniform(0, _LONGEST_DELAY[moment])
