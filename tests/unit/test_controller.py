@@ -149,6 +149,13 @@ def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_
     assert view.history(1)[0].failure.cause == cause
 
 
+def test_a_suspension_does_not_explain_the_loss_of_a_pod_that_has_been_replaced():
+    view, successor = View(Ticket("ab12"), SIZE), PodStatus(1, "successor", "pending")
+    for event in (*TRAINING, pod(1, "ended", failure=EVICTED), after(SILENT), successor, Queued(True)):
+        view.observe(event, 1)
+    assert view.history(1)[0].failure.cause == "preempted"
+
+
 def test_a_slice_that_loses_a_host_is_launched_afresh():
     events = [*TRAINING, after(SILENT, "gathering"), pod(1, "ended", failure=EVICTED)]
     assert isinstance(play(events, limits=Limits(Budgets(), 1800, is_indivisible=True)), Relaunch)

@@ -85,7 +85,9 @@ class View:
             if event.waiting and not self.queued.waiting:
                 self.refusal = None
                 for pod, loss in self.losses.items():
-                    if now - loss.at < _SUSPENSION_LAG and _may_be_suspension(loss.failure, self.pods[pod].status):
+                    status = self.pods[pod].status
+                    is_replaced = self.current[status.worker].status.pod != pod  # so its Job still wanted pods
+                    if now - loss.at < _SUSPENSION_LAG and _may_be_suspension(loss.failure, status) and not is_replaced:
                         loss.failure = _SUSPENDED
             self.queued = event
         elif isinstance(event, Refused):
