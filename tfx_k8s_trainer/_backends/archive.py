@@ -25,7 +25,7 @@ if __name__ == "__main__":
     main()
 """
 _LOADED_BY_EVERY_WORKER = (
-    "__init__.py", "_debug.py", "_durations.py", "_errors.py", "_storage.py",
+    "__init__.py", "_debug.py", "_durations.py", "_errors.py", "_import_hooks.py", "_storage.py",
     "_frameworks", "_protocol", "_runtime", "_tasks", "worker"
 )  # fmt: skip
 _LOADED_WITH_THE_API = ("__init__", "api", "options", "saves", "shelf")
