@@ -22,7 +22,7 @@ _LONG_DEAD_SECONDS = 600.0  # by two machines' clocks, which may differ
 _held_here: set[str] = set()
 
 
-@codec.record
+@codec.stored("Owner", "token", "execution", "machine", "pid", "born", "beat", "has_let_go")
 class Owner(NamedTuple):
     token: str
     execution: str

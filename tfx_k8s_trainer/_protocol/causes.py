@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from tfx_k8s_trainer._protocol.codec import record
+from tfx_k8s_trainer._protocol import codec
 
 MAX_DETAIL = 8000
 
@@ -27,7 +27,7 @@ _CAUSES: dict[Category, tuple[Cause, ...]] = {
 _CATEGORIES = {cause: category for category, causes in _CAUSES.items() for cause in causes}
 
 
-@record
+@codec.stored("Failure", "cause", "summary", "worker", "rank", "detail", "cure", "secondary", "pod")
 class Failure(NamedTuple):
     cause: Cause
     summary: str  # completes "rank 2 ..."; a whole sentence if no worker is to blame

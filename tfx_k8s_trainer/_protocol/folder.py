@@ -11,7 +11,7 @@ from tfx_k8s_trainer._protocol.snapshot import Ending
 _Record = TypeVar("_Record")
 
 
-@codec.record
+@codec.stored("Ticket", "launch", "attempt", "endings", "shape", "serial")
 class Ticket(NamedTuple):
     """Which launch may train now. Reading it proves that storage is shared; a group that it does not name stops."""
 
@@ -87,4 +87,4 @@ def read(kind: type[_Record], path: str) -> _Record | None:
 
 
 def write(path: str, value: object) -> None:
-    _storage.write(path, codec.encode(value))
+    _storage.write(path, codec.encode(value, for_storage=True))

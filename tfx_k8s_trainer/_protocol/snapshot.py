@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from tfx_k8s_trainer._protocol import codec
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.codec import record
 
 # gathering and pausing: the attempt has not begun. opening: it is being written down. draining: it has failed, and its
 # ranks are being ended. sealing: it has succeeded, and its result is being stored. left: a successor must go on.
 Phase = Literal["gathering", "pausing", "opening", "training", "draining", "sealing", "ended", "left"]
 
 
-@record
+@codec.stored("Steps", "first", "first_at", "last", "last_at")
 class Steps(NamedTuple):
     """The first and the last that were reported in an attempt. Times are seconds since the epoch."""
 
@@ -22,7 +22,7 @@ class Steps(NamedTuple):
     last_at: float
 
 
-@record
+@codec.stored("Ending", "attempt", "failure", "ended", "started", "workers", "steps", "orderly")
 class Ending(NamedTuple):
     attempt: int
     failure: Failure | None
@@ -33,7 +33,25 @@ class Ending(NamedTuple):
     orderly: bool = False  # every rank returned, so what it did is in its checkpoint
 
 
-@record
+@codec.stored(
+    "Snapshot",
+    "launch",
+    "hub",
+    "sequence",
+    "phase",
+    "attempt",
+    "pod",
+    "workers",
+    "started",
+    "absent",
+    "steps",
+    "metrics",
+    "batch_sizes",
+    "warnings",
+    "notice",
+    "value",
+    "endings",
+)
 class Snapshot(NamedTuple):
     """The whole group at one moment. Each replaces all earlier ones, so losing some loses nothing."""
 
@@ -67,7 +85,7 @@ class Snapshot(NamedTuple):
         return Ending(self.attempt, failure, now, self.started or now, self.workers, self.steps)
 
 
-@record
+@codec.stored("Pace", "rank", "step", "seconds_per_step", "samples", "waiting")
 class Pace(NamedTuple):
     rank: int
     step: int | None
@@ -76,7 +94,7 @@ class Pace(NamedTuple):
     waiting: int  # those that found it waiting for its peers or its device
 
 
-@record
+@codec.stored("Details", "ranks", "curves")
 class Details(NamedTuple):
     """What is too large for a snapshot."""
 
@@ -84,7 +102,7 @@ class Details(NamedTuple):
     curves: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
 
 
-@record
+@codec.stored("Result", "ending", "output", "files", "folders", "value", "metrics", "signature")
 class Result(NamedTuple):
     """Storing this is what makes a run a success."""
 

@@ -13,12 +13,11 @@ from typing import Literal, NamedTuple
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec, folder
-from tfx_k8s_trainer._protocol.codec import record
 
 _WRITE_SECONDS = 3.0  # for the write of a worker that has also found the number free
 
 
-@record
+@codec.stored("Proposal", "label", "hyperparameters", "objective", "maximize", "oracle")
 class Proposal(NamedTuple):
     label: str  # KerasTuner's trial_id
     hyperparameters: str  # JSON, as KerasTuner's HyperParameters.get_config() gives it
@@ -27,7 +26,9 @@ class Proposal(NamedTuple):
     oracle: str = ""  # the name of the file with the state of the oracle, once it had proposed this
 
 
-@record
+@codec.stored(
+    "Outcome", "status", "ended", "score", "step", "lows", "cause", "detail", "hyperparameters", "for_oracle", "tries"
+)
 class Outcome(NamedTuple):
     status: Literal["completed", "stopped", "failed"]
     ended: float
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
     tries: int = 1
 
 
-@record
+@codec.stored("Trial", "number", "worker", "started", "proposal", "outcome")
 class Trial(NamedTuple):
     number: int
     worker: int

@@ -1,0 +1,57 @@
+"""Stored names do not follow Python's, and a mistake in them shows when the code is imported."""
+
+from typing import NamedTuple
+
+import pytest
+
+from tfx_k8s_trainer._protocol import codec, folder, messages
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_tests_kinds(monkeypatch):
+    monkeypatch.setattr(codec, "_BY_NAME", dict(codec._BY_NAME))
+    monkeypatch.setattr(codec, "_BY_KIND", dict(codec._BY_KIND))
+
+
+class Renamed(NamedTuple):
+    kept: int
+    new: object = None
+
+
+def test_a_renamed_class_and_field_are_written_and_read_as_before():
+    codec.stored("Old", "kept", new="old")(Renamed)
+    stored = b'[1,{"@":"Old","kept":1,"old":2}]'
+    assert codec.encode(Renamed(1, 2)) == stored
+    assert codec.decode(stored) == Renamed(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("same", "renamed"),
+    [
+        (["kept"], {}),
+        (["kept", "old"], {}),
+        (["kept", "new", "gone"], {}),
+        (["kept", "new"], {"new": "old"}),
+        (["kept"], {"new": "kept"}),
+    ],
+)
+def test_a_missing_or_doubled_field_name_is_an_error(same, renamed):
+    with pytest.raises(TypeError, match="stored name"):
+        codec.stored("Old", *same, **renamed)(Renamed)
+
+
+def test_two_kinds_cannot_share_a_name():
+    with pytest.raises(TypeError, match="both be written as 'Failure'"):
+        codec.stored("Failure", "kept", "new")(Renamed)
+    with pytest.raises(TypeError, match="both be written as 'Warn'"):
+        codec.record(NamedTuple("Warn", []))
+
+
+def test_a_kind_without_stored_names_is_never_stored(tmp_path):
+    with pytest.raises(TypeError, match="Renamed cannot be encoded"):
+        codec.encode(Renamed(1))
+    with pytest.raises(TypeError, match="Warn has no stored names"):
+        folder.write(str(tmp_path / "file"), messages.Warn("a"))
+    codec.stored("Old", "kept", "new")(Renamed)
+    with pytest.raises(TypeError, match="Warn has no stored names"):
+        codec.encode(Renamed(1, (messages.Warn("a"),)))
