@@ -27,7 +27,9 @@ from tfx_k8s_trainer.worker._input.options import Features
 _log = logging.getLogger(__name__)
 
 
-class Executor(BaseExecutor):  # type: ignore[misc]
+class BulkInferrerExecutor(BaseExecutor):  # type: ignore[misc]
+    __module__ = "tfx_k8s_trainer.executor"  # TFX writes this path into compiled pipelines
+
     def Do(
         self,
         input_dict: dict[str, list[Artifact]],
@@ -75,8 +77,10 @@ class BulkInferrer(BaseComponent):  # type: ignore[misc]
         ConfigError: An argument is wrong.
     """
 
+    __module__ = "tfx_k8s_trainer"  # TFX records this path in ML Metadata
+
     SPEC_CLASS = BulkInferrerSpec
-    EXECUTOR_SPEC = ExecutorClassSpec(Executor)
+    EXECUTOR_SPEC = ExecutorClassSpec(BulkInferrerExecutor)
 
     def __init__(
         self,
@@ -118,3 +122,6 @@ def _outputs(spec: OutputExampleSpec) -> dict[str, str] | None:
             "names one of predict_fn's predictions, and an output_column of its own."
         )
     return outputs or None
+
+
+Executor = BulkInferrerExecutor  # as benchmarks/prediction.py names it

@@ -38,6 +38,8 @@ class Trainer(TfxTrainer):  # type: ignore[misc]
         ConfigError: An argument is wrong, or a RuntimeParameter stands where TFX would not substitute it.
     """
 
+    __module__ = "tfx_k8s_trainer"  # TFX records this path in ML Metadata
+
     SPEC_CLASS = TrainerSpec
     EXECUTOR_SPEC = ExecutorClassSpec(GenericExecutor)
 

@@ -28,7 +28,9 @@ from tfx_k8s_trainer.worker._input import table
 from tfx_k8s_trainer.worker._input.options import Features
 
 
-class Executor(stock.Executor):  # type: ignore[misc]
+class EvaluatorExecutor(stock.Executor):  # type: ignore[misc]
+    __module__ = "tfx_k8s_trainer.executor"  # TFX writes this path into compiled pipelines
+
     def Do(
         self,
         input_dict: dict[str, list[Artifact]],
@@ -81,8 +83,10 @@ class Evaluator(TfxEvaluator):  # type: ignore[misc]
         ConfigError: An argument is wrong.
     """
 
+    __module__ = "tfx_k8s_trainer"  # TFX records this path in ML Metadata
+
     SPEC_CLASS = EvaluatorSpec
-    EXECUTOR_SPEC = BeamExecutorSpec(Executor)
+    EXECUTOR_SPEC = BeamExecutorSpec(EvaluatorExecutor)
 
     def __init__(
         self,

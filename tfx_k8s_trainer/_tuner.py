@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from keras_tuner import HyperParameters
 
 
-class Executor(TfxExecutor):  # type: ignore[misc]
+class TunerExecutor(TfxExecutor):  # type: ignore[misc]
+    __module__ = "tfx_k8s_trainer.executor"  # TFX writes this path into compiled pipelines
+
     def Do(
         self,
         input_dict: dict[str, list[Artifact]],
@@ -70,8 +72,10 @@ class Tuner(TfxTuner):  # type: ignore[misc]
         ConfigError: An argument is wrong.
     """
 
+    __module__ = "tfx_k8s_trainer"  # TFX records this path in ML Metadata
+
     SPEC_CLASS = TunerSpec
-    EXECUTOR_SPEC = ExecutorClassSpec(Executor)
+    EXECUTOR_SPEC = ExecutorClassSpec(TunerExecutor)
 
     def __init__(
         self,
@@ -151,3 +155,6 @@ def _check_workers(properties: Mapping[str, Any], tune_args: object) -> None:
             f"Each trial runs on one worker, so num_parallel_trials ({trials}) is the number of workers. "
             "Leave num_workers out, or tune_args."
         )
+
+
+Executor = TunerExecutor  # as benchmarks/tuning.py names it

@@ -1,8 +1,9 @@
-"""The executor that TFX's Trainer takes as `custom_executor_spec`."""
+"""The executor that TFX's Trainer takes as `custom_executor_spec`, and those of our other components."""
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from tfx import types
 from tfx.components.trainer import executor as stock
@@ -32,3 +33,18 @@ class GenericExecutor(stock.GenericExecutor):  # type: ignore[misc]
         fn_args = self._GetFnArgs(input_dict, output_dict, {**exec_properties, keys.CUSTOM_CONFIG_KEY: "null"})
         with finished(planning.training(step, exec_properties, fn_args, input_dict[keys.EXAMPLES_KEY])) as done:
             artifacts.deliver_model(done, model, model_run)
+
+
+# Compiled pipelines name these. Each lies beside its component, and loads on first use.
+_LAZY = {
+    "TunerExecutor": "tfx_k8s_trainer._tuner",
+    "EvaluatorExecutor": "tfx_k8s_trainer._evaluator",
+    "BulkInferrerExecutor": "tfx_k8s_trainer._bulk_inferrer",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,9 +1,13 @@
-"""Compiles a TFX pipeline for Kubeflow Pipelines. Experimental: it has not yet met a real server."""
+"""Compiles a TFX pipeline for Kubeflow Pipelines. Experimental: it has not yet met a real server.
+
+The steps of a compiled pipeline run this module as their command.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -63,3 +67,18 @@ def compile_pipeline(
         job = tfx_compiler.compile_job(pipeline, image, spec_version)
         text = open_source.as_yaml(open_source.adapt(job, root, image, settings))
     _storage.write(os.fspath(path), text.encode())
+
+
+def _run_step() -> None:
+    if sys.argv[1:2] == [open_source.IMPORTER_FLAG]:
+        from tfx_k8s_trainer._kubeflow import importer
+
+        importer.main(sys.argv[2:])
+    else:
+        from tfx_k8s_trainer._kubeflow import step  # loads TFX, which an Importer does without
+
+        step.run_as_program()
+
+
+if __name__ == "__main__":
+    _run_step()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._errors import ConfigError
@@ -19,7 +18,3 @@ def main(argv: list[str]) -> None:
         raise ConfigError(f"There is nothing to import at {uri!r}. Name a gs:// URI, or a path on one of the claims.")
     imported = {"artifacts": {parameters["output_key"]: {"artifacts": [{"uri": uri, "metadata": properties}]}}}
     _storage.write(from_kfp["outputs"]["outputFile"], json.dumps(messages.output_for_kfp(imported, from_kfp)).encode())
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

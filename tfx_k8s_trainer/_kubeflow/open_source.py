@@ -17,8 +17,10 @@ from tfx_k8s_trainer._errors import ConfigError
 
 METRICS_OUTPUT = "metrics"
 RUN_PARAMETER = "kfp_run_id"
-_ADAPTER = ["python", "-m", "tfx_k8s_trainer._kubeflow.step"]
-_IMPORTER = ["python", "-m", "tfx_k8s_trainer._kubeflow.importer"]
+IMPORTER_FLAG = "--importer"
+
+_ADAPTER = ["python", "-m", "tfx_k8s_trainer.kubeflow"]
+_IMPORTER = [*_ADAPTER, IMPORTER_FLAG]
 _DRIVER_SUFFIX = "-driver"  # the server adds a task so named before each step
 _LONGEST_ID = 128 - len(_DRIVER_SUFFIX)
 _OUR_EXECUTOR = "tfx_k8s_trainer.executor.GenericExecutor"

@@ -74,5 +74,6 @@ def _read_output(message: dict[str, Any]) -> dict[str, Any]:
         return dict(json.loads(file.read()))
 
 
-if __name__ == "__main__":
+def run_as_program() -> None:
+    """Sets up absl's flags and logging first, as TFX's own entry point does."""
     app.run(lambda argv: main(argv[1:]), flags_parser=lambda argv: app.FLAGS(argv, known_only=True))
