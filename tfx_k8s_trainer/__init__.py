@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tfx_k8s_trainer import _triton
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ _LAZY = {
     "Evaluator": "_evaluator",
     "BulkInferrer": "_bulk_inferrer",
 }
+
+_triton.install_hooks()
 
 if not TYPE_CHECKING:
 

@@ -31,18 +31,17 @@ def install(extras: Collection[str]) -> None:
         if digest == inputs.hexdigest() and set(extras) <= set(installed):
             return
         wanted = sorted({*extras, *installed})
-        # The lock constrains rather than lists, so one file serves every set of extras and every build of torch.
+        # The lock constrains rather than lists, so one file serves every set of extras.
         _uv(
             *("pip", "install", "--python", str(VENV), "--compile-bytecode", "--constraints", str(_LOCK)),
             *("--editable", f".[{','.join(wanted)}]"),
-            *(f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()),
             **interpreter.compiler_environment(),
         )
         stamp.write_text(" ".join([inputs.hexdigest(), *wanted]))
 
 
 def lock(upgrade: bool) -> None:
-    """Pins every extra. Local wheel folders are left out, so that the lock holds on machines without them."""
+    """Pins every extra."""
     _uv(
         *("pip", "compile", "pyproject.toml", "--quiet", "--all-extras", "--output-file", str(_LOCK)),
         *("--python", str(interpreter.suitable_python()), "--python-platform", "x86_64-manylinux_2_39"),

@@ -29,7 +29,8 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], object]:
 def _try_framework(name: str) -> tuple[str, str]:
     module = _frameworks.load(name).module
     # In a child, since a library that was built for another processor kills its process.
-    command = [sys.executable, "-c", f"import {module}; print({module}.__version__)"]
+    # This package comes first, as in a rank, for its import hooks.
+    command = [sys.executable, "-c", f"import tfx_k8s_trainer, {module}; print({module}.__version__)"]
     child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if child.returncode == 0:
         return "ok", f"{module} {child.stdout.split()[-1]} imports."
