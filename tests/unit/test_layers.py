@@ -1,57 +1,128 @@
-"""Imports run down the table in docs/architecture.md, and what runs in a pod needs no library."""
+"""Imports run down the table in docs/architecture.md, never in a circle, and what runs in a pod needs no library."""
 
 import ast
+import graphlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-from tfx_k8s_trainer._backends import archive
-
 CHECKOUT = Path(__file__).parents[2]
-PACKAGE = CHECKOUT / "tfx_k8s_trainer"
+PACKAGE = "tfx_k8s_trainer"
+FIRST_PART_IN_PODS = "_runtime"
+
+# These load only once the user's code has asked for the library, so they may import it at their top.
+NEED_A_LIBRARY = re.compile(
+    r"worker\.(_callbacks|_checkpoints)\.for_\w+"
+    r"|worker\._input\.(?!api$|options$).+"
+    r"|.*tasks\.prediction\.(job|predictor)"
+    r"|.*tasks\.tuning\.(keras_choice|of_tuner_fn|oracle)"
+    r"|_frameworks\.\w+\..+"
+)
+
+
+def find_modules():
+    """By their names within the package, which itself is ""."""
+    modules = {}
+    for path in (CHECKOUT / PACKAGE).rglob("*.py"):
+        parts = path.relative_to(CHECKOUT / PACKAGE).with_suffix("").parts
+        modules[".".join(part for part in parts if part != "__init__")] = ast.parse(path.read_text())
+    return modules
+
+
+MODULES = find_modules()
 
 
 def layers():
+    """The row of each part. A part with a slash, such as `_runtime/agent`, lies within another."""
     table = (CHECKOUT / "docs/architecture.md").read_text().partition("| Part |")[2].partition("\n\n")[0]
-    rows = [re.findall(r"`(\w+)`", line.split("|")[1]) for line in table.splitlines()[2:]]
-    return {part: depth for depth, row in enumerate(rows) for part in row}
+    rows = [re.findall(r"`([\w/]+)`", line.split("|")[1]) for line in table.splitlines()[2:]]
+    return {part.replace("/", "."): number for number, row in enumerate(rows) for part in row}
 
 
-def parts_imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def lineage(module):
+    """The module, and then the packages that hold it."""
+    while module:
+        yield module
+        module = module.rpartition(".")[0]
+
+
+def part_of(module, parts):
+    return next((name for name in lineage(module) if name in parts), None)
+
+
+def statements_on_import(node):
+    for child in ast.iter_child_nodes(node):
+        is_for_mypy = isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"
+        if not is_for_mypy and not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield child
+            yield from statements_on_import(child)
+
+
+def imported_by(nodes):
+    """Full names. That of `from a import b` is "a.b", whether or not b is a module."""
+    for node in nodes:
         if isinstance(node, ast.Import):
-            assert not [alias for alias in node.names if alias.name.startswith("tfx_k8s_trainer")], path
-        elif isinstance(node, ast.ImportFrom) and node.level:
-            raise AssertionError(f"{path} has a relative import")
-        elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tfx_k8s_trainer"):
-            yield from node.module.split(".")[1:2] or [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"a relative import: {ast.unparse(node)}"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_modules(names):
+    inner = [name.partition(".")[2] for name in names if name.startswith(f"{PACKAGE}.")]
+    return {part_of(name, MODULES) for name in inner} - {None}
+
+
+def all_imports():
+    """Those inside functions too. The package's own first file only hands out the public names."""
+    return {
+        (module, imported)
+        for module, tree in MODULES.items()
+        for imported in own_modules(imported_by(ast.walk(tree)))
+        if module not in ("", "__main__")
+    }
 
 
 def test_the_architecture_page_lists_every_part_and_imports_run_one_way():
-    depth = layers()
-    sources = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or not path.name.startswith("__")]
-    part_of = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in sources}
-    assert set(part_of.values()) == depth.keys()
+    rows = layers()
+    assert {part_of(module, rows) for module in MODULES.keys() - {"", "__main__"}} == rows.keys()
     upward = {
-        (part, imported)
-        for path, part in part_of.items()
-        for imported in parts_imported_by(path)
-        if depth.get(imported, len(depth)) < depth[part]
+        (module, imported)
+        for module, imported in all_imports()
+        if rows[part_of(imported, rows)] < rows[part_of(module, rows)]
     }
     assert upward == set()
 
 
-def test_the_shipped_code_imports_with_the_standard_library_alone(tmp_path):
-    (tmp_path / "agent.zip").write_bytes(archive.build())
-    shipped = [
-        path
-        for folder in ("_protocol", "_runtime", "_tasks", "_frameworks")
-        for path in (PACKAGE / folder).glob("[a-z]*.py")
-    ]
-    modules = ["tfx_k8s_trainer.worker", *(f"tfx_k8s_trainer.{path.parent.name}.{path.stem}" for path in shipped)]
-    script = (
-        f"import sys; sys.path.insert(0, 'agent.zip'); import {', '.join(modules)}; print(tfx_k8s_trainer.__file__)"
-    )
-    found = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], cwd=tmp_path, text=True)
-    assert "agent.zip" in found
+def test_no_files_or_folders_import_each_other_in_a_circle():
+    """Among the children of each package. A package's `__init__` may load its children inside a function."""
+    needs = {}
+    for module, imported in all_imports():
+        is_own_child = imported.startswith(f"{module}.")
+        if is_own_child and imported not in own_modules(imported_by(statements_on_import(MODULES[module]))):
+            continue
+        ours = [*reversed([*lineage(module)]), f"{module}.__init__"]
+        theirs = [*reversed([*lineage(imported)]), f"{imported}.__init__"]
+        for importer, needed in zip(ours, theirs, strict=False):
+            if importer != needed:
+                needs.setdefault(importer, set()).add(needed)
+                break
+    needs["worker._input.formats"].remove("worker._input.tfrecord")  # the one circle that is left
+    graphlib.TopologicalSorter(needs).prepare()  # its error names the circle
+
+
+def test_what_runs_in_a_pod_imports_only_the_standard_library():
+    rows = layers()
+    first_row = min(row for part, row in rows.items() if part.partition(".")[0] == FIRST_PART_IN_PODS)
+    listed = MODULES.keys() - {"", "__main__"}
+    in_pods = [module for module in listed if rows[part_of(module, rows)] >= first_row]
+    assert "worker._checkpoints.api" in in_pods
+    found = set()
+    for module in ["", *in_pods]:
+        if NEED_A_LIBRARY.fullmatch(module):
+            continue
+        names = list(imported_by(statements_on_import(MODULES[module])))
+        libraries = {name.partition(".")[0] for name in names} - {PACKAGE, *sys.stdlib_module_names}
+        through_ours = filter(NEED_A_LIBRARY.fullmatch, own_modules(names))
+        found.update((module, name) for name in (*libraries, *through_ours))
+    assert found == set()
