@@ -24,31 +24,62 @@ if __name__ == "__main__":
 
     main()
 """
+# The rest of the package is sent: what pods run, and what it takes to define a pipeline. A user's module file may do
+# that too, in an image that lacks this package.
+_NEVER_IN_A_POD = (
+    "__main__.py",
+    "_backends/archive.py",
+    "_backends/kubernetes",
+    "_backends/local",
+    "_backends/relay.py",
+    "_cli",
+    "_kubeflow/importer.py",
+    "_kubeflow/messages.py",
+    "_kubeflow/step.py",
+    "_kubeflow/tfx_compiler.py",
+)
+# These also go as bytecode, which doubles their size and shortens each worker's start.
 _LOADED_BY_EVERY_WORKER = (
-    "__init__.py", "_debug.py", "_durations.py", "_errors.py", "_import_hooks.py", "_storage.py",
-    "_frameworks", "_protocol", "_runtime", "_tasks", "worker"
-)  # fmt: skip
+    "__init__.py",
+    "_debug.py",
+    "_durations.py",
+    "_errors.py",
+    "_frameworks",
+    "_import_hooks.py",
+    "_protocol",
+    "_runtime",
+    "_storage.py",
+    "_tasks",
+    "_triton.py",
+    "worker",
+)
+_LOADED_LATE = ("_tasks/prediction", "_tasks/tuning", "worker/_callbacks", "worker/_checkpoints", "worker/_input")
 _LOADED_WITH_THE_API = ("__init__", "api", "options", "saves", "shelf")
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
 @functools.cache
 def build() -> bytes:
-    """All but the command line, as a module file that also defines the pipeline imports the executor."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
         archive.writestr("__main__.py", _MAIN.format(EXIT_UNFIT_IMAGE))
-        for path in sorted(set(_PACKAGE.rglob("*.py")) - set(_PACKAGE.glob("_cli/*.py"))):
-            name, source = path.relative_to(_PACKAGE.parent).as_posix(), path.read_bytes()
+        for path in sorted(_PACKAGE.rglob("*.py")):
+            if _is_among(path, _NEVER_IN_A_POD):
+                continue
+            name = path.relative_to(_PACKAGE.parent).as_posix()
+            source = path.read_bytes()
             archive.writestr(name, source)
-            if path.relative_to(_PACKAGE).parts[0] in _LOADED_BY_EVERY_WORKER and not _is_loaded_late(path):
+            if _is_among(path, _LOADED_BY_EVERY_WORKER) and not _is_loaded_late(path):
                 archive.writestr(f"{name}c", _bytecode(path, source))
     return content.getvalue()
 
 
+def _is_among(path: Path, parts: tuple[str, ...]) -> bool:
+    return any(path.is_relative_to(_PACKAGE / part) for part in parts)
+
+
 def _is_loaded_late(path: Path) -> bool:
-    folders = ("_input", "_checkpoints", "_callbacks", "tuning", "prediction")
-    return path.parent.name in folders and path.stem not in _LOADED_WITH_THE_API
+    return _is_among(path, _LOADED_LATE) and path.stem not in _LOADED_WITH_THE_API
 
 
 def _bytecode(path: Path, source: bytes) -> bytes:

@@ -1,0 +1,83 @@
+"""The zip of this package that pods get: all that they run, little else, and small enough for a Secret."""
+
+import io
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+from tfx_k8s_trainer._backends import archive
+from tfx_k8s_trainer._backends.kubernetes import pod
+
+SECRET_BYTES = 1 << 20
+ROOM_FOR_HOSTS_AND_SETTINGS = 50_000
+DRIVER_ONLY = ("_cli/", "_backends/kubernetes/", "_backends/local/")
+
+IMPORTS_ALL_OF_THE_RUNTIME = """
+import pkgutil
+import tfx_k8s_trainer._runtime as runtime
+import tfx_k8s_trainer.worker
+
+for module in pkgutil.walk_packages(runtime.__path__, f"{runtime.__name__}."):
+    if not module.name.endswith((".job", ".predictor", ".keras_choice", ".of_tuner_fn", ".oracle")):
+        __import__(module.name)
+"""
+
+DEFINES_A_PIPELINE = """
+import keras_tuner
+import tensorflow_model_analysis as tfma
+from tfx import v1 as tfx
+from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
+
+from tfx_k8s_trainer import *
+from tfx_k8s_trainer import executor, worker
+from tfx_k8s_trainer.kubeflow import compile_pipeline
+
+examples = tfx.dsl.Importer("/data", tfx.types.standard_artifacts.Examples).outputs["result"]
+common = {"examples": examples, "module_file": "module.py"}
+spec = ExecutorClassSpec(executor.GenericExecutor)
+config = {executor.TRAINING_ARGS_KEY: {"num_workers": 2}}
+model = Trainer(**common, training_args=TrainingArgs(num_workers=2, timeout="1h")).outputs["model"]
+space = keras_tuner.HyperParameters()
+space.Choice("rate", [1, 2])
+Tuner(**common, search_space=space, minimize="loss")
+Evaluator(**common, model=model, eval_config=tfma.EvalConfig(model_specs=[tfma.ModelSpec(label_key="label")]))
+BulkInferrer(**common, model=model)
+"""
+
+
+def names():
+    with zipfile.ZipFile(io.BytesIO(archive.build())) as opened:
+        return [name.removeprefix("tfx_k8s_trainer/") for name in opened.namelist()]
+
+
+def run_from_the_archive(folder, source, libraries):
+    """Without `site`, the installed package cannot stand in for a file that the archive lacks."""
+    (folder / "agent.zip").write_bytes(archive.build())
+    first = f"import sys; sys.path[:0] = ['agent.zip']; sys.path += {libraries!r}"
+    last = "print(sys.modules['tfx_k8s_trainer'].__file__)"
+    command = [sys.executable, "-I", "-S", "-c", f"{first}\n{source}\n{last}"]
+    assert "agent.zip" in subprocess.check_output(command, cwd=folder, text=True)
+
+
+def test_the_shipped_code_imports_with_the_standard_library_alone(tmp_path):
+    run_from_the_archive(tmp_path, IMPORTS_ALL_OF_THE_RUNTIME, libraries=[])
+
+
+def test_a_module_that_also_defines_the_pipeline_imports_in_an_image_without_this_package(tmp_path):
+    run_from_the_archive(tmp_path, DEFINES_A_PIPELINE, libraries=[sysconfig.get_path("purelib")])
+
+
+def test_what_only_the_driver_runs_stays_behind():
+    assert [name for name in names() if name.startswith(DRIVER_ONLY)] == []
+
+
+@pytest.mark.parametrize("parts", [archive._NEVER_IN_A_POD, archive._LOADED_BY_EVERY_WORKER, archive._LOADED_LATE])
+def test_its_lists_name_only_what_exists(parts):
+    assert [part for part in parts if not (archive._PACKAGE / part).exists()] == []
+
+
+def test_it_fits_a_secret_beside_the_largest_task_that_shares_one():
+    assert len(archive.build()) + pod._LARGE_TASK_BYTES + ROOM_FOR_HOSTS_AND_SETTINGS < SECRET_BYTES
