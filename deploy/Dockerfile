@@ -1,6 +1,6 @@
 # An image for pipeline steps and their workers. Build it from the top of the checkout:
 #
-#   docker build --platform linux/amd64 -f deploy/Dockerfile -t REGISTRY/tfx-k8s-trainer:0.1.0 .
+#   docker build --platform linux/amd64 -f deploy/Dockerfile -t REGISTRY/tfx-k8s-trainer:TAG .
 #
 # Its commands have run on a bare Debian 13, but Docker has not built it.
 # It installs no CUDA libraries; for GPUs, see docs/kubeflow.md.

@@ -27,7 +27,7 @@ __all__ = [
     "Tuner",
     "run",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # This file also runs in workers, whose image may have neither TFX nor pydantic.
 _LAZY = {
