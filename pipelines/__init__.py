@@ -1,1 +1,1 @@
-"""Runnable pipelines. Their training modules are in examples/."""
+"""Runnable pipelines. Their training modules are TFX's own, or in examples/."""

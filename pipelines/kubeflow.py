@@ -32,10 +32,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--target", choices=["kubeflow", "vertex"], default="kubeflow", help="default: kubeflow")
     parser.add_argument("--spec-version", choices=["2.0", "2.1"], default="2.1", help="default: 2.1")
     parser.add_argument("--example", choices=taxi.EXAMPLES, default="keras_fit", help="default: keras_fit")
-    parser.add_argument("--steps", type=int, default=taxi.DEFAULT_STEPS, help=f"default: {taxi.DEFAULT_STEPS}")
+    parser.add_argument("--steps", type=int, help=taxi.STEPS_HELP)
     parser.add_argument("--output", help="default: taxi.yaml, or taxi.json for Vertex AI")
     options = parser.parse_args(argv)
-    if options.steps < 1:
+    if options.steps is not None and options.steps < 1:
         parser.error("--steps needs a whole number from 1 up")
     return options
 

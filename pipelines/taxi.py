@@ -22,8 +22,9 @@ from typing import Any, TextIO
 import tfx_k8s_trainer
 
 EXAMPLES_FOLDER = Path(__file__).resolve().parent.parent / "examples"
-# Each example's framework. Its module is examples/taxi_<name>.py.
+# Each example's framework. Its module is examples/taxi_<name>.py, except for "stock", which is TFX's own, unedited.
 EXAMPLES = {
+    "stock": "tensorflow",
     "keras_fit": "tensorflow",
     "keras3_loop": "tensorflow",
     "parameter_servers": "tensorflow",
@@ -32,8 +33,11 @@ EXAMPLES = {
     "pytorch": "pytorch",
     "lightning": "pytorch",
 }
+DEFAULT_EXAMPLE = "stock"
 TUNED = ("jax", "pytorch")  # these examples read fn_args.hyperparameters
 DEFAULT_STEPS = 300
+STOCK_STEPS = 2000  # with its small batches, TFX's module passes MIN_ACCURACY only after about 1,300
+STEPS_HELP = f"default: {DEFAULT_STEPS}, or {STOCK_STEPS} for the stock example"
 TRIALS, TRIAL_STEPS = 4, 50
 MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
 BEAM_RUNNER = "FnApiRunner"  # Beam's default runner downloads a program first
@@ -42,7 +46,12 @@ BEAM_ARGS = (f"--runner={BEAM_RUNNER}", "--sdk_container_image=unused")
 # What the frameworks print about themselves, partly whatever their log level. It stays in each rank's log.
 _CHATTER = re.compile(
     r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions"
-    r"|/job:\S+$|INFO:(absl|tensorflow|jax[\w.]*):)"
+    r"|/job:\S+$|INFO:(absl|tensorflow|jax[\w.]*):"
+    # TFX's own module adds Keras's unfinished progress bars, and warnings about TFX's code.
+    r"| *(?P<step>\d+)/(?!(?P=step) )\d+ |$"
+    r"|WARNING:absl:Examples artifact does not have payload_format"
+    r"|WARNING:tensorflow:From \S+/tfx_bsl/|Instructions for updating:|Use `tf\.data\.Dataset\.map"
+    r"|\S+ UserWarning: Input dict contained keys| +inputs = self\._flatten_to_reference_inputs)"
 )
 
 
@@ -50,9 +59,9 @@ def create_pipeline(
     root: str | os.PathLike[str],
     training_args: Any,
     *,
-    example: str = "keras_fit",
+    example: str = DEFAULT_EXAMPLE,
     data: str | None = None,
-    steps: int = DEFAULT_STEPS,
+    steps: int | None = None,
     compare: bool = True,
     metadata_connection_config: Any = None,
     beam_pipeline_args: Sequence[str] = BEAM_ARGS,
@@ -66,8 +75,17 @@ def create_pipeline(
 
     if example not in EXAMPLES:
         raise ValueError(f"There is no example {example!r}. Choose one of {', '.join(EXAMPLES)}.")
+    if steps is None:
+        steps = STOCK_STEPS if example == "stock" else DEFAULT_STEPS
     root = os.fspath(root)
-    data = data or str(importlib.resources.files("tfx") / "examples/chicago_taxi_pipeline/data/simple")
+    stock_folder = importlib.resources.files("tfx") / "examples/chicago_taxi_pipeline"
+    data = data or str(stock_folder / "data/simple")
+    if example == "stock":
+        training_module = str(stock_folder / "taxi_utils_native_keras.py")
+        preprocessing_module = training_module
+    else:
+        training_module = str(EXAMPLES_FOLDER / f"taxi_{example}.py")
+        preprocessing_module = str(EXAMPLES_FOLDER / "taxi_preprocessing.py")
 
     trips = tfx.components.CsvExampleGen(input_base=data)
     statistics = tfx.components.StatisticsGen(examples=trips.outputs["examples"])
@@ -75,13 +93,13 @@ def create_pipeline(
     transform = tfx.components.Transform(
         examples=trips.outputs["examples"],
         schema=schema.outputs["schema"],
-        module_file=str(EXAMPLES_FOLDER / "taxi_preprocessing.py"),
+        module_file=preprocessing_module,
         disable_statistics=True,
     )
     components = [trips, statistics, schema, transform]
 
     on_workers = {
-        "module_file": str(EXAMPLES_FOLDER / f"taxi_{example}.py"),
+        "module_file": training_module,
         "examples": transform.outputs["transformed_examples"],
         "training_args": training_args,
     }
@@ -96,7 +114,7 @@ def create_pipeline(
 
     baseline = None
     if EXAMPLES[example] == "tensorflow":  # TFX's Evaluator loads the SavedModel, which takes raw trips
-        config = _eval_config(signature_name="serving_default", preprocessing_function_names=["transform"])
+        config = _saved_model_eval_config(example)
         evaluator = tfx.components.Evaluator(trips.outputs["examples"], trainer.outputs["model"], eval_config=config)
     else:
         name = example.title().replace("_", "") + "Evaluator"  # examples can share a root, but not their models
@@ -105,7 +123,7 @@ def create_pipeline(
             **on_workers,
             model=trainer.outputs["model"],
             baseline_model=baseline.outputs["model"] if baseline else None,
-            eval_config=_eval_config(),
+            eval_config=_eval_config("big_tip", "day"),
         ).with_id(name)
     components += filter(None, [tuner, trainer, baseline, evaluator])
     serving = tfx.proto.PushDestination.Filesystem(base_directory=os.path.join(root, "serving"))
@@ -150,7 +168,14 @@ def _latest_blessed_by(evaluator_id: str) -> Any:
     ).with_id("Baseline")
 
 
-def _eval_config(**model_spec: Any) -> Any:
+def _saved_model_eval_config(example: str) -> Any:
+    serving = {"signature_name": "serving_default"}
+    if example == "stock":
+        return _eval_config("tips_xf", "trip_start_day", **serving, preprocessing_function_names=["transform_features"])
+    return _eval_config("big_tip", "day", **serving, preprocessing_function_names=["transform"])
+
+
+def _eval_config(label_key: str, day_key: str, **model_spec: Any) -> Any:
     """Accuracy for each day of the week, and thresholds on that of all trips."""
     import tensorflow_model_analysis as tfma
 
@@ -161,8 +186,8 @@ def _eval_config(**model_spec: Any) -> Any:
     overall = {"slicing_specs": [tfma.SlicingSpec()], "threshold": good_enough}
     accuracy = tfma.MetricConfig(class_name="BinaryAccuracy", per_slice_thresholds=[overall])
     return tfma.EvalConfig(
-        model_specs=[tfma.ModelSpec(label_key="big_tip", **model_spec)],
-        slicing_specs=[tfma.SlicingSpec(), tfma.SlicingSpec(feature_keys=["day"])],
+        model_specs=[tfma.ModelSpec(label_key=label_key, **model_spec)],
+        slicing_specs=[tfma.SlicingSpec(), tfma.SlicingSpec(feature_keys=[day_key])],
         metrics_specs=[tfma.MetricsSpec(metrics=[accuracy, tfma.MetricConfig(class_name="MeanPrediction")])],
     )
 
@@ -263,8 +288,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--runner", choices=["local", "beam"], default="local", help="default: local")
     parser.add_argument("--backend", choices=["local", "kubernetes"], default="local", help="default: local")
     parser.add_argument("--workers", type=_positive, default=2, help="default: 2")
-    parser.add_argument("--example", choices=EXAMPLES, default="keras_fit", help="default: keras_fit")
-    parser.add_argument("--steps", type=_positive, default=DEFAULT_STEPS, help=f"default: {DEFAULT_STEPS}")
+    parser.add_argument("--example", choices=EXAMPLES, default=DEFAULT_EXAMPLE, help=f"default: {DEFAULT_EXAMPLE}")
+    parser.add_argument("--steps", type=_positive, help=STEPS_HELP)
     parser.add_argument("--root", type=_folder, help="where everything goes; default: a new temporary folder")
     options = parser.parse_args(argv)
     if options.backend == "kubernetes" and options.root is None:
@@ -287,7 +312,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"{type(error).__name__}: {error}")
     print()
     for label, value in summary:
-        print(f"{label:<15}{value}")
+        print(f"{label:<20} {value}")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def prepared_root(shared):
     root = Path(tempfile.mkdtemp(prefix="taxi-", dir=shared))
     root.chmod(0o777)
     upstream = ("CsvExampleGen", "StatisticsGen", "SchemaGen", "Transform")
-    whole = taxi.create_pipeline(root, {}, beam_pipeline_args=[])  # run() adds them, and they are in the cache key
+    # run() adds the arguments for Beam, and they are in the cache key.
+    whole = taxi.create_pipeline(root, {}, example="keras_fit", beam_pipeline_args=[])
     components = [component for component in whole.components if component.id in upstream]
     for component in components:
         component.downstream_nodes.intersection_update(components)
