@@ -10,7 +10,7 @@ ALL_EXTRAS := dev examples gcs jax kubeflow pytorch s3
 # Google's libraries otherwise probe the cloud metadata address.
 export NO_GCE_CHECK ?= true
 
-.PHONY: help install demo demo-cluster test test-long lint format bench lock
+.PHONY: help install demo demo-cluster test lint format bench lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "%-14s%s\n", $$1, $$2 }'
@@ -18,7 +18,7 @@ help: ## List the targets
 install: ## Install the development environment into .venv
 	@$(INSTALL) $(ALL_EXTRAS)
 
-demo: ## Run the taxi pipeline on two local workers
+demo: ## Run TFX's own taxi module, unedited, on two local workers
 	@$(INSTALL) $(DEMO_EXTRAS)
 	@$(VENV)/python -m pipelines.taxi --backend local --workers 2
 
@@ -29,12 +29,11 @@ demo-cluster: ## Run it on two pods of a throw-away Kubernetes cluster (Linux, r
 		$(VENV)/python -m pipelines.taxi --backend kubernetes --workers 2 --root "$$root"
 
 # Cluster tests mostly wait, so several run at a time on one cluster. Those that break it follow, one by one.
+# Files keep their order, or xdist would leave the slowest, which hold few tests, until last.
 test: install ## Run the tests; ARGS go to pytest
-	$(VENV)/pytest -m "not disruptive and not long" --numprocesses $(JOBS) --dist loadfile $(ARGS) || test $$? = $(NO_TESTS_SELECTED)
+	$(VENV)/pytest -m "not disruptive" --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS) \
+		|| test $$? = $(NO_TESTS_SELECTED)
 	$(VENV)/pytest -m disruptive $(ARGS) || test $$? = $(NO_TESTS_SELECTED)
-
-test-long: install ## Run the whole pipelines and examples that do not fit into CI's 40 minutes
-	$(VENV)/pytest -m long --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install ## Check style and types
 	$(VENV)/ruff check .

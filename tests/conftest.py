@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tfx_k8s_trainer._backends.local import registry
 
-pytest_plugins = ["tests.support.cluster", "tests.support.object_store"]
+pytest_plugins = ["tests.support.cluster", "tests.support.object_store", "tests.support.prepared"]
 
 os.environ["NO_GCE_CHECK"] = "true"  # Google's libraries otherwise probe the cloud metadata address.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

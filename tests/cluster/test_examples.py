@@ -13,6 +13,7 @@ import pytest
 from examples.taxi_settings import BATCH_SIZE
 from pipelines.taxi import EXAMPLES, EXAMPLES_FOLDER
 from tests.support import direct, taxi
+from tests.support.prepared import SPLIT_NAMES
 from tests.support.records import every_row
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
@@ -37,13 +38,12 @@ class Run:
 
     def train(self, training_args, **config):
         modules = shutil.copytree(self._folder, self.root / "modules")
-        examples, graph = (transformed(self.prepared, name) for name in ("transformed_examples", "transform_graph"))
         model, _ = direct.do(
             self.root,
             {"framework": EXAMPLES[self.example], **training_args},
             inputs={
-                "examples": [direct.artifact("Examples", examples, split_names='["train", "eval"]')],
-                "transform_graph": [direct.artifact("TransformGraph", graph)],
+                "examples": [direct.artifact("Examples", self.prepared.transformed_examples, split_names=SPLIT_NAMES)],
+                "transform_graph": [direct.artifact("TransformGraph", self.prepared.transform_graph)],
             },
             custom_config={"example": self.example, "notes": str(self.notes), **config},
             module_file=shutil.copy(Path(__file__).parents[1] / "modules/observed_example.py", modules),
@@ -59,7 +59,7 @@ class Run:
             self.cached_by_midway = self.cached()
             namespace.kubectl("delete", "pod", "--selector=batch.kubernetes.io/job-completion-index=1", "--wait=false")
 
-        ended, arguments = False, taxi.arguments(namespace, self.prepared)
+        ended, arguments = False, taxi.arguments(namespace, self.prepared.root)
         env = {**arguments.get("env", {}), CACHE_VARIABLE: str(self.cache)}
         with ThreadPoolExecutor() as pool:
             deletion = pool.submit(delete_a_pod)
@@ -78,12 +78,8 @@ class Run:
         return [json.loads(path.read_text()) for path in sorted(self.notes.glob(f"{attempt}-*.json"))]
 
 
-def transformed(prepared, output):
-    return min((prepared / "pipeline/Transform" / output).iterdir())
-
-
 def column(prepared, split, name):
-    files = f"{transformed(prepared, 'transformed_examples')}/Split-{split}/*"
+    files = f"{prepared.transformed_examples}/Split-{split}/*"
     return every_row(files, cache=False)[name]
 
 
@@ -99,13 +95,15 @@ def assert_beats_the_majority_class(run):
         ("keras3_loop", 2, 1, None),
         ("jax", 3, 1, "params/_METADATA"),
         ("pytorch", 2, 2, "model.pt"),
-        pytest.param("keras_jax", 2, 1, "model.keras", marks=pytest.mark.long),
-        pytest.param("lightning", 2, 1, "model.pt", marks=pytest.mark.long),
+        ("keras_jax", 2, 1, "model.keras"),
+        ("lightning", 2, 1, "model.pt"),
     ],
 )
-def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, example, pods, ranks_a_pod, saved_file):
-    prepared, lean = taxi.prepared_root(cluster.shared), example in ("jax", "pytorch")
-    alone, group = (Run(prepared, namespace.root / name, example) for name in ("alone", "group"))
+def test_a_preempted_group_ends_like_one_undisturbed_rank(
+    cluster, our_taxi, namespace, example, pods, ranks_a_pod, saved_file
+):
+    lean = example in ("jax", "pytorch")
+    alone, group = (Run(our_taxi, namespace.root / name, example) for name in ("alone", "group"))
     alone.train({"backend": "local", "env": {CACHE_VARIABLE: "off"}}, export=lean)
     image = cluster.lean_image if lean else cluster.image
     training_args = {"num_workers": pods, "processes_per_worker": ranks_a_pod, "image": image}
@@ -119,7 +117,7 @@ def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, ex
     assert all(rank["steps"] == list(range(stop + 1, STEPS + 1)) for rank in after)
 
     # In the first epoch no row was read twice. Some trips look alike, so rows are counted.
-    stored = Counter(zlib.crc32(row) for row in column(prepared, "train", "features"))
+    stored = Counter(zlib.crc32(row) for row in column(our_taxi, "train", "features"))
     epoch = stored.total() // BATCH_SIZE
     read = Counter(row for rank in before for batch in rank["rows"][:epoch] for row in batch)
     assert read <= stored
@@ -140,9 +138,8 @@ def test_a_preempted_group_ends_like_one_undisturbed_rank(cluster, namespace, ex
         assert all(rank["importable"] == [] for rank in after)
 
 
-@pytest.mark.long
-def test_parameter_servers_train_resume_and_publish(cluster, namespace):
-    run = Run(taxi.prepared_root(cluster.shared), namespace.root, "parameter_servers")
+def test_parameter_servers_train_resume_and_publish(our_taxi, namespace):
+    run = Run(our_taxi, namespace.root, "parameter_servers")
     run.train_with_a_preemption(namespace, {"num_workers": 2, "num_ps": 1}, dawdle_from=200)
     assert [[chief["steps"] for chief in run.ranks(attempt)] for attempt in (1, 2)] == [[[100, 200]], [[STEPS]]]
     assert (run.saved / "saved_model.pb").is_file()
@@ -150,9 +147,9 @@ def test_parameter_servers_train_resume_and_publish(cluster, namespace):
 
 
 @pytest.mark.parametrize("example", ["keras_fit", "keras3_loop", "parameter_servers", "jax", "pytorch"])
-def test_an_example_of_the_first_release_still_trains_and_resumes(cluster, namespace, example):
-    run = Run(taxi.prepared_root(cluster.shared), namespace.root, example, RELEASED)
-    args = {**taxi.arguments(namespace, run.prepared), "num_workers": 2, "num_ps": int("servers" in example)}
+def test_an_example_of_the_first_release_still_trains_and_resumes(our_taxi, namespace, example):
+    run = Run(our_taxi, namespace.root, example, RELEASED)
+    args = {**taxi.arguments(namespace, our_taxi.root), "num_workers": 2, "num_ps": int("servers" in example)}
     run.train({**args, "max_restarts": 1}, crash_at=200, export=example in ("keras_fit", "jax", "pytorch"))
     assert run.ranks(2)[0]["steps"][0] > 100
     assert_beats_the_majority_class(run)

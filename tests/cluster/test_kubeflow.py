@@ -1,5 +1,6 @@
 """Compiled pipelines, run step by step as real pods. No pipeline server takes part: see tests/support/kubeflow."""
 
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from tfx import v1 as tfx
 from pipelines import kubeflow as taxi_on_kubeflow
 from tests.support.kubeflow.pods import ACCOUNT, Pods
 from tests.support.kubeflow.servers import OpenSource, Step, Vertex
+from tests.support.prepared import SPLIT_NAMES
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import Trainer
 from tfx_k8s_trainer.kubeflow import compile_pipeline
@@ -38,9 +40,25 @@ def pods(namespace):
     return Pods(namespace)
 
 
+def start_after_transform(server, prepared):
+    """Under Vertex AI the steps up to there run none of our code, so their outputs are copied in."""
+    outputs = {
+        "CsvExampleGen": ["examples"],
+        "Transform": ["transformed_examples", "transform_graph"],
+    }
+    for name in ("CsvExampleGen", "StatisticsGen", "SchemaGen", "Transform"):
+        step = server.prepare(name)
+        for key in outputs.get(name, []):
+            (artifact,) = step.message["outputs"]["artifacts"][key]["artifacts"]
+            shutil.copytree(getattr(prepared, key), artifact["uri"], dirs_exist_ok=True)
+            if key.endswith("examples"):
+                artifact["metadata"] = {"split_names": SPLIT_NAMES}
+        server.record(step, {})
+        del server.tasks[name]
+
+
 @pytest.mark.timeout(1800)
-@pytest.mark.long
-def test_the_taxi_pipeline_runs_from_example_gen_to_pusher_in_both_modes(cluster, namespace, pods, tmp_path):
+def test_the_taxi_pipeline_runs_to_its_pusher_in_both_modes(cluster, our_taxi, namespace, pods, tmp_path):
     image, claims, data = cluster.pipeline_image, {str(namespace.root): "ml"}, namespace.root / "data"
 
     def taxi(folder):
@@ -53,6 +71,7 @@ def test_the_taxi_pipeline_runs_from_example_gen_to_pusher_in_both_modes(cluster
     compile_pipeline(*taxi("vertex"), image=image, target="vertex", spec_version="2.0")
     mount = {"pvcMount": [{"constant": "ml", "mountPath": str(namespace.root)}]}
     servers = {"open-source": OpenSource(tmp_path / "open-source"), "vertex": Vertex(tmp_path / "vertex", mount)}
+    start_after_transform(servers["vertex"], our_taxi)
 
     with ThreadPoolExecutor() as pool:  # one test, so that each mode has a core
         list(pool.map(pods.run_pipeline, servers.values()))

@@ -18,7 +18,9 @@ from tests.support.records import every_row
 def run_pipeline(root, namespace, tmp_path, runner, example, **args):
     """Returns the summary, and what was shown on the way."""
     (tmp_path / "site.yaml").write_text(yaml.safe_dump({**taxi.arguments(namespace, root), **args}))
-    options = f"--runner {runner} --example {example} --backend kubernetes --workers 2 --steps 100".split()
+    options = f"--runner {runner} --example {example} --backend kubernetes --workers 2".split()
+    if example != "stock":  # that one runs as `make demo-cluster` does
+        options += ["--steps", "100"]
     result = subprocess.run(
         [sys.executable, "-m", "pipelines.taxi", *options, "--root", root],
         env={**os.environ, "TFX_K8S_TRAINER_CONFIG": str(tmp_path / "site.yaml")},
@@ -32,19 +34,25 @@ def run_pipeline(root, namespace, tmp_path, runner, example, **args):
 
 
 @pytest.mark.parametrize(
-    ("runner", "example"), [pytest.param("local", "keras_fit", marks=pytest.mark.long), ("beam", "keras3_loop")]
+    ("runner", "example", "accuracy"),
+    [
+        ("local", "stock", "val_binary_accuracy"),
+        ("local", "keras_fit", "eval_accuracy"),
+        ("beam", "keras3_loop", "eval_accuracy"),
+    ],
 )
-def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(cluster, namespace, tmp_path, runner, example):
-    root = taxi.prepared_root(cluster.shared)
-    summary, shown = run_pipeline(root, namespace, tmp_path, runner, example)
+def test_the_taxi_model_is_trained_on_two_pods_blessed_and_pushed(
+    taxi_root, namespace, tmp_path, runner, example, accuracy
+):
+    summary, shown = run_pipeline(taxi_root, namespace, tmp_path, runner, example)
     assert summary["Blessed"] == "yes"
     assert Path(summary["Pushed"], "saved_model.pb").is_file()
     assert Path(summary["Report"]).is_file()
-    assert float(summary["eval_accuracy"]) > MIN_ACCURACY
+    assert float(summary[accuracy]) > MIN_ACCURACY
     assert "Running Evaluator" in shown
     assert len(shown.splitlines()) < 60, shown
 
-    model = taxi.properties(taxi.latest(root, "Model"))
+    model = taxi.properties(taxi.latest(taxi_root, "Model"))
     assert (model["num_workers"], model["framework"], model["attempts"]) == (2, "tensorflow", 1)
     started = [event for event in namespace.get("events") if event["reason"] == "Started"]
     assert len({event["involvedObject"]["name"] for event in started}) == 2
@@ -67,12 +75,12 @@ def in_numpy(example, folder, features):
     return 1 / (1 + np.exp(-(np.tanh(features @ hidden + hidden_bias) @ output + output_bias)[:, 0]))
 
 
-def assert_metrics_equal_a_direct_calculation(root, example, folder, model_name=""):
+def assert_metrics_equal_a_direct_calculation(data, example, folder, model_name=""):
     import tensorflow_model_analysis as tfma
 
-    trips = every_row(f"{min(root.glob('pipeline/Transform/transformed_examples/*'))}/Split-eval/*", cache=False)
+    trips = every_row(f"{data.transformed_examples}/Split-eval/*", cache=False)
     chances = in_numpy(example, folder, trips["features"])
-    result = tfma.load_eval_result(taxi.latest(root, "ModelEvaluation").uri, model_name=model_name or None)
+    result = tfma.load_eval_result(taxi.latest(data.root, "ModelEvaluation").uri, model_name=model_name or None)
     slices = result.get_metrics_for_all_slices()
     assert slices.keys() == {(), *((("day", day),) for day in range(1, 8))}
     for key, metrics in slices.items():
@@ -82,28 +90,29 @@ def assert_metrics_equal_a_direct_calculation(root, example, folder, model_name=
         assert metrics["mean_prediction"]["doubleValue"] == pytest.approx(chances[rows].mean(), abs=1e-6)
 
 
-def push_without_tensorflow(cluster, namespace, tmp_path, example):
-    root = taxi.prepared_root(cluster.shared)
+def push_without_tensorflow(cluster, namespace, data, tmp_path, example):
+    root = data.root
     summary, _ = run_pipeline(root, namespace, tmp_path, "local", example, image=cluster.lean_image)
     assert summary["Blessed"] == "yes"
     assert float(summary["eval_accuracy"]) > MIN_ACCURACY
     assert len(json.loads(Path(taxi.latest(root, "TunerResults").uri, "tuner_results.json").read_text())) == TRIALS
     facts = taxi.properties(taxi.latest(root, "ModelEvaluation"))
     assert (facts["image"], facts["num_workers"]) == (cluster.lean_image, 2)
-    assert_metrics_equal_a_direct_calculation(root, example, Path(summary["Pushed"]))
-    return root
+    assert_metrics_equal_a_direct_calculation(data, example, Path(summary["Pushed"]))
 
 
-@pytest.mark.long
-def test_a_jax_model_is_tuned_trained_blessed_and_pushed(cluster, namespace, tmp_path):
-    push_without_tensorflow(cluster, namespace, tmp_path, "jax")
+@pytest.mark.usefixtures("taxi_root")
+def test_a_jax_model_is_tuned_trained_blessed_and_pushed(cluster, namespace, our_taxi, tmp_path):
+    push_without_tensorflow(cluster, namespace, our_taxi, tmp_path, "jax")
     namespace.assert_empty()
 
 
-def test_so_is_a_pytorch_model_and_a_worse_one_is_not_pushed(cluster, namespace, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("taxi_root")
+def test_so_is_a_pytorch_model_and_a_worse_one_is_not_pushed(cluster, namespace, our_taxi, tmp_path, monkeypatch):
     import tensorflow_model_analysis as tfma
 
-    root = push_without_tensorflow(cluster, namespace, tmp_path, "pytorch")
+    root = our_taxi.root
+    push_without_tensorflow(cluster, namespace, our_taxi, tmp_path, "pytorch")
     good, pushed = taxi.latest(root, "Model"), set((root / "serving").iterdir())
     monkeypatch.setenv("TFX_K8S_TRAINER_CONFIG", str(tmp_path / "site.yaml"))
     monkeypatch.setattr("pipelines.taxi.MIN_ACCURACY", 0)  # so that only the baseline stands in its way
@@ -114,49 +123,5 @@ def test_so_is_a_pytorch_model_and_a_worse_one_is_not_pushed(cluster, namespace,
     (failed,) = tfma.load_validation_result(taxi.latest(root, "ModelEvaluation").uri).metric_validations_per_slice
     assert [failure.metric_key.is_diff for failure in failed.failures] == [True]
     assert set((root / "serving").iterdir()) == pushed
-    assert_metrics_equal_a_direct_calculation(root, "pytorch", Path(good.uri, "Format-Serving"), "baseline")
-    namespace.assert_empty()
-
-
-@pytest.mark.long
-def test_tfxs_own_taxi_module_runs_unchanged(cluster, namespace):
-    import tensorflow as tf
-    from tfx import v1 as tfx
-    from tfx.dsl.components.base import executor_spec
-    from tfx.examples.chicago_taxi_pipeline import taxi_utils_native_keras
-
-    from tfx_k8s_trainer import executor as kubernetes_trainer_executor
-
-    module_file = taxi_utils_native_keras.__file__
-    root = taxi.prepared_root(cluster.shared)
-    trips = tfx.components.CsvExampleGen(input_base=str(Path(module_file).parent / "data/simple"))
-    statistics = tfx.components.StatisticsGen(examples=trips.outputs["examples"])
-    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"], infer_feature_shape=True)
-    transform = tfx.components.Transform(
-        examples=trips.outputs["examples"],
-        schema=schema.outputs["schema"],
-        module_file=module_file,
-        disable_statistics=True,
-    ).with_id("TransformOfTfx")
-    trainer = tfx.components.Trainer(
-        module_file=module_file,
-        custom_executor_spec=executor_spec.ExecutorClassSpec(kubernetes_trainer_executor.GenericExecutor),
-        examples=transform.outputs["transformed_examples"],
-        transform_graph=transform.outputs["transform_graph"],
-        schema=schema.outputs["schema"],
-        train_args=tfx.proto.TrainArgs(num_steps=20),
-        eval_args=tfx.proto.EvalArgs(num_steps=5),
-        custom_config={
-            kubernetes_trainer_executor.TRAINING_ARGS_KEY: {"num_workers": 2, **taxi.arguments(namespace, root)}
-        },
-    )
-    taxi.run(root, [trips, statistics, schema, transform, trainer])
-
-    model = taxi.latest(root, "Model")
-    assert taxi.properties(model)["num_workers"] == 2
-    assert set(tf.saved_model.load(f"{model.uri}/Format-Serving").signatures) == {
-        "serving_default",
-        "transform_features",
-    }
-    assert list(Path(taxi.latest(root, "ModelRun").uri).glob("train/events.*"))
+    assert_metrics_equal_a_direct_calculation(our_taxi, "pytorch", Path(good.uri, "Format-Serving"), "baseline")
     namespace.assert_empty()

@@ -1,14 +1,13 @@
 """Searches on real pods."""
 
 import json
-import random
 
 import pytest
 from tfx import v1 as tfx
-from tfx.examples.penguin import penguin_utils_base, penguin_utils_keras
+from tfx.examples.penguin import penguin_utils_keras
 
 import tfx_k8s_trainer
-from tests.support import pods
+from tests.support import pods, taxi
 from tests.support.training import PATIENCE
 from tests.support.tuning import Tuning, choices
 from tests.support.waiting import wait_for
@@ -83,33 +82,17 @@ def test_ten_kills_lose_no_finished_trial_and_disturb_no_other_workers_trial(clu
     namespace.assert_empty()
 
 
-def write_penguins(path):
-    """Three species that their measurements tell apart."""
-    draw = random.Random(0)
-    rows = [[n % 3, *(round(draw.gauss(n % 3, 0.3), 3) for _ in penguin_utils_base.FEATURE_KEYS)] for n in range(340)]
-    path.parent.mkdir()
-    path.write_text(
-        "".join(f"{','.join(map(str, row))}\n" for row in [["species", *penguin_utils_base.FEATURE_KEYS], *rows])
-    )
-
-
-@pytest.mark.long
-def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_result(namespace, monkeypatch):
+def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_result(
+    stock_penguin, namespace, monkeypatch
+):
     monkeypatch.setattr("sys.argv", ["pytest"])
-    root, module = namespace.root, penguin_utils_keras.__name__
-    write_penguins(root / "data" / "penguins.csv")
-    source = tfx.components.CsvExampleGen(input_base=str(root / "data"))
-    statistics = tfx.components.StatisticsGen(examples=source.outputs["examples"])
-    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"], infer_feature_shape=True)
-    transform = tfx.components.Transform(
-        examples=source.outputs["examples"],
-        schema=schema.outputs["schema"],
-        preprocessing_fn=f"{module}.preprocessing_fn",
-        disable_statistics=True,
-    )
+    root = namespace.root
+    module = penguin_utils_keras.__name__
+    examples = stock_penguin.importer("transformed_examples")
+    graph = stock_penguin.importer("transform_graph")
     common = {
-        "examples": transform.outputs["transformed_examples"],
-        "transform_graph": transform.outputs["transform_graph"],
+        "examples": examples.outputs["result"],
+        "transform_graph": graph.outputs["result"],
         "train_args": tfx.proto.TrainArgs(num_steps=100),
         "eval_args": tfx.proto.EvalArgs(num_steps=5),
     }
@@ -117,7 +100,7 @@ def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_re
         **common,
         tuner_fn=f"{module}.tuner_fn",
         tune_args=tfx.proto.TuneArgs(num_parallel_trials=2),
-        training_args=namespace.args,
+        training_args=taxi.arguments(namespace, stock_penguin.root),
     )
     trainer = tfx.components.Trainer(
         **common, run_fn=f"{module}.run_fn", hyperparameters=tuner.outputs["best_hyperparameters"]
@@ -125,7 +108,7 @@ def test_tfxs_penguin_tuner_fn_runs_unchanged_and_the_stock_trainer_takes_its_re
     fitted, fit = [], penguin_utils_keras.keras.Model.fit
     monkeypatch.setattr(penguin_utils_keras.keras.Model, "fit", lambda *a, **k: fitted.append(a[0]) or fit(*a, **k))
     store = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "metadata.db"))
-    steps = [source, statistics, schema, transform, tuner, trainer]
+    steps = [examples, graph, tuner, trainer]
     tfx.orchestration.LocalDagRunner().run(tfx.dsl.Pipeline("penguin", str(root), store, steps))
 
     (results,) = root.glob("Tuner/tuner_results/*")

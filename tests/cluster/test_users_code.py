@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pytest
 import safetensors.numpy
 from tfx import v1 as tfx
 
@@ -117,28 +116,21 @@ def with_the_manuals_changes(source):
     return source
 
 
-@pytest.mark.long
-def test_tfxs_penguin_module_is_data_parallel_with_the_manuals_three_lines(namespace, tmp_path):
+def test_tfxs_penguin_module_is_data_parallel_with_the_manuals_three_lines(stock_penguin, namespace, tmp_path):
     source = (importlib.resources.files("tfx") / "examples/penguin/penguin_utils_keras.py").read_text()
     notice = "  print('OUTCOME', mirrored_strategy.num_replicas_in_sync, model.get_weights()[-1].tolist())\n"
     (tmp_path / "penguins.py").write_text(with_the_manuals_changes(source) + notice)
-    names = ["species", "culmen_length_mm", "culmen_depth_mm", "flipper_length_mm", "body_mass_g"]
-    birds = [[n % 3, *np.random.default_rng(n).normal(n % 3, 0.3, 4)] for n in range(300)]
-    examples = tfx.components.CsvExampleGen(write_csv(namespace.root / "csv", names, birds)).outputs["examples"]
-    statistics = tfx.components.StatisticsGen(examples).outputs["statistics"]
-    schema = tfx.components.SchemaGen(statistics, infer_feature_shape=True).outputs["schema"]
-    preprocessing_fn = "tfx.examples.penguin.penguin_utils_base.preprocessing_fn"
-    transform = tfx.components.Transform(examples, schema, preprocessing_fn=preprocessing_fn, disable_statistics=True)
+    examples = stock_penguin.importer("transformed_examples")
+    graph = stock_penguin.importer("transform_graph")
     trainer = tfx_k8s_trainer.Trainer(
         module_file=str(tmp_path / "penguins.py"),
-        examples=transform.outputs["transformed_examples"],
-        transform_graph=transform.outputs["transform_graph"],
+        examples=examples.outputs["result"],
+        transform_graph=graph.outputs["result"],
         train_args=tfx.proto.TrainArgs(num_steps=100),
         eval_args=tfx.proto.EvalArgs(num_steps=5),
-        training_args={**namespace.args, "num_workers": 2},
+        training_args={**taxi.arguments(namespace, stock_penguin.root), "num_workers": 2},
     )
-    upstream = [channel.producer_component for channel in (examples, statistics, schema)]
-    taxi.run(namespace.root, [*upstream, transform, trainer])
+    taxi.run(namespace.root, [examples, graph, trainer])
 
     model_run = Path(taxi.latest(namespace.root, "ModelRun").uri)
     first, second = (re.search("OUTCOME (.*)", log.read_text())[1] for log in model_run.glob("attempt-1/logs/*"))

@@ -1,9 +1,6 @@
-"""The taxi pipeline's data, prepared once for all tests of a process."""
+"""Runs steps as the taxi pipeline does, and reads their artifacts."""
 
-import functools
-import tempfile
 import warnings
-from pathlib import Path
 from unittest import mock
 
 from pipelines import taxi
@@ -39,21 +36,6 @@ def latest(root, type_name):
 
 def properties(artifact):
     return {name: getattr(value, value.WhichOneof("value")) for name, value in artifact.custom_properties.items()}
-
-
-@functools.cache
-def prepared_root(shared):
-    """A root in which the pipeline has run up to Transform. Later runs there take that much from TFX's cache."""
-    root = Path(tempfile.mkdtemp(prefix="taxi-", dir=shared))
-    root.chmod(0o777)
-    upstream = ("CsvExampleGen", "StatisticsGen", "SchemaGen", "Transform")
-    # run() adds the arguments for Beam, and they are in the cache key.
-    whole = taxi.create_pipeline(root, {}, example="keras_fit", beam_pipeline_args=[])
-    components = [component for component in whole.components if component.id in upstream]
-    for component in components:
-        component.downstream_nodes.intersection_update(components)
-    run(root, components)
-    return root
 
 
 def arguments(namespace, root):
