@@ -107,7 +107,6 @@ def test_no_files_or_folders_import_each_other_in_a_circle():
             if importer != needed:
                 needs.setdefault(importer, set()).add(needed)
                 break
-    needs["worker._input.formats"].remove("worker._input.tfrecord")  # the one circle that is left
     graphlib.TopologicalSorter(needs).prepare()  # its error names the circle
 
 

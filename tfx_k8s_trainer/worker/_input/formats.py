@@ -41,7 +41,7 @@ def of(path: str, start: bytes) -> Format:
     if start.startswith(b"PAR1"):
         return Format.PARQUET
     require("Reading TFRecords", {"google.protobuf.message_factory": "protobuf", "google_crc32c": "google-crc32c"})
-    from tfx_k8s_trainer.worker._input.tfrecord import is_header
+    from tfx_k8s_trainer.worker._input.tfrecord_header import is_header
 
     if is_header(start):  # first, since a record's length can begin like anything
         return Format.TFRECORD
@@ -59,7 +59,7 @@ def damaged(path: str, detail: str) -> ValueError:
 
 
 def _refuse_foreign(path: str, start: bytes, wrapping: str) -> None:
-    from tfx_k8s_trainer.worker._input.tfrecord import is_header
+    from tfx_k8s_trainer.worker._input.tfrecord_header import is_header
 
     for signature, kind in _FOREIGN.items():
         if re.match(signature, start) and not is_header(start):

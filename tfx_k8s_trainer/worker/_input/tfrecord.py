@@ -10,15 +10,14 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
 from tfx_k8s_trainer.worker._input.formats import damaged
 from tfx_k8s_trainer.worker._input.streams import Stream
+from tfx_k8s_trainer.worker._input.tfrecord_header import HEADER, checksums, is_header
 
 FRAME_BYTES = 16
-_HEADER = struct.Struct("<QI")
 _LENGTH = struct.Struct("<Q")
 _LARGE_BYTES = 8 << 10  # such records are views of their block, not copies
 _MAX_RECORD_BYTES = 1 << 31  # protobuf's limit
@@ -31,10 +30,10 @@ def blocks(stream: Stream, size: int) -> Iterator[tuple[bytes, int, int]]:
         count, end = _count(data)
         if end < len(data):
             count += 1
-            header = data[end : end + _HEADER.size]
-            lacking = stream.read(_HEADER.size - len(header))
+            header = data[end : end + HEADER.size]
+            lacking = stream.read(HEADER.size - len(header))
             header += lacking
-            if len(header) < _HEADER.size:
+            if len(header) < HEADER.size:
                 raise damaged(path, f"it ends inside record {before + count}")
             if not is_header(header):  # before trusting the length with memory
                 raise damaged(path, f"record {before + count} has no valid TFRecord header")
@@ -62,12 +61,8 @@ def records(path: str, block: bytes, count: int, before: int) -> list[bytes]:
 def framed(found: list[bytes]) -> bytes:
     """The records as a file holds them."""
     lengths = list(map(_LENGTH.pack, map(len, found)))
-    of_lengths, of_records = (_checksums(each).astype("<u4").view("V4").tolist() for each in (lengths, found))
+    of_lengths, of_records = (checksums(each).astype("<u4").view("V4").tolist() for each in (lengths, found))
     return b"".join(itertools.chain.from_iterable(zip(lengths, of_lengths, found, of_records)))
-
-
-def is_header(data: bytes) -> bool:
-    return len(data) >= _HEADER.size and bool(_HEADER.unpack_from(data)[1] == _checksums([data[:8]])[0])
 
 
 def _count(data: bytes) -> tuple[int, int]:
@@ -99,12 +94,6 @@ def _intact(data: bytes, found: list[bytes], lengths: NDArray[Any]) -> NDArray[A
     word_at = np.ndarray((len(data) - 3,), "<u4", data, strides=(1,))
     ends = np.cumsum(lengths + FRAME_BYTES)
     distinct = sorted(set(lengths.tolist()))
-    of_lengths = _checksums(list(map(_LENGTH.pack, distinct)))[np.searchsorted(distinct, lengths)]
-    intact: NDArray[Any] = (word_at[ends - lengths - 8] == of_lengths) & (word_at[ends - 4] == _checksums(found))
+    of_lengths = checksums(list(map(_LENGTH.pack, distinct)))[np.searchsorted(distinct, lengths)]
+    intact: NDArray[Any] = (word_at[ends - lengths - 8] == of_lengths) & (word_at[ends - 4] == checksums(found))
     return intact
-
-
-def _checksums(items: list[bytes]) -> NDArray[Any]:
-    """CRC-32C, rotated and offset as the format prescribes."""
-    crc = np.fromiter(map(google_crc32c.value, items), np.uint32, len(items))
-    return ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
