@@ -17,10 +17,10 @@ from benchmarks.harness import without_executor
 from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, compared, comparison
 from tfx_k8s_trainer._protocol import codec, messages, timeouts, wire
-from tfx_k8s_trainer._protocol.briefing import POD_VARIABLE, Briefing, Task
-from tfx_k8s_trainer._protocol.snapshot import Pace
-from tfx_k8s_trainer._runtime.console import Console
-from tfx_k8s_trainer._runtime.hub import Hub
+from tfx_k8s_trainer._protocol.group_status import Pace
+from tfx_k8s_trainer._protocol.job_spec import POD_VARIABLE, Briefing, Task
+from tfx_k8s_trainer._runtime.coordinator.coordinator import Hub
+from tfx_k8s_trainer._runtime.shared.console import Console
 
 _STEPS_A_SECOND = 10
 

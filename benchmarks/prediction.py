@@ -89,7 +89,7 @@ def _read(folder: Path) -> tuple[Any, Any]:
 
 def _do(trial: Trial, args: dict[str, Any], output: Path) -> int:
     from tests.support.direct import artifact
-    from tfx_k8s_trainer import _bulk_inferrer
+    from tfx_k8s_trainer._components import bulk_inferrer
     from tfx_k8s_trainer._tfx import predicting
 
     (trial.model / "Format-Serving").mkdir(parents=True)
@@ -101,5 +101,5 @@ def _do(trial: Trial, args: dict[str, Any], output: Path) -> int:
     properties = predicting.properties(
         str(trial.code / f"{trial.workload}.py"), args, predicting.BATCH_SIZE, None, None
     )
-    _bulk_inferrer.Executor().Do(inputs, {"output_examples": [artifact("Examples", output)]}, properties)
+    bulk_inferrer.BulkInferrerExecutor().Do(inputs, {"output_examples": [artifact("Examples", output)]}, properties)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

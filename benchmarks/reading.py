@@ -17,7 +17,7 @@ from benchmarks import reading_data as data
 from benchmarks.harness.session import Figures
 from tests.support import counting_bucket
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 BATCH_SIZE = 256
 RANKS = 8

@@ -41,8 +41,8 @@ def whole_call(files: str, batch_size: int, steps: int | None = None, **options:
 
 
 def later_epoch(files: str, batch_size: int, **options: Any) -> dict[str, float]:
-    from tfx_k8s_trainer.worker._input.options import checked
-    from tfx_k8s_trainer.worker._input.reader import Reader
+    from tfx_k8s_trainer.worker._data.options import checked
+    from tfx_k8s_trainer.worker._data.reader import Reader
 
     reader = Reader(checked(files, batch_size, **{**worker.batches.__kwdefaults__, "shuffle": True, **options}))
     place = worker.context()

@@ -115,8 +115,8 @@ def _do(search: Trial, args: dict[str, Any], form: str) -> float:
     import keras_tuner
     from tfx.types import standard_artifacts
 
+    from tfx_k8s_trainer._components.tuner import TunerExecutor
     from tfx_k8s_trainer._tfx import search_space
-    from tfx_k8s_trainer._tuner import Executor
     from tfx_k8s_trainer.executor import TRAINING_ARGS_KEY
 
     outputs = {
@@ -131,5 +131,5 @@ def _do(search: Trial, args: dict[str, Any], form: str) -> float:
         space.Choice("x", list(range(count)))
         properties["search"] = search_space.describe(space, minimize="loss", max_trials=count)
     called = time.time()
-    Executor(Executor.Context(tmp_dir=str(search.folder), unique_id="1")).Do(inputs, outputs, properties)
+    TunerExecutor(TunerExecutor.Context(tmp_dir=str(search.folder), unique_id="1")).Do(inputs, outputs, properties)
     return called

@@ -16,9 +16,9 @@ from benchmarks.harness import without_executor
 from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, column, table
 from benchmarks.harness.trial import Trial
-from tfx_k8s_trainer._backends import archive
-from tfx_k8s_trainer._code.packing import Packer
-from tfx_k8s_trainer._protocol import briefing
+from tfx_k8s_trainer._packaging import bundle
+from tfx_k8s_trainer._packaging.user_code import Packer
+from tfx_k8s_trainer._protocol import job_spec
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 _ROWS = {
@@ -54,19 +54,19 @@ def _worker(parent: Path) -> Figures:
     task = code.task("trainer", {**names, "fn_args": {}, "custom_config": json.dumps(trial.config), "examples": []})
     brief, launch = without_executor.prepare(trial.folder / "run", task, 1), trial.folder / "launch"
     (scratch := launch / "scratch").mkdir(parents=True)
-    (launch / briefing.ARCHIVE_FILE).write_bytes(archive.build())
-    (launch / briefing.BRIEFING_FILE).write_bytes(brief.encode())
-    (launch / briefing.LEASE_FILE).touch()
-    os.utime(launch / briefing.LEASE_FILE, (time.time() + 60,) * 2)
+    (launch / job_spec.ARCHIVE_FILE).write_bytes(bundle.build())
+    (launch / job_spec.BRIEFING_FILE).write_bytes(brief.encode())
+    (launch / job_spec.LEASE_FILE).touch()
+    os.utime(launch / job_spec.LEASE_FILE, (time.time() + 60,) * 2)
     Path(RunFolder(brief.run_dir).code).write_bytes(code.archive)
     variables = {
-        briefing.INDEX_VARIABLE: "0",
-        briefing.OFFSET_VARIABLE: "0",
-        briefing.POD_VARIABLE: "worker-0",
-        briefing.SCRATCH_VARIABLE: str(scratch),
-        briefing.TERMINATION_VARIABLE: str(scratch / "termination"),
+        job_spec.INDEX_VARIABLE: "0",
+        job_spec.OFFSET_VARIABLE: "0",
+        job_spec.POD_VARIABLE: "worker-0",
+        job_spec.SCRATCH_VARIABLE: str(scratch),
+        job_spec.TERMINATION_VARIABLE: str(scratch / "termination"),
     }
-    times = _timed([str(launch / briefing.ARCHIVE_FILE)], env={**os.environ, **variables})
+    times = _timed([str(launch / job_spec.ARCHIVE_FILE)], env={**os.environ, **variables})
     trial.model = without_executor.output_of(brief)
     return _figures(trial, *times)
 

@@ -9,12 +9,12 @@ from tfx_k8s_trainer import _triton
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._bulk_inferrer import BulkInferrer
-    from tfx_k8s_trainer._component import Trainer
+    from tfx_k8s_trainer._components.bulk_inferrer import BulkInferrer
+    from tfx_k8s_trainer._components.evaluator import Evaluator
+    from tfx_k8s_trainer._components.trainer import Trainer
+    from tfx_k8s_trainer._components.tuner import Tuner
     from tfx_k8s_trainer._config.args import TrainingArgs
-    from tfx_k8s_trainer._direct import Result, run
-    from tfx_k8s_trainer._evaluator import Evaluator
-    from tfx_k8s_trainer._tuner import Tuner
+    from tfx_k8s_trainer._driver.direct import Result, run
 
 __all__ = [
     "BulkInferrer",
@@ -31,13 +31,13 @@ __version__ = "0.2.0"
 
 # This file also runs in workers, whose image may have neither TFX nor pydantic.
 _LAZY = {
-    "Trainer": "_component",
+    "Trainer": "_components.trainer",
     "TrainingArgs": "_config.args",
-    "Result": "_direct",
-    "run": "_direct",
-    "Tuner": "_tuner",
-    "Evaluator": "_evaluator",
-    "BulkInferrer": "_bulk_inferrer",
+    "Result": "_driver.direct",
+    "run": "_driver.direct",
+    "Tuner": "_components.tuner",
+    "Evaluator": "_components.evaluator",
+    "BulkInferrer": "_components.bulk_inferrer",
 }
 
 _triton.install_hooks()

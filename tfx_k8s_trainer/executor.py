@@ -10,7 +10,7 @@ from tfx.components.trainer import executor as stock
 from tfx.types import artifact_utils
 from tfx.types import standard_component_specs as keys
 
-from tfx_k8s_trainer._engine.run import finished
+from tfx_k8s_trainer._driver.run import finished
 from tfx_k8s_trainer._tfx import arguments, artifacts, planning
 from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 
@@ -37,9 +37,9 @@ class GenericExecutor(stock.GenericExecutor):  # type: ignore[misc]
 
 # Compiled pipelines name these. Each lies beside its component, and loads on first use.
 _LAZY = {
-    "TunerExecutor": "tfx_k8s_trainer._tuner",
-    "EvaluatorExecutor": "tfx_k8s_trainer._evaluator",
-    "BulkInferrerExecutor": "tfx_k8s_trainer._bulk_inferrer",
+    "TunerExecutor": "tfx_k8s_trainer._components.tuner",
+    "EvaluatorExecutor": "tfx_k8s_trainer._components.evaluator",
+    "BulkInferrerExecutor": "tfx_k8s_trainer._components.bulk_inferrer",
 }
 
 if not TYPE_CHECKING:

@@ -16,8 +16,8 @@ from dev.cluster.client import KubectlError, Manifest, Namespace
 from dev.cluster.local import LocalCluster
 from tests.support import pods
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._backends.kubernetes.pod import HUB_PORT
-from tfx_k8s_trainer._protocol import briefing
+from tfx_k8s_trainer._backends.kubernetes.manifests.pod import HUB_PORT
+from tfx_k8s_trainer._protocol import job_spec
 
 RUN_VARIABLE = "CHAOS_RUN"  # marks a run's processes
 _STRANGER = """
@@ -84,11 +84,11 @@ class Injector:
         for process in psutil.Process(int(self._cluster.state.keeper_pid.read_text())).children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):
                 command = process.cmdline()
-                if any(word.endswith(briefing.ARCHIVE_FILE) for word in command):
+                if any(word.endswith(job_spec.ARCHIVE_FILE) for word in command):
                     variables = process.environ()
                     if variables.get(RUN_VARIABLE) == self._namespace.name:
                         role = _role_of(process)
-                        found.append((process, int(variables[briefing.INDEX_VARIABLE]), role))
+                        found.append((process, int(variables[job_spec.INDEX_VARIABLE]), role))
         return found
 
     def _kill(self, fault: Fault) -> Blow | None:
@@ -133,6 +133,6 @@ def _exchange(one: Path, other: Path) -> None:
 
 def _role_of(process: psutil.Process) -> str:
     """All are forks of the agent. A warm parent that is at rest has no rank's output to write to."""
-    if not any(word.endswith(briefing.ARCHIVE_FILE) for word in psutil.Process(process.ppid()).cmdline()):
+    if not any(word.endswith(job_spec.ARCHIVE_FILE) for word in psutil.Process(process.ppid()).cmdline()):
         return "agent"
     return "parent" if os.readlink(f"/proc/{process.pid}/fd/1") == os.devnull else "rank"

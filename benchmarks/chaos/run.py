@@ -20,7 +20,7 @@ from dev.cluster.client import Namespace
 from dev.cluster.local import LocalCluster
 from dev.cluster.waiting import wait_for
 from tests.support.training import Training
-from tfx_k8s_trainer._engine import ownership
+from tfx_k8s_trainer._driver import ownership
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 T = TypeVar("T")

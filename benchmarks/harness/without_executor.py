@@ -5,9 +5,9 @@ import socket
 from pathlib import Path
 
 from tfx_k8s_trainer._protocol import folder
-from tfx_k8s_trainer._protocol.briefing import Briefing, Task
 from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.snapshot import Result
+from tfx_k8s_trainer._protocol.group_status import Result
+from tfx_k8s_trainer._protocol.job_spec import Briefing, Task
 
 TICKET = Ticket("bench")
 

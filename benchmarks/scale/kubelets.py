@@ -19,9 +19,9 @@ from benchmarks.scale.proxy import Server, StreamingHandler
 from dev.cluster.client import Manifest
 from dev.cluster.layout import CONTROL_ADDRESS, State
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._protocol import briefing, codec, folder, wire
+from tfx_k8s_trainer._protocol import codec, folder, job_spec, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.snapshot import Snapshot
+from tfx_k8s_trainer._protocol.group_status import Snapshot
 
 SIMULATED = "tfx-k8s-trainer.test/simulated"  # a label, and a taint that keeps other pods away
 PODS_A_NODE = 100
@@ -95,7 +95,7 @@ class Kubelets:
         while not ((latest := self._snapshot()) and latest.phase == "ended"):
             time.sleep(0.05)
         for pod in list(self._running.values()):
-            self._set_status(pod, "Succeeded", {"terminated": {"exitCode": 0, "message": briefing.DISMISSED}})
+            self._set_status(pod, "Succeeded", {"terminated": {"exitCode": 0, "message": job_spec.DISMISSED}})
 
     def _set_status(self, pod: Manifest, phase: str, state: Manifest, **fields: str) -> None:
         container, ready = pod["spec"]["containers"][0], phase == "Running"

@@ -27,7 +27,7 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._protocol import folder, signing
 from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.snapshot import Ending, Result, Snapshot, Steps
+from tfx_k8s_trainer._protocol.group_status import Ending, Result, Snapshot, Steps
 
 _TIME = "Call to return, less training, s"
 _OWN_TIME = "The executor's share: before the first pod, and after the group ends, s"

@@ -6,7 +6,7 @@ from tests.support import pods
 from tests.support.api_proxy import ApiProxy
 from tests.support.training import Training
 from tests.support.waiting import wait_for
-from tfx_k8s_trainer._backends.kubernetes import streams
+from tfx_k8s_trainer._backends.kubernetes.client import streams
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import yaml
 from tests.support import cli, pods
 from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
-from tfx_k8s_trainer._backends.kubernetes import labels, permissions
-from tfx_k8s_trainer._backends.kubernetes.api import Api
+from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api
+from tfx_k8s_trainer._backends.kubernetes.preflight import permissions
 from tfx_k8s_trainer._config.pods import merge
 
 

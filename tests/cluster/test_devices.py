@@ -32,7 +32,7 @@ def train(cluster, namespace):
         import os
 
         from tfx_k8s_trainer import worker
-        from tfx_k8s_trainer._tasks import cuda
+        from tfx_k8s_trainer._runtime.tasks import cuda
 
         numbers = [int(uuid[:2], 16) for uuid in cuda.look().get("gpus", ())]
         numbers += [int(path[-3:]) for path in glob.glob("/dev/dri/renderD*") if os.access(path, os.W_OK)]

@@ -16,7 +16,7 @@ from tests.support import direct, taxi
 from tests.support.prepared import SPLIT_NAMES
 from tests.support.records import every_row
 from tests.support.waiting import wait_for
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 RELEASED = Path(__file__).parents[1] / "released" / "examples"
 STEPS = 250

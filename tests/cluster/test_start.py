@@ -8,7 +8,7 @@ from tests.support import pods
 from tests.support.training import Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
-from tfx_k8s_trainer._engine import controller
+from tfx_k8s_trainer._driver import controller
 
 MISSING_SECRET = {"TOKEN": {"secretKeyRef": {"name": "absent", "key": "token"}}}
 

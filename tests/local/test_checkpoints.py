@@ -17,7 +17,7 @@ from tests.support.waiting import wait_for
 from tfx_k8s_trainer import TrainingError, worker
 from tfx_k8s_trainer._protocol.messages import Signalled
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import api, shelf
+from tfx_k8s_trainer.worker._checkpoints import api, store
 
 
 def pytorch():
@@ -167,13 +167,13 @@ def test_200_kills_during_saves_leave_nothing_that_restores_wrongly(tmp_path):
 
 def test_wait_returns_on_no_rank_before_the_chief_has_committed(tmp_path):
     def train():
-        commit = shelf.commit
-        shelf.commit = lambda *args: (time.sleep(0.5), commit(*args))
+        commit = store.commit
+        store.commit = lambda *args: (time.sleep(0.5), commit(*args))
         checkpoints = worker.Checkpoints()
         checkpoints._format = types.SimpleNamespace(save=lambda folder, _: lambda: os.makedirs(folder, exist_ok=True))
         checkpoints.save(1, None)
         checkpoints.wait()
-        assert [saved.step for saved in shelf.committed(worker.context().checkpoint_dir)] == [1]
+        assert [saved.step for saved in store.committed(worker.context().checkpoint_dir)] == [1]
 
     run(tmp_path, train, num_workers=2)
 
@@ -228,7 +228,7 @@ def test_ranks_with_different_clocks_save_at_the_same_steps(tmp_path):
 def test_a_checkpoint_of_a_later_version_is_refused_and_not_passed_over(tmp_path):
     (tmp_path / "step-1-00000000.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match="Upgrade"):
-        shelf.committed(str(tmp_path))
+        store.committed(str(tmp_path))
 
 
 @pytest.mark.parametrize("wrong", [{"every": "soon"}, {"every": 1, "every_steps": 1}, {"keep": 0}])

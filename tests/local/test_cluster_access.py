@@ -16,9 +16,8 @@ import yaml
 from tests.support import gateways
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
-from tfx_k8s_trainer._backends.kubernetes import access
-from tfx_k8s_trainer._backends.kubernetes.access import credentials, plugin, transport
-from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError
+from tfx_k8s_trainer._backends.kubernetes.client import access, credentials, oidc, plugin, transport
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError
 
 PLUGIN = """#!/bin/sh
 echo "$KUBERNETES_EXEC_INFO" >> calls
@@ -316,7 +315,7 @@ def with_issuer(configure, serve, authority):
         return issuer, configure({"auth-provider": {"name": "oidc", "config": settings}})
 
     yield write
-    access.oidc._exchanged.clear()
+    oidc._exchanged.clear()
 
 
 @pytest.mark.parametrize(("secret", "in_header"), [(None, False), ("hush-client", False), ("hush-client", True)])

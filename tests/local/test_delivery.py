@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import direct, storage_faults, training
 from tfx_k8s_trainer import TrainingError, _storage
-from tfx_k8s_trainer._engine import ledger
+from tfx_k8s_trainer._driver import run_store
 
 LOCAL = {"backend": "local", "framework": "pytorch"}
 MODULE = """
@@ -115,7 +115,7 @@ def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_
 
 @pytest.mark.parametrize("forgery", ["link", "escape", "size", "another folder"])
 def test_a_result_that_has_changed_since_it_was_sealed_is_refused(tmp_path, module, monkeypatch, forgery):
-    monkeypatch.setattr(ledger, "PATIENCE", 0)
+    monkeypatch.setattr(run_store, "PATIENCE", 0)
     direct.do(tmp_path / "root", LOCAL, module_file=module)
     shutil.rmtree(tmp_path / "root/Trainer/model")
     (result,) = tmp_path.glob("root/Trainer/runs/*/group/result.json")

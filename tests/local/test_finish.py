@@ -16,7 +16,7 @@ from tests.support.waiting import wait_for
 from tfx_k8s_trainer import TrainingError, worker
 from tfx_k8s_trainer._protocol import timeouts
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime import sealing
+from tfx_k8s_trainer._runtime.coordinator import commit
 
 
 @pytest.mark.parametrize("writer", ["subprocess", "session", "thread", "daemon", "pool"])
@@ -154,8 +154,8 @@ def test_links_become_copies_so_that_a_result_never_changes(tmp_path):
 )
 def test_a_save_that_was_cut_short_is_refused(files, on_gcs):
     with pytest.raises(TaskError):
-        sealing.check_saves(files, marks_its_commits=on_gcs)
-    sealing.check_saves(
+        commit.check_saves(files, marks_its_commits=on_gcs)
+    commit.check_saves(
         [name.replace(".orbax-checkpoint-tmp", "") for name in files] + ["model/commit_success.txt", "model/.metadata"],
         on_gcs,
     )

@@ -17,7 +17,7 @@ import pytest
 from tests.support import counting_bucket
 from tests.support.records import every_row, ids, write, write_numbered
 from tfx_k8s_trainer import worker
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 SECOND_OF_TWO = json.dumps({"rank": 1, "world_size": 2, "local_rank": 0, "attempt": 1, "checkpoint_dir": ""})
 

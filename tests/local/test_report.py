@@ -10,9 +10,10 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.run_records import START, attempt, run
 from tests.support.training import Training
-from tfx_k8s_trainer import _report, _storage
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._history import report
+from tfx_k8s_trainer._history.run_record import EventRecord, SearchRecord, TrialRecord, WorkerRecord
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._record import EventRecord, SearchRecord, TrialRecord, WorkerRecord
 
 MARKUP = (
     """"'></pre></svg></title></style><img src=x class=injected><script>document.body.remove()</script>{{ 7*7 }}&lt;"""
@@ -34,7 +35,7 @@ def view(browser, tmp_path):
 
     def open_page(shown, **options):
         if not isinstance(shown, os.PathLike):
-            (tmp_path / "report.html").write_bytes(_report.render(shown, RunFolder(str(tmp_path))))
+            (tmp_path / "report.html").write_bytes(report.render(shown, RunFolder(str(tmp_path))))
             shown = tmp_path / "report.html"
         # Without the page's own policy, which would hide a slip in escaping.
         page, requests = browser.new_page(bypass_csp=True, offline=True, **options), []

@@ -8,7 +8,7 @@ import pytest
 from tests.support import cli, run_records
 from tests.support.functions import run
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._engine import ownership
+from tfx_k8s_trainer._driver import ownership
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 DAY = 86400

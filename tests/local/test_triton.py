@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.support import direct
-from tfx_k8s_trainer._tasks import probe
+from tfx_k8s_trainer._runtime.tasks import probe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="PyTorch has triton only on Linux")
 

@@ -12,8 +12,8 @@ from tests.support import cli
 from tests.support.functions import run
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import TrainingError, worker
-from tfx_k8s_trainer._protocol.snapshot import Details
-from tfx_k8s_trainer._runtime import tensorboard
+from tfx_k8s_trainer._protocol.group_status import Details
+from tfx_k8s_trainer._runtime.coordinator import tensorboard
 
 
 def scalars(folder):

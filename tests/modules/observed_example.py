@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tfx_k8s_trainer import worker
-from tfx_k8s_trainer.worker._input.cached_blocks import CachedBlocks
-from tfx_k8s_trainer.worker._input.reader import Reader
+from tfx_k8s_trainer.worker._data.cache.cached_blocks import CachedBlocks
+from tfx_k8s_trainer.worker._data.reader import Reader
 from tfx_k8s_trainer.worker._session import Session
 
 

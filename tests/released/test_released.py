@@ -7,8 +7,9 @@ import yaml
 
 from tests.released import surface
 from tests.support import cli
-from tfx_k8s_trainer import _record, worker
-from tfx_k8s_trainer._backends.kubernetes import permissions
+from tfx_k8s_trainer import worker
+from tfx_k8s_trainer._backends.kubernetes.preflight import permissions
+from tfx_k8s_trainer._history import run_record
 
 HERE = Path(__file__).parent
 
@@ -40,7 +41,7 @@ def test_a_version_1_record_opens_whole_in_report_and_logs():
         )
 
     path = HERE / "run" / "run.json"
-    assert is_kept(json.loads(path.read_text()), json.loads(_record.read(str(path)).encode()))
+    assert is_kept(json.loads(path.read_text()), json.loads(run_record.read(str(path)).encode()))
     page = cli.invoke("report", path, "--to", "-").stdout
     assert [
         text for text in ("succeeded", "the first attempt fails", "loss", "attempt 2, step 5") if text not in page

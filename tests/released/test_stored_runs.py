@@ -9,7 +9,7 @@ import pytest
 
 from tests.released import steps
 from tests.support import cli
-from tfx_k8s_trainer import _record
+from tfx_k8s_trainer._history import run_record
 from tfx_k8s_trainer._protocol import codec, policy
 
 NODES = {"finished": "succeeded", "Failed": "failed", "Unpublished": "stopped", "Search": "stopped"}
@@ -56,7 +56,7 @@ def test_every_stored_message_is_read_whole():
 @pytest.mark.parametrize("node", NODES)
 def test_its_record_is_read_whole(node):
     run = only_run(steps.STORED, node)
-    assert lost(record_of(run), json.loads(_record.read(str(run / "run.json")).encode())) == []
+    assert lost(record_of(run), json.loads(run_record.read(str(run / "run.json")).encode())) == []
 
 
 def test_they_open_in_list_logs_and_report(root):

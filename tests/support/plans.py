@@ -1,9 +1,9 @@
 """Plans and briefings for tests that need no TFX."""
 
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config.args import parse
 from tfx_k8s_trainer._config.resolve import resolve
-from tfx_k8s_trainer._plan import Plan
-from tfx_k8s_trainer._protocol.briefing import Task
+from tfx_k8s_trainer._protocol.job_spec import Task
 
 
 def plan(name="taxi-1234abcd", custom_config="null", **args):

@@ -16,7 +16,8 @@ import numpy as np
 
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
-from tfx_k8s_trainer.worker._input import api, example_source, order, parquet_source, reader
+from tfx_k8s_trainer.worker._data import api, order, reader
+from tfx_k8s_trainer.worker._data.formats import example_source, parquet_source
 
 FORMATS = ["plain", "gzip", "parquet"]
 _COMPRESSORS = {"gzip": gzip.compress, "zlib": zlib.compress}

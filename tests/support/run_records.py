@@ -2,7 +2,7 @@
 
 import math
 
-from tfx_k8s_trainer._record import AttemptRecord, RankRecord, RunRecord, Span, WorkerRecord
+from tfx_k8s_trainer._history.run_record import AttemptRecord, RankRecord, RunRecord, Span, WorkerRecord
 
 START = 1_750_000_000.0
 

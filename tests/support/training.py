@@ -183,7 +183,9 @@ class Training:
 def spawn(function, *arguments):
     """A process that has TFX imported already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "tests.support.direct", "tfx_k8s_trainer._component", "kubernetes"])
+    context.set_forkserver_preload(
+        [__name__, "tests.support.direct", "tfx_k8s_trainer._components.trainer", "kubernetes"]
+    )
     process = context.Process(target=function, args=arguments, daemon=True)
     process.start()
     return process

@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 
-from tfx_k8s_trainer._backends import archive
-from tfx_k8s_trainer._backends.kubernetes import pod
+from tfx_k8s_trainer._backends.kubernetes.manifests import pod
+from tfx_k8s_trainer._packaging import bundle
 
 SECRET_BYTES = 1 << 20
 ROOM_FOR_HOSTS_AND_SETTINGS = 50_000
@@ -49,13 +49,13 @@ BulkInferrer(**common, model=model)
 
 
 def names():
-    with zipfile.ZipFile(io.BytesIO(archive.build())) as opened:
+    with zipfile.ZipFile(io.BytesIO(bundle.build())) as opened:
         return [name.removeprefix("tfx_k8s_trainer/") for name in opened.namelist()]
 
 
 def run_from_the_archive(folder, source, libraries):
     """Without `site`, the installed package cannot stand in for a file that the archive lacks."""
-    (folder / "agent.zip").write_bytes(archive.build())
+    (folder / "agent.zip").write_bytes(bundle.build())
     first = f"import sys; sys.path[:0] = ['agent.zip']; sys.path += {libraries!r}"
     last = "print(sys.modules['tfx_k8s_trainer'].__file__)"
     command = [sys.executable, "-I", "-S", "-c", f"{first}\n{source}\n{last}"]
@@ -74,10 +74,10 @@ def test_what_only_the_driver_runs_stays_behind():
     assert [name for name in names() if name.startswith(DRIVER_ONLY)] == []
 
 
-@pytest.mark.parametrize("parts", [archive._NEVER_IN_A_POD, archive._LOADED_BY_EVERY_WORKER, archive._LOADED_LATE])
+@pytest.mark.parametrize("parts", [bundle._NEVER_IN_A_POD, bundle._LOADED_BY_EVERY_WORKER, bundle._LOADED_LATE])
 def test_its_lists_name_only_what_exists(parts):
-    assert [part for part in parts if not (archive._PACKAGE / part).exists()] == []
+    assert [part for part in parts if not (bundle._PACKAGE / part).exists()] == []
 
 
 def test_it_fits_a_secret_beside_the_largest_task_that_shares_one():
-    assert len(archive.build()) + pod._LARGE_TASK_BYTES + ROOM_FOR_HOSTS_AND_SETTINGS < SECRET_BYTES
+    assert len(bundle.build()) + pod._LARGE_TASK_BYTES + ROOM_FOR_HOSTS_AND_SETTINGS < SECRET_BYTES

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tfx_k8s_trainer._backends.kubernetes import calling_pod
-from tfx_k8s_trainer._backends.kubernetes.calling_pod import inherit, own_pod_name
+from tfx_k8s_trainer._backends.kubernetes.preflight import calling_pod
+from tfx_k8s_trainer._backends.kubernetes.preflight.calling_pod import inherit, own_pod_name
 
 CLAIM = {"persistentVolumeClaim": {"claimName": "ml"}}
 SECRET_KEY = {"secretKeyRef": {"name": "store", "key": "key"}}

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from tfx_k8s_trainer import ConfigError
-from tfx_k8s_trainer._code import packing
+from tfx_k8s_trainer._packaging import user_code
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def project(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         monkeypatch.syspath_prepend(tmp_path)
-        packer = packing.Packer(str(tmp_path / "acme/root"))
+        packer = user_code.Packer(str(tmp_path / "acme/root"))
         return packer.finish(framework, packer.add_main_file(str(tmp_path / "train.py")), "run_fn")
 
     return write
@@ -35,7 +35,7 @@ def test_a_file_that_wins_over_a_library_here_does_so_in_the_worker(project, mon
 
 
 def test_keys_large_files_and_the_pipeline_root_stay_behind(project, monkeypatch, caplog):
-    monkeypatch.setattr(packing, "_MAX_DATA_FILE_BYTES", 100)
+    monkeypatch.setattr(user_code, "_MAX_DATA_FILE_BYTES", 100)
     data = {"words.txt": "a", "account.json": "-----BEGIN PRIVATE KEY-----", "big.bin": "x" * 101, "root/model": "m"}
     code = project({"train.py": "import acme", "acme/__init__.py": "", **{f"acme/{k}": v for k, v in data.items()}})
     assert names_in(code) == {"beside/train.py", "project/acme/__init__.py", "project/acme/words.txt"}
@@ -44,7 +44,7 @@ def test_keys_large_files_and_the_pipeline_root_stay_behind(project, monkeypatch
 
 
 def test_too_much_code_is_refused(project, monkeypatch):
-    monkeypatch.setattr(packing, "MAX_FILES", 2)
+    monkeypatch.setattr(user_code, "MAX_FILES", 2)
     with pytest.raises(ConfigError, match="With 'acme'"):
         project({"train.py": "import acme", **{f"acme/{name}.py": "" for name in "abc"}})
 
@@ -96,7 +96,7 @@ def test_only_code_that_can_run_names_the_work(project):
 
 SESSION = """
 import dataclasses, sys
-from tfx_k8s_trainer._code import functions
+from tfx_k8s_trainer._packaging import functions
 
 @dataclasses.dataclass
 class Net:

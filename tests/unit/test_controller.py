@@ -5,15 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import plans
-from tfx_k8s_trainer._engine import controller, diagnosis
-from tfx_k8s_trainer._engine.controller import Clocks, Conclude, Controller, Limits, Relaunch, Replace
-from tfx_k8s_trainer._engine.view import View
-from tfx_k8s_trainer._events import CANCELLED, Expired, Halted, PodStatus, Queued, Refused
+from tfx_k8s_trainer._backends.events import CANCELLED, Expired, Halted, PodStatus, Queued, Refused
+from tfx_k8s_trainer._driver import controller
+from tfx_k8s_trainer._driver.controller import Clocks, Conclude, Controller, Limits, Relaunch, Replace
+from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._history import diagnosis
 from tfx_k8s_trainer._protocol import causes, policy
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.group_status import Ending, Snapshot, Steps
 from tfx_k8s_trainer._protocol.policy import Budgets
-from tfx_k8s_trainer._protocol.snapshot import Ending, Snapshot, Steps
 
 SIZE = 3
 NO_BUDGET = Limits(Budgets(0, 0), startup=1800)

@@ -2,11 +2,12 @@ import pytest
 
 from tests.support import plans
 from tfx_k8s_trainer import ConfigError, _frameworks
-from tfx_k8s_trainer._backends.kubernetes import accelerators, pod, preflight
-from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
+from tfx_k8s_trainer._backends.kubernetes import preflight
+from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests, accelerators, pod
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime import devices, nvidia, scout
-from tfx_k8s_trainer._runtime.devices import NAMED, VISIBLE, Hardware, Sighting
+from tfx_k8s_trainer._runtime.agent import gpu_probe, nvidia
+from tfx_k8s_trainer._runtime.shared import devices
+from tfx_k8s_trainer._runtime.shared.devices import NAMED, VISIBLE, Hardware, Sighting
 
 CLAIM = {"claims": [{"name": "gpus"}]}
 MIG = {"limits": {"nvidia.com/mig-1g.5gb": 1}}
@@ -93,7 +94,7 @@ def test_the_scout_is_believed_unless_it_saw_too_much(ask, sighting, named, expe
 
 def test_the_scout_names_slices_in_place_of_their_gpu():
     listing = "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb     Device  0: (UUID: MIG-b)\nGPU 1: A100 (UUID: GPU-c)\n"
-    assert scout.names_in(listing) == ["MIG-b", "GPU-c"]
+    assert gpu_probe.names_in(listing) == ["MIG-b", "GPU-c"]
 
 
 def test_a_scout_goes_only_before_a_privileged_worker_whose_gpus_it_is_sure_to_get():

@@ -6,12 +6,12 @@ import pytest
 from rich.console import Console
 from rich.live import Live
 
-from tfx_k8s_trainer._engine import display
-from tfx_k8s_trainer._engine.view import View
-from tfx_k8s_trainer._events import PodStatus, Queued
+from tfx_k8s_trainer._backends.events import PodStatus, Queued
+from tfx_k8s_trainer._driver import display
+from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.snapshot import Snapshot, Steps
-from tfx_k8s_trainer._record import RunRecord
+from tfx_k8s_trainer._protocol.group_status import Snapshot, Steps
 
 
 @pytest.fixture

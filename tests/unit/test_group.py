@@ -8,9 +8,9 @@ from tests.support import plans
 from tfx_k8s_trainer._protocol import codec, messages
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.snapshot import Pace
-from tfx_k8s_trainer._runtime import group as groups
-from tfx_k8s_trainer._runtime.progress import Progress
+from tfx_k8s_trainer._protocol.group_status import Pace
+from tfx_k8s_trainer._runtime.coordinator import rendezvous as groups
+from tfx_k8s_trainer._runtime.coordinator.progress import Progress
 from tfx_k8s_trainer.worker import _session, report
 
 SIZE = 3

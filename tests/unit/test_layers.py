@@ -13,7 +13,7 @@ FIRST_PART_IN_PODS = "_runtime"
 # These load only once the user's code has asked for the library, so they may import it at their top.
 NEED_A_LIBRARY = re.compile(
     r"worker\.(_callbacks|_checkpoints)\.for_\w+"
-    r"|worker\._input\.(?!api$|options$).+"
+    r"|worker\._data\.(?!api$|options$).+"
     r"|.*tasks\.prediction\.(job|predictor)"
     r"|.*tasks\.tuning\.(keras_choice|of_tuner_fn|oracle)"
     r"|_frameworks\.\w+\..+"
@@ -74,13 +74,14 @@ def own_modules(names):
 
 
 def all_imports():
-    """Those inside functions too. The package's own first file only hands out the public names."""
-    return {
-        (module, imported)
-        for module, tree in MODULES.items()
-        for imported in own_modules(imported_by(ast.walk(tree)))
-        if module not in ("", "__main__")
-    }
+    """Those inside functions too, except that a package's `__init__` may load its own children there."""
+    found = set()
+    for module in MODULES.keys() - {"", "__main__"}:  # those two only hand out the public names
+        on_import = own_modules(imported_by(statements_on_import(MODULES[module])))
+        for imported in own_modules(imported_by(ast.walk(MODULES[module]))):
+            if imported in on_import or not imported.startswith(f"{module}."):
+                found.add((module, imported))
+    return found
 
 
 def test_the_architecture_page_lists_every_part_and_imports_run_one_way():
@@ -95,12 +96,9 @@ def test_the_architecture_page_lists_every_part_and_imports_run_one_way():
 
 
 def test_no_files_or_folders_import_each_other_in_a_circle():
-    """Among the children of each package. A package's `__init__` may load its children inside a function."""
+    """Among the children of each package."""
     needs = {}
     for module, imported in all_imports():
-        is_own_child = imported.startswith(f"{module}.")
-        if is_own_child and imported not in own_modules(imported_by(statements_on_import(MODULES[module]))):
-            continue
         ours = [*reversed([*lineage(module)]), f"{module}.__init__"]
         theirs = [*reversed([*lineage(imported)]), f"{imported}.__init__"]
         for importer, needed in zip(ours, theirs, strict=False):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support import plans
 from tfx_k8s_trainer import ConfigError
-from tfx_k8s_trainer._backends.kubernetes import lease, manifests, preflight, quota
-from tfx_k8s_trainer._plan import run_name
+from tfx_k8s_trainer._backends.kubernetes import lease, manifests, preflight
+from tfx_k8s_trainer._backends.kubernetes.preflight import quota
+from tfx_k8s_trainer._backends.plan import run_name
 
 LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 BUCKET = {"csi": {"driver": "gcsfuse.csi.storage.gke.io", "volumeAttributes": {"bucketName": "ml"}}}

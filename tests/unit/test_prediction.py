@@ -16,13 +16,14 @@ from pyarrow import parquet
 
 from tests.support import records
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._tasks.prediction import Model, Request, job, shards
-from tfx_k8s_trainer._tasks.prediction.predictor import Predictor
+from tfx_k8s_trainer._runtime.tasks.prediction import Model, Request, job, shards
+from tfx_k8s_trainer._runtime.tasks.prediction.predictor import Predictor
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
-from tfx_k8s_trainer.worker._input import example_encoding, example_messages, layout, tfrecord
-from tfx_k8s_trainer.worker._input.layout import Column
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data import layout
+from tfx_k8s_trainer.worker._data.formats import example_encoding, example_messages, tfrecord
+from tfx_k8s_trainer.worker._data.layout import Column
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 ROWS = [
     {"id": [n], "x": [n / 4], **({"tags": [b"t%d" % n] * (n % 4)} if n % 4 else {}), **({"odd": [-n]} if n % 2 else {})}

@@ -2,7 +2,7 @@ import json
 
 from tests.support import plans
 from tfx_k8s_trainer._protocol.messages import Start
-from tfx_k8s_trainer._runtime import environment
+from tfx_k8s_trainer._runtime.agent import environment
 
 
 def variables(rank, gpus=None, inherited=None, placement=None, members=None, **args):

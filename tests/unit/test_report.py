@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.run_records import START, attempt, run, worker
-from tfx_k8s_trainer import _record, _report
-from tfx_k8s_trainer._engine import delivery
+from tfx_k8s_trainer._driver import publishing
+from tfx_k8s_trainer._history import report, run_record
+from tfx_k8s_trainer._history.report import curves, figures, tails, timeline
+from tfx_k8s_trainer._history.run_record import EventRecord, RankRecord
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._record import EventRecord, RankRecord
-from tfx_k8s_trainer._report import curves, figures, tails, timeline
 
 
 def write_log(folder, number, rank, content):
@@ -108,7 +108,7 @@ def test_the_page_of_a_huge_run_is_small(tmp_path):
     for rank in (0, 1, 2, 3, 999):
         write_log(tmp_path, 50, rank, b"y" * 1_000_000)
     record = run(*(heavy.model_copy(update={"number": n}) for n in range(1, 51)), error="z\n" * 500_000)
-    page = _report.render(record, RunFolder(str(tmp_path)))
+    page = report.render(record, RunFolder(str(tmp_path)))
     assert len(page) < 1_000_000
     assert b"38 more attempts" in page
 
@@ -116,16 +116,23 @@ def test_the_page_of_a_huge_run_is_small(tmp_path):
 def test_nan_survives_the_record(tmp_path):
     record = run(attempt(curves={"loss": [(1, math.inf)]}), metrics={"loss": math.nan})
     (tmp_path / "run.json").write_bytes(record.encode())
-    assert b"<b>NaN</b>" in _report.render(_record.read(str(tmp_path / "run.json")), RunFolder(str(tmp_path)))
+    assert b"<b>NaN</b>" in report.render(run_record.read(str(tmp_path / "run.json")), RunFolder(str(tmp_path)))
 
 
 def test_a_report_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
-    delivery.write_report(RunFolder(str(tmp_path / "file")), run(attempt()))
+    publishing.write_report(RunFolder(str(tmp_path / "file")), run(attempt()))
     assert "Cannot write the report" in caplog.text
 
 
 def test_the_manual_names_every_field_of_the_record():
     manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text()
-    parts = [_record.RunRecord, _record.AttemptRecord, _record.WorkerRecord, _record.Span, RankRecord, EventRecord]
+    parts = [
+        run_record.RunRecord,
+        run_record.AttemptRecord,
+        run_record.WorkerRecord,
+        run_record.Span,
+        RankRecord,
+        EventRecord,
+    ]
     assert [name for part in parts for name in part.model_fields if f"`{name}`" not in manual] == []

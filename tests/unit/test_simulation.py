@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import plans
 from tests.support.simulation.schedule import FAULTS, Schedule
-from tfx_k8s_trainer._engine.controller import Controller
-from tfx_k8s_trainer._runtime.attempt import Attempt
+from tfx_k8s_trainer._driver.controller import Controller
+from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
 
 @pytest.fixture(autouse=True)

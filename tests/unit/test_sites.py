@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import plans
 from tfx_k8s_trainer import ConfigError, TrainingArgs
-from tfx_k8s_trainer._backends.kubernetes import labels, precedence, preflight
+from tfx_k8s_trainer._backends.kubernetes import gang_queue, labels, preflight
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._config import site
 from tfx_k8s_trainer._protocol import access, folder
@@ -49,8 +49,8 @@ def test_only_an_older_attended_run_that_waits_for_the_same_nodes_goes_first():
         job("placed", 1, {labels.ATTENDED_UNTIL: "200"}),
         job("far", 1, waits, "cpu"),
     ]
-    assert precedence.goes_first(own, others, now=100) is None
-    assert [precedence.goes_first(own, [*others, job("old", 2, waits)], now) for now in (100, 300)] == ["old", None]
+    assert gang_queue.goes_first(own, others, now=100) is None
+    assert [gang_queue.goes_first(own, [*others, job("old", 2, waits)], now) for now in (100, 300)] == ["old", None]
 
 
 def test_a_cached_copy_of_a_replaced_ticket_neither_keeps_a_launch_out_nor_ends_it(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from tests.support import plans
 from tfx_k8s_trainer._protocol import messages as said
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._runtime import environment, solo
-from tfx_k8s_trainer._runtime.attempt import Attempt
+from tfx_k8s_trainer._runtime.agent import environment, trial_runner
+from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
 WORKER = 2
 CRASH = Failure("exception", "raised ValueError", WORKER, 0)
@@ -18,7 +18,7 @@ def briefing(placement=None, **args):
     return made._replace(task=made.task._replace(is_solo=True))
 
 
-class Solo(solo.Solo):
+class Solo(trial_runner.Solo):
     def __init__(self, **args):
         self.to_agent, self.to_hub, self.briefing = [], [], briefing(**args)
         super().__init__(self.briefing, WORKER, self.to_agent.append, self.to_hub.append)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._protocol import codec, logfile, messages, wire
-from tfx_k8s_trainer._runtime import output
+from tfx_k8s_trainer._runtime.agent import output
 
 
 def cut(data, size):

@@ -17,13 +17,13 @@ from tests.support import plans
 from tests.support.tuning import choices
 from tfx_k8s_trainer import ConfigError, Tuner, _storage
 from tfx_k8s_trainer._protocol import folder, messages
-from tfx_k8s_trainer._protocol.briefing import SCRATCH_VARIABLE
 from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
 from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial, ranking
-from tfx_k8s_trainer._tasks import Place
-from tfx_k8s_trainer._tasks.tuning import search as searching
-from tfx_k8s_trainer._tasks.tuning.halving import Judge
-from tfx_k8s_trainer._tasks.tuning.oracle import SharedOracle
+from tfx_k8s_trainer._runtime.tasks import Place
+from tfx_k8s_trainer._runtime.tasks.tuning import search as searching
+from tfx_k8s_trainer._runtime.tasks.tuning.halving import Judge
+from tfx_k8s_trainer._runtime.tasks.tuning.oracle import SharedOracle
 from tfx_k8s_trainer._tfx import search_space
 from tfx_k8s_trainer.worker import _context, _session
 

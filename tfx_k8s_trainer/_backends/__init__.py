@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
 from tfx_k8s_trainer import _debug
-from tfx_k8s_trainer._events import Event, Halted
-from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._backends.events import Event, Halted
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._protocol import causes
 from tfx_k8s_trainer._protocol.causes import Failure
 

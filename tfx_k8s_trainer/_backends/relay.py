@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit
 from tfx_k8s_trainer._protocol import codec, logfile, wire
-from tfx_k8s_trainer._protocol.briefing import DISMISSED, EXIT_UNFIT_IMAGE
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.snapshot import Snapshot
+from tfx_k8s_trainer._protocol.group_status import Snapshot
+from tfx_k8s_trainer._protocol.job_spec import DISMISSED, EXIT_UNFIT_IMAGE
 
 _log = logging.getLogger("tfx_k8s_trainer.output")
 _MAX_LINE_BYTES = 8 << 20  # Kubernetes stores no object as large

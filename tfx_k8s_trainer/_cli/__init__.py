@@ -29,13 +29,13 @@ def run(session: Session, script: str, arguments: tuple[str, ...], pipeline_root
 
     Options come before SCRIPT; all that follows it is the script's.
     """
-    from tfx_k8s_trainer import _direct
     from tfx_k8s_trainer._cli import draft
+    from tfx_k8s_trainer._driver import direct
 
     if not pipeline_root:
         raise click.UsageError("Give --root: a folder or a URI that this machine and the workers share.")
     session.choose_cluster()
-    result = _direct.run_script(script, arguments, pipeline_root, draft.arguments(session.namespace, **given))
+    result = direct.run_script(script, arguments, pipeline_root, draft.arguments(session.namespace, **given))
     session.print_data(vars(result)) if session.output else click.echo(result.output_dir)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._config.args import TrainingArgs
 
-Report = dict[str, Any]  # see _tasks/accelerators.py
+Report = dict[str, Any]  # see _runtime/tasks/accelerators.py
 _NETWORK_CURE = (
     "Let the workers reach each other on every port. For NCCL, try a larger shm_size, or NCCL_SOCKET_IFNAME in env."
 )

@@ -9,22 +9,22 @@ import time
 from collections.abc import Iterator
 
 from tfx_k8s_trainer._backends import Backend
+from tfx_k8s_trainer._backends.events import Event
 from tfx_k8s_trainer._backends.local.backend import LocalBackend
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._cli import accelerator_findings, draft
 from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._cli.options import note
 from tfx_k8s_trainer._config.args import TrainingArgs
-from tfx_k8s_trainer._engine import launching
-from tfx_k8s_trainer._engine.ledger import NoLedger
-from tfx_k8s_trainer._engine.supervisor import new_launch_name
-from tfx_k8s_trainer._engine.view import View
+from tfx_k8s_trainer._driver import launching
+from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.run_store import NoLedger
+from tfx_k8s_trainer._driver.supervisor import new_launch_name
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._events import Event
-from tfx_k8s_trainer._plan import Plan
-from tfx_k8s_trainer._protocol.briefing import Task
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.snapshot import Ending
+from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.job_spec import Task
 
 CHECKS = ("workers", "driver", "devices", "all-reduce")
 _PROGRESS_SECONDS = 15.0

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 from decimal import Decimal
 
-from tfx_k8s_trainer._backends.kubernetes import quota, status
-from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes import status
+from tfx_k8s_trainer._backends.kubernetes.client.api import Object
+from tfx_k8s_trainer._backends.kubernetes.preflight import quota
 from tfx_k8s_trainer._config.values import quantity
 
 

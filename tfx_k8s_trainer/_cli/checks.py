@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tfx_k8s_trainer._backends.kubernetes import kueue, pod, quota
-from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError
+from tfx_k8s_trainer._backends.kubernetes import kueue
 from tfx_k8s_trainer._backends.kubernetes.backend import KubernetesBackend
-from tfx_k8s_trainer._backends.kubernetes.preflight import Preflight
+from tfx_k8s_trainer._backends.kubernetes.client.api import CONNECTIONS, Api, ApiError
+from tfx_k8s_trainer._backends.kubernetes.manifests import pod
+from tfx_k8s_trainer._backends.kubernetes.preflight import Preflight, quota
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._cli import accelerator_trial, capacity, draft, probe
 from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._cli.options import explain
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._plan import Plan
 
 _NO_ROOT = "Add --pipeline-root to check this."
 

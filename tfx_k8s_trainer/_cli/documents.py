@@ -9,16 +9,17 @@ from collections.abc import Sequence
 import click
 import yaml
 
-from tfx_k8s_trainer import _record
-from tfx_k8s_trainer._backends.kubernetes import permissions, preflight
-from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes import preflight
+from tfx_k8s_trainer._backends.kubernetes.client.api import Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
+from tfx_k8s_trainer._backends.kubernetes.preflight import permissions
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._plan import Plan
+from tfx_k8s_trainer._history import run_record
 
 RENDER_NOTE = f"""\
-The Secret's content, literal variables and commands of your own are shown as {_record.HIDDEN}.
+The Secret's content, literal variables and commands of your own are shown as {run_record.HIDDEN}.
 What only a run on a cluster can add:
 - the names of the run and of its launch, here x's, the owner references, and the end of the lease;
 - the context's namespace, and the calling pod's image, account, volumes and variables, where you set none;
@@ -33,12 +34,12 @@ class _Dumper(yaml.SafeDumper):
 
 
 def of_run(plan: Plan) -> list[Object]:
-    plan = dataclasses.replace(plan, args=plan.args.model_copy(update=_record.without_secrets(plan.args)))
+    plan = dataclasses.replace(plan, args=plan.args.model_copy(update=run_record.without_secrets(plan.args)))
     placement = preflight.default_placement(plan, plan.args.namespace or "default")
     manifests = Manifests(plan, placement, preflight.EXAMPLE_LAUNCH)
     secrets = manifests.secrets(token="")
     for secret in secrets:
-        secret["stringData"] = dict.fromkeys(secret.pop("data"), _record.HIDDEN)
+        secret["stringData"] = dict.fromkeys(secret.pop("data"), run_record.HIDDEN)
     return [*manifests.jobs(), *manifests.services(), *secrets]
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config import pods, site
 from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._plan import Plan
-from tfx_k8s_trainer._protocol.briefing import Task
+from tfx_k8s_trainer._protocol.job_spec import Task
 
 NAME = "trainer-xxxxxxxx"
 _UNKNOWN_ROOT = "/PIPELINE_ROOT"

@@ -8,19 +8,19 @@ import click
 
 from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes import labels, status
-from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import pruning, runs, saved
 from tfx_k8s_trainer._cli.options import Session, explain, note
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._engine import ownership
+from tfx_k8s_trainer._driver import ownership
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._protocol import codec, folder, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.snapshot import Snapshot
-from tfx_k8s_trainer._record import RunRecord
+from tfx_k8s_trainer._protocol.group_status import Snapshot
 
 _LOG_LINES = 2000  # more than the ranks may print between two snapshots
 

@@ -15,7 +15,7 @@ from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._backends.kubernetes.api import Api
+    from tfx_k8s_trainer._backends.kubernetes.client.api import Api
 
 _Command = Callable[..., None]
 
@@ -54,13 +54,13 @@ class Session:
 
     def choose_cluster(self) -> None:
         """For the rest of this process."""
-        from tfx_k8s_trainer._backends.kubernetes.access import CONTEXT_VARIABLE
+        from tfx_k8s_trainer._backends.kubernetes.client.access import CONTEXT_VARIABLE
 
         chosen = {"KUBECONFIG": self.kubeconfig, CONTEXT_VARIABLE: self.context}
         os.environ.update({name: value for name, value in chosen.items() if value})
 
     def connect(self, namespace: str | None = None) -> Api:
-        from tfx_k8s_trainer._backends.kubernetes.api import Api
+        from tfx_k8s_trainer._backends.kubernetes.client.api import Api
         from tfx_k8s_trainer._config import site
 
         if self.kubeconfig:
@@ -111,7 +111,7 @@ def training_options(command: _Command) -> _Command:
 
 
 def explain(error: Exception, api: Api | None) -> str:
-    from tfx_k8s_trainer._backends.kubernetes.api import ApiError
+    from tfx_k8s_trainer._backends.kubernetes.client.api import ApiError
 
     if isinstance(error, ApiError) and api:
         if error.status == 403:

@@ -13,28 +13,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._backends.kubernetes import accelerators, pod
-from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.events import Event, PodStatus
 from tfx_k8s_trainer._backends.kubernetes.backend import KubernetesBackend
-from tfx_k8s_trainer._backends.kubernetes.pod import Placement
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes.manifests import accelerators, pod
+from tfx_k8s_trainer._backends.kubernetes.manifests.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.preflight import EXAMPLE_LAUNCH, is_mounted
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._cli import draft
 from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._cli.options import note
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._engine import launching
-from tfx_k8s_trainer._engine.ledger import NoLedger
-from tfx_k8s_trainer._engine.supervisor import Outcome, new_launch_name
-from tfx_k8s_trainer._engine.view import View
+from tfx_k8s_trainer._driver import launching
+from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.run_store import NoLedger
+from tfx_k8s_trainer._driver.supervisor import Outcome, new_launch_name
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._events import Event, PodStatus
-from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._protocol import folder
-from tfx_k8s_trainer._protocol.briefing import Task
 from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.snapshot import Ending
+from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.job_spec import Task
 
 CHECKS = ("probe", "image", "framework", "storage")
 _BRIEF_TROUBLE_SECONDS = 8.0  # a claim that is being bound holds a pod up for a moment

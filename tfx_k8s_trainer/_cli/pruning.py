@@ -10,15 +10,15 @@ from typing import NamedTuple
 import click
 
 from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._backends.plan import is_within
 from tfx_k8s_trainer._cli import saved
 from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._engine import ownership
-from tfx_k8s_trainer._engine.work import CACHE_FOLDER
+from tfx_k8s_trainer._driver import ownership
+from tfx_k8s_trainer._driver.work import CACHE_FOLDER
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._plan import is_within
+from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._record import RunRecord
 
 _MARGIN_SECONDS = 3600.0  # for grace periods, and clocks that differ
 

@@ -10,16 +10,17 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from tfx_k8s_trainer import _record, _storage
+from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends import relay
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._backends.kubernetes.api import Api
-from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api
+from tfx_k8s_trainer._backends.kubernetes.client.streams import LogFollower
 from tfx_k8s_trainer._cli import runs, saved
 from tfx_k8s_trainer._cli.options import Session, note
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._history import run_record
 from tfx_k8s_trainer._protocol import logfile, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
@@ -65,7 +66,7 @@ def _last(lines: Iterable[bytes], count: int | None) -> Iterable[bytes]:
 
 def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
     folder, path = saved.locate(target)
-    record = _record.read(path)
+    record = run_record.read(path)
     latest = _latest_attempt(folder, record)
     number = wanted.attempt or latest
     if number > latest:
@@ -86,7 +87,7 @@ def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
             note(f"The group has restarted; this is attempt {number}.")
             continue
         time.sleep(_POLL_SECONDS)
-        earlier, record = record, _record.read(path)
+        earlier, record = record, run_record.read(path)
         latest = _latest_attempt(folder, record)
         if record.encode() != earlier.encode():
             changed_at = time.monotonic()
@@ -98,7 +99,7 @@ def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
         note(f"Rank {wanted.rank} has printed nothing in attempt {number}.")
 
 
-def _latest_attempt(folder: RunFolder, record: _record.RunRecord) -> int:
+def _latest_attempt(folder: RunFolder, record: run_record.RunRecord) -> int:
     """With nobody attached, the workers get ahead of the record."""
     number = max((attempt.number for attempt in record.attempts), default=1)
     while record.status == "running" and _storage.exists(folder.log(number + 1, 0)):

@@ -8,7 +8,7 @@ import time
 import click
 
 from tfx_k8s_trainer._backends.kubernetes import labels, status
-from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, Object
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs
 from tfx_k8s_trainer._cli.options import Session, note

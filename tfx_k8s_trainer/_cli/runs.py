@@ -7,7 +7,7 @@ import math
 import re
 
 from tfx_k8s_trainer._backends.kubernetes import labels, status
-from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, Object
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._errors import ConfigError
 

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 
 import click
 
-from tfx_k8s_trainer import _record, _storage
+from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs
 from tfx_k8s_trainer._cli.draft import absolute
 from tfx_k8s_trainer._cli.options import Session
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._engine import journal
+from tfx_k8s_trainer._driver import run_recorder
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._history import run_record
+from tfx_k8s_trainer._history.run_record import AttemptRecord, RunRecord
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._record import AttemptRecord, RunRecord
 
 _DEEPEST_STEP = 5  # folders between the pipeline root and `runs`: one under TFX's runners, more under Kubeflow
 
@@ -72,7 +73,7 @@ def under(root: str) -> list[tuple[RunFolder, RunRecord]]:
     found = []
     for path in below(root, RunFolder("runs/*").record):
         with swallowed(FileNotFoundError, ConfigError):
-            folder, record = RunFolder(posixpath.dirname(path)), _record.read(path)
+            folder, record = RunFolder(posixpath.dirname(path)), run_record.read(path)
             if record.name == posixpath.basename(folder.path):
                 record.attempts.clear()  # their curves are most of a record
                 found.append((folder, record))
@@ -80,10 +81,10 @@ def under(root: str) -> list[tuple[RunFolder, RunRecord]]:
 
 
 def write_report(session: Session, target: str, root: str | None, to: str | None) -> None:
-    from tfx_k8s_trainer import _report
+    from tfx_k8s_trainer._history import report
 
     folder, record = locate(resolve(session, target, root)[0])
-    page = _report.render(_up_to_now(folder, _record.read(record)), folder)
+    page = report.render(_up_to_now(folder, run_record.read(record)), folder)
     if to == "-":
         click.echo(page, nl=False)
         return
@@ -110,6 +111,6 @@ def _up_to_now(folder: RunFolder, record: RunRecord) -> RunRecord:
         record.attempts.append(AttemptRecord(number=number, started=_storage.modified(folder.record)))
     for attempt in record.attempts:
         if attempt.outcome is None and not attempt.curves:
-            journal.read_details(folder, attempt)
+            run_recorder.read_details(folder, attempt)
             record.metrics.update({name: points[-1][1] for name, points in attempt.curves.items() if points})
     return record

@@ -13,7 +13,7 @@ from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._config import pods, values
 from tfx_k8s_trainer._config import tpu as tpus
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol.briefing import is_secret_name
+from tfx_k8s_trainer._protocol.job_spec import is_secret_name
 
 MAX_WORKERS = 1024
 MAX_PROCESSES_PER_WORKER = 64

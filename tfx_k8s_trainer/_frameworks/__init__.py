@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._protocol.briefing import Briefing
+    from tfx_k8s_trainer._protocol.job_spec import Briefing
     from tfx_k8s_trainer._protocol.membership import Membership
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._protocol import codec
-from tfx_k8s_trainer._protocol.snapshot import Ending
+from tfx_k8s_trainer._protocol.group_status import Ending
 
 _Record = TypeVar("_Record")
 

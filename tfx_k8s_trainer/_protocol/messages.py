@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.codec import record
+from tfx_k8s_trainer._protocol.group_status import Pace
 from tfx_k8s_trainer._protocol.membership import Membership
-from tfx_k8s_trainer._protocol.snapshot import Pace
 
 Variables = tuple[tuple[str, str], ...]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.codec import record
-from tfx_k8s_trainer._protocol.snapshot import Ending
+from tfx_k8s_trainer._protocol.group_status import Ending
 
 _LONGEST_PAUSE = {"crash": 60.0, "preemption": 30.0}
 _PROGRESS_WITHOUT_STEPS = 1800.0  # seconds of training

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hmac
 
 from tfx_k8s_trainer._protocol import codec
-from tfx_k8s_trainer._protocol.snapshot import Result
+from tfx_k8s_trainer._protocol.group_status import Result
 
 
 def signed(result: Result, key: str) -> Result:

@@ -7,22 +7,24 @@ import signal
 import socket
 import sys
 
-from tfx_k8s_trainer._protocol import briefing as briefings
-from tfx_k8s_trainer._runtime import nvidia, parent, processes
+from tfx_k8s_trainer._protocol import job_spec as briefings
+from tfx_k8s_trainer._runtime.agent import nvidia
+from tfx_k8s_trainer._runtime.rank import fork_server
+from tfx_k8s_trainer._runtime.shared import processes
 
 
 def main() -> None:
     archive = os.path.abspath(sys.argv[0])
     briefing = briefings.load(os.path.dirname(archive))
     if sys.argv[1:2] == ["parent"]:
-        parent.serve(briefing, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
+        fork_server.serve(briefing, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
     if not briefing.local:
         _find_the_driver()
         _make_a_home()
     if sys.argv[1:] == [briefings.SCOUT]:
-        from tfx_k8s_trainer._runtime import scout
+        from tfx_k8s_trainer._runtime.agent import gpu_probe
 
-        scout.look(briefing)
+        gpu_probe.look(briefing)
         return
     may_fork = processes.adopt_orphans()
     # The first parents are forked while this process has no thread, which spares each an interpreter's start.
@@ -32,12 +34,12 @@ def main() -> None:
         if not (pid := os.fork()):
             for control in (ours, *(control for _, control in parents)):
                 control.close()
-            parent.serve(briefing, archive, theirs, may_fork)
+            fork_server.serve(briefing, archive, theirs, may_fork)
         theirs.close()
         parents.append((pid, ours))
     # Process 1 ignores signals that have no handler, and before joining there is nothing to save.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
-    from tfx_k8s_trainer._runtime import lifetime
+    from tfx_k8s_trainer._runtime.agent import lifetime
 
     os._exit(lifetime.run_worker(briefing, archive, parents, may_fork))
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tfx_k8s_trainer._engine.run import Finished
-from tfx_k8s_trainer._plan import is_within
-from tfx_k8s_trainer._record import RunRecord
-from tfx_k8s_trainer._tasks.trainer import SERVING_FOLDER
+from tfx_k8s_trainer._backends.plan import is_within
+from tfx_k8s_trainer._driver.run import Finished
+from tfx_k8s_trainer._history.run_record import RunRecord
+from tfx_k8s_trainer._runtime.tasks.trainer import SERVING_FOLDER
 
 
 def deliver_model(done: Finished, model: Any, model_run: Any) -> None:

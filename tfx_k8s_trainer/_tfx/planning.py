@@ -11,11 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._code.packing import Code, Packer
 from tfx_k8s_trainer._config.args import TrainingArgs
-from tfx_k8s_trainer._engine.work import CACHE_FOLDER, Work
+from tfx_k8s_trainer._driver.work import CACHE_FOLDER, Work
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol.briefing import Task
+from tfx_k8s_trainer._packaging.user_code import Code, Packer
+from tfx_k8s_trainer._protocol.job_spec import Task
 from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 
 _SET_BY_THE_RANK = ("serving_model_dir", "eval_model_dir", "model_run_dir", "custom_config", "data_accessor")

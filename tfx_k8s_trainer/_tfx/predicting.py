@@ -14,13 +14,13 @@ from tfx.types.component_spec import ExecutionParameter
 from tfx.utils import path_utils
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._engine import delivery
-from tfx_k8s_trainer._engine.run import Finished, finished
+from tfx_k8s_trainer._driver import publishing
+from tfx_k8s_trainer._driver.run import Finished, finished
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._tasks.prediction import STEPS, Model, Request
+from tfx_k8s_trainer._runtime.tasks.prediction import STEPS, Model, Request
 from tfx_k8s_trainer._tfx import arguments, definition, planning
-from tfx_k8s_trainer.worker._input.options import Features, widths_of
+from tfx_k8s_trainer.worker._data.options import Features, widths_of
 
 BATCH_SIZE = 256
 PARAMETERS = {
@@ -103,5 +103,5 @@ def predicted(asked: Request, given: Mapping[str, Any], output_uri: str, context
                 f"The output has {len(done.files)} files, and should have {done.value['files']}. Check that the "
                 "examples did not change during the run, and that predict_fn writes nothing to output_dir."
             )
-        delivery.optionally("remove the shards' copies", lambda: _storage.remove(RunFolder(done.run_dir).checkpoints))
+        publishing.optionally("remove the shards' copies", lambda: _storage.remove(RunFolder(done.run_dir).checkpoints))
         yield done

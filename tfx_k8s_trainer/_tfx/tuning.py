@@ -18,9 +18,9 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._config.tpu import Tpu
-from tfx_k8s_trainer._engine import delivery
-from tfx_k8s_trainer._engine.run import Finished
-from tfx_k8s_trainer._engine.work import Work
+from tfx_k8s_trainer._driver import publishing
+from tfx_k8s_trainer._driver.run import Finished
+from tfx_k8s_trainer._driver.work import Work
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.trials import Trial, ranking
@@ -61,7 +61,7 @@ def work_of(step: planning.Step, inputs: dict[str, list[types.Artifact]], proper
         total_steps=len(search["candidates"]) if search else None,
         is_solo=True,
         # Once for each worker and not for each trial; and for a tuner_fn, before any library can choose its Keras.
-        imports=(f"import tfx_k8s_trainer._tasks.tuning.of_{function}", *work.task.imports),
+        imports=(f"import tfx_k8s_trainer._runtime.tasks.tuning.of_{function}", *work.task.imports),
     )
     return dataclasses.replace(work, task=task, purpose=[work.purpose, search])
 
@@ -81,7 +81,7 @@ def deliver(done: Finished, best: Any, results: Any) -> None:
         _storage.write(_storage.join(best.uri, "best_hyperparameters.txt"), winner.hyperparameters.encode())
         _storage.write(_storage.join(results.uri, "tuner_results.json"), text.encode())
 
-    delivery.insist("write the Tuner's outputs", write)
+    publishing.insist("write the Tuner's outputs", write)
     done.record.metrics = {f"best_{winner.proposal.objective}": score}
     done.record.step = sum(trial.outcome is not None for trial in trials)
     done.copy_evidence(results.uri)
@@ -98,7 +98,7 @@ def deliver(done: Finished, best: Any, results: Any) -> None:
 
 def _reject(done: Finished, trials: list[Trial]) -> NoReturn:
     """The trials go, or the same work would fail again at once, even with more memory."""
-    delivery.optionally("discard the trials", lambda: _storage.remove(RunFolder(done.run_dir).trials))
+    publishing.optionally("discard the trials", lambda: _storage.remove(RunFolder(done.run_dir).trials))
     for trial in trials:
         if outcome := trial.outcome:
             why = f"All {len(trials)} trial(s) failed. Trial {trial.proposal.label} {outcome.cause}\n{outcome.detail}"

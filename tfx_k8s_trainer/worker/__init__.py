@@ -3,7 +3,7 @@
 from tfx_k8s_trainer.worker._callbacks.api import keras_callback, lightning_callback, transformers_callback
 from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints
 from tfx_k8s_trainer.worker._context import Context, context
-from tfx_k8s_trainer.worker._input.api import batches, jax_arrays, tf_dataset, torch_dataset
+from tfx_k8s_trainer.worker._data.api import batches, jax_arrays, tf_dataset, torch_dataset
 from tfx_k8s_trainer.worker._session import preempted, report
 
 __all__ = [

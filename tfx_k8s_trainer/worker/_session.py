@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, SupportsFloat, SupportsIndex
 
 from tfx_k8s_trainer._protocol import timeouts
+from tfx_k8s_trainer._protocol.group_status import Pace
 from tfx_k8s_trainer._protocol.messages import Least, Offer, Progress, Warn
-from tfx_k8s_trainer._protocol.snapshot import Pace
 from tfx_k8s_trainer.worker._context import context
 
 MAX_METRICS = 100

@@ -1,7 +1,7 @@
 """A launch whose pods come and go as Kubernetes has been seen to make them, and whose news is late."""
 
 from tests.support.simulation.workers import Agent
-from tfx_k8s_trainer._events import CANCELLED, Halted, PodStatus, Queued
+from tfx_k8s_trainer._backends.events import CANCELLED, Halted, PodStatus, Queued
 from tfx_k8s_trainer._protocol.causes import Failure
 
 GRACE = 30.0

@@ -6,10 +6,10 @@ import random
 from tests.support import plans
 from tests.support.simulation.backend import GRACE, Launch
 from tests.support.simulation.world import Inbox, Ledger, Observer, World
-from tfx_k8s_trainer._engine.controller import Limits
-from tfx_k8s_trainer._engine.ledger import SUPERSEDED
-from tfx_k8s_trainer._engine.supervisor import Supervisor
-from tfx_k8s_trainer._events import CANCELLED, Halted
+from tfx_k8s_trainer._backends.events import CANCELLED, Halted
+from tfx_k8s_trainer._driver.controller import Limits
+from tfx_k8s_trainer._driver.run_store import SUPERSEDED
+from tfx_k8s_trainer._driver.supervisor import Supervisor
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import Ticket
 

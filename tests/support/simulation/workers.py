@@ -2,8 +2,8 @@
 
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.snapshot import Pace, Result
-from tfx_k8s_trainer._runtime.group import Group
+from tfx_k8s_trainer._protocol.group_status import Pace, Result
+from tfx_k8s_trainer._runtime.coordinator.rendezvous import Group
 
 TICK = 2.0
 

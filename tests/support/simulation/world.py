@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import itertools
 
-from tfx_k8s_trainer._events import Halted
+from tfx_k8s_trainer._backends.events import Halted
 from tfx_k8s_trainer._protocol.folder import Ticket
 
 IDLE_TICK = 4.0

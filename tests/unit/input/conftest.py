@@ -1,6 +1,6 @@
 import pytest
 
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from tests.support import records
 from tests.support.records import every_row, field, varint
-from tfx_k8s_trainer.worker._input import tf_example
-from tfx_k8s_trainer.worker._input.layout import DataError
+from tfx_k8s_trainer.worker._data.formats import tf_example
+from tfx_k8s_trainer.worker._data.layout import DataError
 
 KINDS = {"bytes_list": b"", "float_list": np.nan, "int64_list": 0}  # with their padding
 

@@ -15,8 +15,9 @@ import pytest
 from tests.support.records import FORMATS, as_rank, every_row, ids, tiny_blocks, write, write_numbered
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker._context import Context
-from tfx_k8s_trainer.worker._input import api, building, cache_folder, cached_blocks, reader
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data import api, reader
+from tfx_k8s_trainer.worker._data.cache import building, cache_folder, cached_blocks
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 ROWS = 480
 all_formats = pytest.mark.parametrize("file_format", FORMATS)

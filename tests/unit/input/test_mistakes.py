@@ -11,7 +11,7 @@ import pytest
 from tests.support import records
 from tests.support.records import FORMATS, as_rank, ids, write, write_numbered
 from tfx_k8s_trainer import worker
-from tfx_k8s_trainer.worker._input import layout
+from tfx_k8s_trainer.worker._data import layout
 
 
 @pytest.fixture

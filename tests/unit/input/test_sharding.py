@@ -21,10 +21,10 @@ from tests.support.records import FORMATS, as_rank, global_batches, ids, tiny_bl
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._input import api, consumers, stores
-from tfx_k8s_trainer.worker._input.blocks import Access
-from tfx_k8s_trainer.worker._input.options import CACHE_VARIABLE
-from tfx_k8s_trainer.worker._input.order import Order
+from tfx_k8s_trainer.worker._data import api, consumers, stores
+from tfx_k8s_trainer.worker._data.blocks import Access
+from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data.order import Order
 
 file_sizes = st.lists(st.integers(0, 60), min_size=1, max_size=4)
 formats = st.sampled_from([*FORMATS, "zlib"])

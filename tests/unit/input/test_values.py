@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from tests.support import records
 from tests.support.records import FORMATS, field, global_batches, ids, write
 from tfx_k8s_trainer import worker
-from tfx_k8s_trainer.worker._input import layout, tf_example
+from tfx_k8s_trainer.worker._data import layout
+from tfx_k8s_trainer.worker._data.formats import tf_example
 
 VALUES = {
     "ints": st.integers(-(2**63), 2**63 - 1),

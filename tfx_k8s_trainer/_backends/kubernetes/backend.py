@@ -7,14 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tfx_k8s_trainer._backends import Emit, Found
-from tfx_k8s_trainer._backends.kubernetes import labels, pod, preflight, status
-from tfx_k8s_trainer._backends.kubernetes.api import CONNECTIONS, Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes import labels, preflight, status
+from tfx_k8s_trainer._backends.kubernetes.client.api import CONNECTIONS, Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.launch import KubernetesLaunch
-from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
-from tfx_k8s_trainer._backends.kubernetes.pod import Placement
+from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests, pod
+from tfx_k8s_trainer._backends.kubernetes.manifests.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.preflight import EXAMPLE_LAUNCH, Preflight
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._protocol.causes import Failure
 
 _PATIENCE = 60.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Object
 
 SIDECAR = "gke-gcsfuse-sidecar"
 NO_SIDECAR = "failed to find the sidecar container"  # in the driver's words

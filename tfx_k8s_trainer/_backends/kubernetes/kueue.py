@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._errors import ConfigError
 

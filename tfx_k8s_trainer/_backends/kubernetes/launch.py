@@ -12,18 +12,18 @@ from concurrent.futures import Executor
 
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit, halt_on_error
-from tfx_k8s_trainer._backends.kubernetes import labels, status, successor
-from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.events import Expired
+from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes.gang_queue import Line
 from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
-from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms, Manifests, owned_by
-from tfx_k8s_trainer._backends.kubernetes.pod import Placement
-from tfx_k8s_trainer._backends.kubernetes.precedence import Line
+from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms, Manifests, owned_by, replacement
+from tfx_k8s_trainer._backends.kubernetes.manifests.pod import Placement
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker, refusal
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._errors import TrainingError
-from tfx_k8s_trainer._events import Expired
-from tfx_k8s_trainer._plan import Plan
 
 _log = logging.getLogger(__name__)
 _FINAL_PATIENCE = 10.0
@@ -108,7 +108,7 @@ class KubernetesLaunch:
         self._follow()
         wanted, is_queued = self._manifests.jobs(), self._placement.is_queued
         for job in wanted:
-            successor.avoid(job["spec"]["template"]["spec"], bad_nodes)
+            replacement.avoid(job["spec"]["template"]["spec"], bad_nodes)
         if is_queued:
             self._tracker.await_events(5)
         jobs = [self._create_job(job if is_queued else merge(job, {"spec": {"parallelism": 0}})) for job in wanted]
@@ -161,7 +161,7 @@ class KubernetesLaunch:
             self._tracker.note_job_missing(self._tracker.jobs.get(name, {}))
         elif not self._is_terminated and status.wants_pods(jobs[0]):
             api.delete_all("pods", self._selector, grace=0, name=lost)
-            api.request("POST", api.path("pods"), successor.of(lost, jobs[0], worker - pool.first, bad_nodes))
+            api.request("POST", api.path("pods"), replacement.of(lost, jobs[0], worker - pool.first, bad_nodes))
 
     def _delete(self, grace: int | None, patiently: bool) -> bool:
         api, tracker = self._api, self._tracker

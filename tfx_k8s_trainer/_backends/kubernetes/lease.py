@@ -7,7 +7,7 @@ import math
 import time
 
 from tfx_k8s_trainer._backends.kubernetes import labels, status
-from tfx_k8s_trainer._backends.kubernetes.api import Api, ApiError, Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms
 from tfx_k8s_trainer._backends.kubernetes.tracker import Tracker
 from tfx_k8s_trainer._config.values import describe_duration

@@ -8,12 +8,12 @@ import re
 from typing import Literal
 
 from tfx_k8s_trainer._backends import relay
+from tfx_k8s_trainer._backends.events import PodStatus
 from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
-from tfx_k8s_trainer._backends.kubernetes.api import Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER
-from tfx_k8s_trainer._events import PodStatus
-from tfx_k8s_trainer._protocol.briefing import SCOUT
 from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.job_spec import SCOUT
 
 _IMAGE_CURE = "Check image, and imagePullSecrets in pod_template."
 _PYTHON_CURE = "The image needs python3, version 3.9 or newer, on its PATH. Or name its command in python."

@@ -6,12 +6,12 @@ import threading
 import time
 
 from tfx_k8s_trainer._backends import Emit, halt_on_error
+from tfx_k8s_trainer._backends.events import CANCELLED, ClusterNote, Expired, Halted, Queued, Refused
 from tfx_k8s_trainer._backends.kubernetes import kueue, labels, status
-from tfx_k8s_trainer._backends.kubernetes.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, Object
+from tfx_k8s_trainer._backends.kubernetes.client.streams import LogFollower, Watch
 from tfx_k8s_trainer._backends.kubernetes.preflight import is_over_quota
-from tfx_k8s_trainer._backends.kubernetes.streams import LogFollower, Watch
 from tfx_k8s_trainer._backends.relay import Relay
-from tfx_k8s_trainer._events import CANCELLED, ClusterNote, Expired, Halted, Queued, Refused
 
 _LAST_LINES_SECONDS = 2.0
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from tfx_k8s_trainer._backends import Emit, Found
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._backends.local.launch import GRACE_SECONDS, LocalLaunch
+from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._plan import Plan
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._runtime import devices
+from tfx_k8s_trainer._runtime.shared import devices
 
 MAX_LOCAL_RANKS = 128
 

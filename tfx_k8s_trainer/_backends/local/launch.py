@@ -17,13 +17,14 @@ from collections.abc import Collection, Iterator
 import psutil
 
 from tfx_k8s_trainer import _debug
-from tfx_k8s_trainer._backends import Emit, archive, halt_on_error, relay
+from tfx_k8s_trainer._backends import Emit, halt_on_error, relay
+from tfx_k8s_trainer._backends.events import CANCELLED, Expired, Halted, PodStatus
 from tfx_k8s_trainer._backends.local.registry import Entry, LaunchFolder, Pod
+from tfx_k8s_trainer._backends.plan import Plan, digest
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._events import CANCELLED, Expired, Halted, PodStatus
-from tfx_k8s_trainer._plan import Plan, digest
-from tfx_k8s_trainer._protocol import briefing
-from tfx_k8s_trainer._runtime import devices
+from tfx_k8s_trainer._packaging import bundle
+from tfx_k8s_trainer._protocol import job_spec
+from tfx_k8s_trainer._runtime.shared import devices
 
 GRACE_SECONDS = 30.0
 _LOOPBACK = "127.0.0.1"
@@ -59,8 +60,8 @@ class LocalLaunch:
             search_path=tuple(os.path.abspath(entry) for entry in sys.path),
             grace_seconds=GRACE_SECONDS,
         )
-        (folder.path / briefing.ARCHIVE_FILE).write_bytes(archive.build())
-        (folder.path / briefing.BRIEFING_FILE).write_bytes(brief.encode())
+        (folder.path / job_spec.ARCHIVE_FILE).write_bytes(bundle.build())
+        (folder.path / job_spec.BRIEFING_FILE).write_bytes(brief.encode())
         for worker in range(plan.size):
             self._spawn(Pod(folder.path / f"worker-{worker}"), {})
         folder.ready.touch()
@@ -78,7 +79,7 @@ class LocalLaunch:
         if self._renew() and not successor.folder.exists():
             if earlier.process():
                 self._folder.kill(earlier)
-            self._spawn(successor, {briefing.SUCCESSOR_VARIABLE: "1"})
+            self._spawn(successor, {job_spec.SUCCESSOR_VARIABLE: "1"})
 
     def terminate(self, patiently: bool) -> bool:
         self._is_terminated = True
@@ -133,14 +134,14 @@ class LocalLaunch:
         return {
             **{name: value for name, value in os.environ.items() if name not in plan.uninherited},
             **self._literal,
-            briefing.INDEX_VARIABLE: str(worker),
-            briefing.OFFSET_VARIABLE: "0",
-            briefing.POD_VARIABLE: pod.folder.name,
-            briefing.CPUS_VARIABLE: str(
+            job_spec.INDEX_VARIABLE: str(worker),
+            job_spec.OFFSET_VARIABLE: "0",
+            job_spec.POD_VARIABLE: pod.folder.name,
+            job_spec.CPUS_VARIABLE: str(
                 min(cores // plan.size, int(values.quantity(str(args.cpus_per_worker or cores))))
             ),
-            briefing.SCRATCH_VARIABLE: str(pod.folder),
-            briefing.TERMINATION_VARIABLE: str(pod.folder / "termination"),
+            job_spec.SCRATCH_VARIABLE: str(pod.folder),
+            job_spec.TERMINATION_VARIABLE: str(pod.folder / "termination"),
             devices.VISIBLE: ",".join(own_gpus) if count else str(args.env.get(devices.VISIBLE, "")),
         }
 
@@ -154,7 +155,7 @@ class LocalLaunch:
             open(os.devnull if pod.worker else pod.folder / "output", "r+b", buffering=0) as sink,
         ):
             agent = subprocess.Popen(
-                [sys.executable, "-u", str(self._folder.path / briefing.ARCHIVE_FILE)],
+                [sys.executable, "-u", str(self._folder.path / job_spec.ARCHIVE_FILE)],
                 env={**self._environment(pod), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=sink,

@@ -18,7 +18,7 @@ import psutil
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol import briefing, codec
+from tfx_k8s_trainer._protocol import codec, job_spec
 
 
 @codec.record
@@ -56,7 +56,7 @@ class Pod(NamedTuple):
 
 class LaunchFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.lease, self.ready = path, path / briefing.LEASE_FILE, path / "ready"
+        self.path, self.lease, self.ready = path, path / job_spec.LEASE_FILE, path / "ready"
 
     @classmethod
     def of(cls, run: str, launch: str) -> LaunchFolder:
@@ -132,7 +132,7 @@ def _is_held(path: Path) -> bool:
 
 def _scratch_of(process: psutil.Process) -> str:
     try:
-        return process.environ().get(briefing.SCRATCH_VARIABLE, "") + "/"
+        return process.environ().get(job_spec.SCRATCH_VARIABLE, "") + "/"
     except (psutil.Error, OSError):  # another user's, or just ended
         return ""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._protocol.briefing import Briefing
+    from tfx_k8s_trainer._protocol.job_spec import Briefing
     from tfx_k8s_trainer._protocol.membership import Membership
 
 

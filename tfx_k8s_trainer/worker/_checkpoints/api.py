@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from tfx_k8s_trainer import _durations
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import shelf
+from tfx_k8s_trainer.worker._checkpoints import store
 from tfx_k8s_trainer.worker._context import context
 
 _State = TypeVar("_State")
@@ -59,10 +59,10 @@ class Checkpoints:
     def restore(self, state: _State) -> tuple[_State, int]:
         """The latest whole checkpoint and its step; without one, the same state and 0."""
         me = self._me
-        found = {each.order: each for each in shelf.committed(me.checkpoint_dir)}
+        found = {each.order: each for each in store.committed(me.checkpoint_dir)}
         while (latest := -_session.least("restore", -max(found, default=-1))) >= 0:
             saved = found.pop(latest, None)
-            flaw = shelf.flaw(saved, me.rank, me.world_size) if saved else "this rank cannot see it"
+            flaw = store.flaw(saved, me.rank, me.world_size) if saved else "this rank cannot see it"
             if flaw:
                 _session.warn(f"The checkpoint {saved.folder if saved else latest} is passed over: {flaw}.")
             if _session.least("whole", not flaw) and saved:
@@ -81,7 +81,7 @@ class Checkpoints:
         if step == self._saved_step:
             return
         token = _session.least("name", int.from_bytes(os.urandom(4), "big"))
-        folder = shelf.folder_for(self._me.checkpoint_dir, step, token)
+        folder = store.folder_for(self._me.checkpoint_dir, step, token)
         written = self._format_of(state).save(folder, state)
         self._saved_step, self._saved_at = step, time.monotonic()
         self._saving = threading.Thread(target=self._commit, args=(folder, step, written), name="worker.Checkpoints")
@@ -109,10 +109,10 @@ class Checkpoints:
             self.wait()
             raise _session.Leave
 
-    def _load(self, saved: shelf.Saved, state: Any) -> Any:
+    def _load(self, saved: store.Saved, state: Any) -> Any:
         try:
             state = self._format_of(state).restore(saved.folder, state)
-        except shelf.MisfitError as error:
+        except store.MisfitError as error:
             cure = "Choose another checkpoint_dir, or remove that one's checkpoints."
             raise ValueError(f"The checkpoint {saved.folder} does not fit this model: {error}. {cure}") from None
         self._saved_step = saved.step
@@ -139,7 +139,7 @@ class Checkpoints:
             self._error = error
         if _session.least("written", self._error is None) and self._me.is_chief:
             try:
-                shelf.commit(self._me.checkpoint_dir, folder, step, self._keep)
+                store.commit(self._me.checkpoint_dir, folder, step, self._keep)
             except Exception as error:
                 self._error = error
         _session.least("committed", 0)  # so that `wait` means the same on every rank

@@ -10,7 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import shelf
+from tfx_k8s_trainer.worker._checkpoints import store
 
 
 class Format:
@@ -25,10 +25,10 @@ class Format:
     def restore(self, folder: str, state: Any) -> Any:
         path, wanted = _storage.join(folder, "state"), _arrays(state)
         saved = self._checkpointer.metadata(path).item_metadata.tree
-        shelf.compare(set(saved), set(wanted))
+        store.compare(set(saved), set(wanted))
         for name, array in wanted.items():
             if tuple(saved[name].shape) != array.shape:
-                raise shelf.MisfitError(f"{name} has the shape {tuple(saved[name].shape)}, not {array.shape}")
+                raise store.MisfitError(f"{name} has the shape {tuple(saved[name].shape)}, not {array.shape}")
         restored = self._checkpointer.restore(path, wanted)
         leaves, structure = jax.tree.flatten(state)
         return structure.unflatten([_like(leaf, restored[name]) for leaf, name in zip(leaves, wanted)])

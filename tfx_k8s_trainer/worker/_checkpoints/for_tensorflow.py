@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import shelf
+from tfx_k8s_trainer.worker._checkpoints import store
 from tfx_k8s_trainer.worker._context import context
 
 
@@ -37,5 +37,5 @@ class Format:
         try:
             tf.train.Checkpoint(**state).read(f"{folder}/state").expect_partial().assert_existing_objects_matched()
         except (AssertionError, ValueError) as error:
-            raise shelf.MisfitError(str(error)[:500].rstrip(".")) from None
+            raise store.MisfitError(str(error)[:500].rstrip(".")) from None
         return state

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import shelf
+from tfx_k8s_trainer.worker._checkpoints import store
 
 
 class Format:
@@ -37,10 +37,10 @@ class Format:
         model, optimizer = get_state_dict(modules, optimizers)
         reader = FsspecReader(folder) if _storage.is_uri(folder) else dcp.FileSystemReader(folder)
         saved = reader.read_metadata().state_dict_metadata
-        shelf.compare({name for name in saved if name.startswith("model.")}, {f"model.{name}" for name in model})
+        store.compare({name for name in saved if name.startswith("model.")}, {f"model.{name}" for name in model})
         for name, tensor in model.items():
             if (shape := getattr(saved[f"model.{name}"], "size", None)) not in (None, getattr(tensor, "shape", None)):
-                raise shelf.MisfitError(f"{name} has the shape {tuple(shape or ())}, not {tuple(tensor.shape)}")
+                raise store.MisfitError(f"{name} has the shape {tuple(shape or ())}, not {tuple(tensor.shape)}")
         for name in list(optimizer.get("state", ())):  # a parameter that had no gradient yet has no state
             if not any(key.startswith(f"optimizer.state.{name}.") for key in saved):
                 optimizer["state"][name] = {}
@@ -49,11 +49,11 @@ class Format:
             dcp.load(parts, storage_reader=reader, process_group=self._group)
         except dcp.CheckpointException as error:
             if missing := next((str(it) for it, _ in error.failures.values() if "Missing key" in str(it)), None):
-                raise shelf.MisfitError(missing.rstrip(".")) from None
+                raise store.MisfitError(missing.rstrip(".")) from None
             raise
         set_state_dict(modules, optimizers, model_state_dict=parts["model"], optim_state_dict=parts["optimizer"])
         others = torch.load(io.BytesIO(parts["others"]), weights_only=False)
-        shelf.compare(set(others), set(rest))
+        store.compare(set(others), set(rest))
         for name, part in rest.items():
             if hasattr(part, "load_state_dict"):
                 part.load_state_dict(others.pop(name))

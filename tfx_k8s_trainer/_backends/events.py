@@ -1,0 +1,68 @@
+"""What the engine learns of a launch. Each event states how things are now, so a repeated one does no harm."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.group_status import Snapshot
+
+
+@dataclasses.dataclass(frozen=True)
+class PodStatus:
+    """On the local backend a pod is an agent's process."""
+
+    worker: int
+    pod: str
+    phase: Literal["pending", "running", "terminating", "ended"]
+    node: str = ""
+    failure: Failure | None = None  # why it is terminating or has ended; None if the hub dismissed it
+    reason: str = ""  # why it is pending
+    trouble: Literal["permanent", "transient"] | None = None  # that keeps it pending
+    cure: str = ""
+    unreachable: bool = False
+    is_evicted: bool = False  # a suspended Job only deletes its pods
+    deleted_at: float = 0.0  # when that was asked for, by the cluster's clock and rounded down to a second
+    image_digest: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Queued:
+    waiting: bool
+    reason: str = ""  # in the queue's words
+    behind: str = ""  # an older run, where there is no queue
+
+
+@dataclasses.dataclass(frozen=True)
+class Refused:
+    """The cluster will not make some of the pods."""
+
+    message: str
+    for_now: bool  # it may pass: a full quota, or a webhook that is down
+
+
+@dataclasses.dataclass(frozen=True)
+class Expired:
+    """The launch will make no more pods: its lease has run out, or its Job has finished."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Halted:
+    """The run must end here, whatever its workers do."""
+
+    failure: Failure
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterNote:
+    """A Kubernetes event, for the record."""
+
+    subject: str
+    reason: str
+    message: str
+
+
+Event = PodStatus | Snapshot | Queued | Refused | Expired | Halted | ClusterNote
+
+CANCELLED = Failure("cancelled", "Training was stopped: its Job was deleted.")

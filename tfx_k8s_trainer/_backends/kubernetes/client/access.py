@@ -1,0 +1,119 @@
+"""Finds the API server, and keeps the credentials for it fresh.
+
+TFX pins a release of the official client that goes on anonymously when a plugin fails, waits for one without limit,
+and quotes a user's secrets in its errors. So the kubeconfig is read here, by kubectl's rules.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import urllib3
+
+from tfx_k8s_trainer._backends.kubernetes.client import credentials, kubeconfig, transport
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context
+from tfx_k8s_trainer._debug import passed_over, swallowed
+from tfx_k8s_trainer._errors import ConfigError
+
+NO_CLUSTER_CURE = 'Point KUBECONFIG at a cluster, or set "backend": "local" to use the local backend on this machine.'
+CONTEXT_VARIABLE = "TFX_K8S_TRAINER_KUBE_CONTEXT"
+_FIRST_TRIES = 3
+_PAUSE_SECONDS = 0.5  # between two renewals, however many threads ask
+_EARLY_SECONDS = 60.0
+_DISTRUST_SECONDS = 10.0  # a server also answers 401 while its own authenticator is away
+
+
+class Pass(NamedTuple):
+    """What a request needs. The pool is part of it, as it holds the client certificate."""
+
+    pool: urllib3.PoolManager
+    headers: urllib3.HTTPHeaderDict
+    expires: float
+    renew_at: float
+
+
+def load(context: str | None, in_cluster: bool, connections: int) -> Access:
+    """Raises ConfigError if there is no cluster, or no credentials are to be had for it."""
+    try:
+        found = kubeconfig.of_this_pod() if in_cluster else kubeconfig.read(context)
+    except AccessError as error:
+        raise ConfigError(f"No Kubernetes cluster is configured ({error}). {NO_CLUSTER_CURE}") from None
+    # By name, so that `kubectl config use-context` does not move a run that is under way.
+    read_again = (lambda: found) if in_cluster else functools.partial(kubeconfig.read, found.name, found.files)
+    tries = 1
+    while True:
+        try:
+            return Access(found, read_again, connections)
+        except AccessError as error:
+            if not error.may_pass or tries == _FIRST_TRIES:
+                raise ConfigError(f"Cannot use the cluster at {found.server}: {error}.") from None
+            passed_over(error)
+        time.sleep(tries * _PAUSE_SECONDS)
+        tries += 1
+
+
+class Access:
+    def __init__(self, context: Context, read_again: Callable[[], Context], connections: int) -> None:
+        self.server, self.namespace = context.server, context.namespace
+        self._context, self._read_again, self._connections = context, read_again, connections
+        self._pools: dict[bytes, urllib3.PoolManager] = {}  # by client certificate
+        self._renewing = threading.Lock()
+        self._pass = self._obtain(context)
+        self._rejected: Pass | None = None
+        self._distrusted_until = -math.inf
+        self._tried_at, self._failure = -math.inf, ""
+
+    def current(self) -> Pass:
+        """Raises AccessError while the credentials have lapsed and cannot be renewed. A later call tries again."""
+        is_due = time.time() >= self._pass.renew_at or self._has_lapsed()
+        # While the old ones hold, only one thread waits for new ones.
+        if is_due and self._renewing.acquire(blocking=self._has_lapsed()):
+            try:
+                self._renew()
+            finally:
+                self._renewing.release()
+        if (failure := self._failure) and self._has_lapsed():
+            raise AccessError(failure)
+        return self._pass
+
+    def note_rejected(self, rejected: Pass) -> None:
+        if rejected is self._pass:
+            self._rejected, self._distrusted_until = rejected, time.monotonic() + _DISTRUST_SECONDS
+
+    def cure_for(self, failure: str) -> str:
+        return transport.cure_for(failure, self._context) or NO_CLUSTER_CURE
+
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.clear()
+
+    def _has_lapsed(self) -> bool:
+        is_distrusted = self._pass is self._rejected and time.monotonic() < self._distrusted_until
+        return is_distrusted or time.time() >= self._pass.expires
+
+    def _renew(self) -> None:
+        if time.monotonic() - self._tried_at < _PAUSE_SECONDS:
+            return
+        try:
+            with swallowed(AccessError):  # the file is gone, or is being written
+                if (context := self._read_again()).server == self.server:  # never another cluster's credentials
+                    self._context = context
+            self._pass, self._failure = self._obtain(self._context), ""
+        except AccessError as error:
+            passed_over(error)
+            self._failure = str(error)
+        self._tried_at = time.monotonic()
+
+    def _obtain(self, context: Context) -> Pass:
+        found, now = credentials.obtain(context), time.time()
+        pool = self._pools.get(found.certificate) or transport.to_cluster(context, found.certificate, self._connections)
+        self._pools = {found.certificate: pool}
+        # Credentials that seem expired on arrival may be good by the server's clock. It will say if they are not.
+        expires = found.expires if found.expires > now else math.inf
+        renew_at = min(expires - min(_EARLY_SECONDS, (expires - now) / 2), now + found.reread_after)
+        return Pass(pool, credentials.headers(found, context), expires, renew_at)

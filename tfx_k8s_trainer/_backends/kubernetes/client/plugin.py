@@ -1,0 +1,95 @@
+"""Runs a kubeconfig's credential plugin, such as gke-gcloud-auth-plugin, `aws eks get-token` or kubelogin."""
+
+from __future__ import annotations
+
+import base64
+import datetime as dt
+import json
+import math
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context
+
+SECONDS = 120.0  # enough to log in with a browser
+_SECRET_NAME = re.compile("secret|token|password|key", re.IGNORECASE)
+_WEB_TOKEN = re.compile(r"eyJ[\w-]+\.[\w.-]+")
+
+
+def run(context: Context) -> tuple[str, bytes, float]:
+    """A token, a client certificate with its key, and when they expire. One of the first two may be empty."""
+    settings = context.user.fields["exec"]
+    name = f"the credential plugin {settings['command']}"
+    is_interactive = os.isatty(0) and settings.get("interactiveMode") != "Never"
+    arguments = [str(argument) for argument in settings.get("args") or ()]
+    variables = {each["name"]: str(each["value"]) for each in settings.get("env") or ()}
+    try:
+        done = subprocess.run(
+            [settings["command"], *arguments],
+            cwd=context.user.file.parent if context.user.file.parent.exists() else None,
+            env={**os.environ, **variables, "KUBERNETES_EXEC_INFO": _request(context, is_interactive)},
+            stdin=None if is_interactive else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=None if is_interactive else subprocess.PIPE,
+            timeout=SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise AccessError(f"{name} gave no answer in {SECONDS:g} s. Log in first, as with `kubectl version`") from None
+    except FileNotFoundError:
+        hint = " ".join((settings.get("installHint") or "Install it, or put it on PATH").split())
+        raise AccessError(f"{name} was not found. {hint.rstrip('.')}") from None
+    except OSError as error:
+        raise AccessError(f"{name} cannot be started: {error.strerror}", may_pass=True) from None
+    if done.returncode:
+        said = _masked((done.stderr or b"").decode(errors="replace"), arguments, variables)
+        problem = f"{name} ended with status {done.returncode}{said and f' ({said})'}"
+        raise AccessError(f"{problem}. If kubectl fails too, log in again", may_pass=True)
+    try:
+        return _read_answer(json.loads(done.stdout)["status"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        problem = f"{name} printed no ExecCredential with a token or a certificate. See what `kubectl version` says"
+        raise AccessError(problem, may_pass=True) from None
+
+
+def _request(context: Context, is_interactive: bool) -> str:
+    settings, cluster = context.user.fields["exec"], context.cluster.fields
+    spec: dict[str, Any] = {"interactive": is_interactive}
+    if settings.get("provideClusterInfo"):
+        extensions = {each["name"]: each["extension"] for each in cluster.get("extensions") or ()}
+        described = {
+            **{
+                field: cluster.get(field)
+                for field in ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
+            },
+            "certificate-authority-data": base64.b64encode(context.cluster.content("certificate-authority")).decode(),
+            "config": extensions.get("client.authentication.k8s.io/exec"),
+        }
+        spec["cluster"] = {field: value for field, value in described.items() if value}
+    return json.dumps({"apiVersion": settings["apiVersion"], "kind": "ExecCredential", "spec": spec}, default=str)
+
+
+def _read_answer(status: Mapping[str, Any]) -> tuple[str, bytes, float]:
+    token, certificate, expires = status.get("token") or "", b"", math.inf
+    if not token or status.get("clientCertificateData"):
+        certificate = f"{status['clientCertificateData']}\n{status['clientKeyData']}".encode()
+    if stamp := status.get("expirationTimestamp"):
+        whole_seconds = re.sub(r"\.\d+", "", stamp).replace("Z", "+00:00")  # all that Python 3.10 reads
+        expires = dt.datetime.fromisoformat(whole_seconds).timestamp()
+    return token, certificate, expires
+
+
+def _masked(said: str, arguments: list[str], variables: Mapping[str, str]) -> str:
+    """A plugin's complaint names the cause, but may repeat what it was given."""
+    given = [*os.environ.items(), *variables.items()]
+    for option, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if option.startswith("-"):
+            name, _, value = option.partition("=")
+            given.append((name, value or following))
+    secrets = [value for name, value in given if _SECRET_NAME.search(name) and len(value) >= 6]
+    for secret in sorted(secrets, key=len, reverse=True):
+        said = said.replace(secret, "***")
+    return " ".join(_WEB_TOKEN.sub("***", said).split())[-1000:]

@@ -1,0 +1,249 @@
+"""A worker's pod template. Pure."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+import re
+from typing import Literal
+
+from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
+from tfx_k8s_trainer._backends.kubernetes.client.api import Object
+from tfx_k8s_trainer._backends.kubernetes.manifests import accelerators
+from tfx_k8s_trainer._backends.kubernetes.manifests.container import in_worker, resources
+from tfx_k8s_trainer._backends.plan import Plan, Pool
+from tfx_k8s_trainer._config.pods import CONTAINER, merge
+from tfx_k8s_trainer._protocol import job_spec
+
+Security = Literal["privileged", "unprivileged", "restricted", "restricted, as the namespace's user"]
+
+HUB_PORT = 2221
+FIRST_RANK_PORT = 2222
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+_AGENT_FOLDER = "/tfx-k8s-trainer/agent"
+SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
+_SHARED_MEMORY = "tfx-k8s-trainer-shm"
+_LARGE_TASK_BYTES = 200_000
+_UNPRIVILEGED_USER = 65532
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """What the cluster and the calling pod add to a plan."""
+
+    namespace: str
+    image: str
+    security: Security
+    service_account: str | None = None
+    is_queued: bool = False  # a controller decides when the Job starts
+    inherited: Object = dataclasses.field(default_factory=dict)  # a partial pod spec
+    inherited_annotations: dict[str, str] = dataclasses.field(default_factory=dict)
+    owner: Object | None = None
+    has_small_disk: bool = False  # admission limits its ephemeral storage
+    user: int | None = None  # where the pod's spec says
+
+
+def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Object:
+    """The calling pod's settings, then ours and the arguments, then `pod_template`."""
+    prefix = name_prefix(plan, launch)
+    result: Object = {"metadata": _metadata(plan, placement), "spec": _security(placement.security)}
+    for spec in (placement.inherited, _base(plan, placement, pool, prefix), accelerators.spec(plan, pool, prefix)):
+        result = merge(result, {"spec": spec})
+    for layer in (
+        {"spec": _arguments(plan, prefix)},
+        plan.args.pod_template,
+        {"metadata": identity(plan, launch, pool)},
+    ):
+        result = merge(result, layer)
+    result = copy.deepcopy(result)  # it shares parts with the arguments
+    mounted = {mount["name"] for item in _containers(result["spec"]) for mount in item.get("volumeMounts", [])}
+    unused = {volume["name"] for volume in placement.inherited.get("volumes", [])} - mounted
+    result["spec"]["volumes"] = [volume for volume in result["spec"]["volumes"] if volume["name"] not in unused]
+    _list_each_claim_once(result["spec"])
+    result["spec"]["restartPolicy"] = "Never"
+    if result["spec"].get("hostNetwork"):
+        _fit_host_network(plan, result["spec"])
+    _give_way_to_others(plan, result)
+    accelerators.add_scout(result["spec"], worker_container(result["spec"]))
+    return result
+
+
+def ports(plan: Plan, has_hub: bool) -> list[int]:
+    tpu = [job_spec.TPU_PORT, job_spec.MEGASCALE_PORT] if plan.tpu else []
+    return [*[HUB_PORT] * has_hub, *range(FIRST_RANK_PORT, FIRST_RANK_PORT + plan.ranks_per_worker), *tpu]
+
+
+def _fit_host_network(plan: Plan, spec: Object) -> None:
+    """Declared ports keep two workers off one node."""
+    container = worker_container(spec)
+    spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    declared = {port["containerPort"] for port in container.setdefault("ports", [])}
+    container["ports"] += [{"containerPort": port} for port in ports(plan, has_hub=True) if port not in declared]
+    container["env"].append(
+        {"name": job_spec.HOST_ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    )
+
+
+def _give_way_to_others(plan: Plan, pod: Object) -> None:
+    """Drops those of our defaults that would fight what the user has asked of the cluster."""
+    asked, notes = plan.args.pod_template, pod["metadata"]["annotations"]
+    is_ours = _SAFE_TO_EVICT not in {**plan.args.annotations, **(asked.get("metadata", {}).get("annotations") or {})}
+    if is_ours and re.search(r"cloud\.google\.com/(gke-spot|gke-provisioning)", json.dumps(pod["spec"])):
+        notes.pop(_SAFE_TO_EVICT, None)  # Autopilot takes it to mean a node that is not Spot
+    if any(re.match(r"kueue\.x-k8s\.io/podset-.*topology", key) for key in notes):
+        pod["spec"]["affinity"] = asked.get("spec", {}).get("affinity") or {}  # Kueue chooses the nodes
+
+
+def _list_each_claim_once(spec: Object) -> None:
+    """The kubelet never starts a pod that has two volumes for one claim."""
+    claims = {
+        each["name"]: each["persistentVolumeClaim"] for each in spec["volumes"] if "persistentVolumeClaim" in each
+    }
+    # For each claim, a writable volume if it has one.
+    in_order = sorted(claims, key=lambda name: not claims[name].get("readOnly"))
+    kept = {claims[name].get("claimName"): name for name in in_order}
+    spec["volumes"] = [each for each in spec["volumes"] if each["name"] not in claims.keys() - kept.values()]
+    for container in _containers(spec):
+        for mount in container.get("volumeMounts", []):
+            if claim := claims.get(mount["name"]):
+                mount["name"] = kept[claim.get("claimName")]
+                mount.update({"readOnly": True} if claim.get("readOnly") else {})
+
+
+def name_prefix(plan: Plan, launch: str) -> str:
+    """How the name of each of a launch's objects begins."""
+    return f"{plan.name}-{launch}"
+
+
+def secret_names(plan: Plan, prefix: str) -> list[str]:
+    """The agent's comes first. A Secret holds 1 MiB, so a large briefing gets one of its own."""
+    size = len(plan.task.data) + sum(map(len, plan.args.secrets().values()))
+    return [prefix, *[f"{prefix}-briefing"] * (size > _LARGE_TASK_BYTES)]
+
+
+def secret_key(variable: str) -> str:
+    return f"env.{variable}"
+
+
+def _from_secrets(names: list[str]) -> Object:
+    if len(names) == 1:
+        return {"secret": {"secretName": names[0]}}
+    return {"projected": {"sources": [{"secret": {"name": name}} for name in names]}}
+
+
+def identity(plan: Plan, launch: str, pool: Pool | None = None) -> Object:
+    marks = {**plan.args.labels, labels.MANAGED_BY: labels.MANAGER, labels.RUN: plan.name, labels.LAUNCH: launch}
+    if pool is None:
+        return {"labels": marks, "annotations": dict(plan.args.annotations)}
+    annotations = {
+        **plan.args.annotations,
+        labels.RUN_DIR: plan.run_dir,
+        labels.FRAMEWORK: plan.args.framework,
+        labels.FIRST_WORKER: str(pool.first),
+        labels.RANKS_PER_WORKER: str(plan.ranks_per_worker),
+    }
+    marks |= {labels.POOL: name_prefix(plan, launch) + pool.suffix, labels.CHECKPOINTS: plan.checkpoint_key}
+    return {"labels": marks, "annotations": annotations}
+
+
+def worker_container(spec: Object) -> Object:
+    containers: list[Object] = spec["containers"]
+    return next(container for container in containers if container["name"] == CONTAINER)
+
+
+def owns_shared_memory(spec: Object) -> bool:
+    mounts = [mount for each in _containers(spec) for mount in each.get("volumeMounts", [])]
+    return [mount["mountPath"] for mount in mounts if mount["name"] == _SHARED_MEMORY] == ["/dev/shm"]
+
+
+def _containers(spec: Object) -> list[Object]:
+    return [*spec["containers"], *spec.get("initContainers", [])]
+
+
+def _metadata(plan: Plan, placement: Placement) -> Object:
+    volumes = [*plan.args.volumes.values(), *(plan.args.pod_template.get("spec", {}).get("volumes") or [])]
+    # A mesh proxy never exits, and breaks the frameworks' pod-to-pod traffic. Autoscalers must not drain a worker.
+    return {
+        "labels": {"sidecar.istio.io/inject": "false"},
+        "annotations": {
+            "linkerd.io/inject": "disabled",
+            _SAFE_TO_EVICT: "false",
+            "karpenter.sh/do-not-disrupt": "true",
+            "kubectl.kubernetes.io/default-container": CONTAINER,
+            **placement.inherited_annotations,
+            **gcs_fuse.annotations_for(volumes),
+        },
+    }
+
+
+def _security(level: Security) -> Object:
+    if not level.startswith("restricted"):
+        return in_worker(securityContext={"privileged": level == "privileged"})
+    user = dict.fromkeys(("runAsUser", "runAsGroup"), _UNPRIVILEGED_USER) if level == "restricted" else {}
+    return {
+        "securityContext": {"runAsNonRoot": True, **user, "seccompProfile": {"type": "RuntimeDefault"}},
+        **in_worker(
+            securityContext={"privileged": False, "allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        ),
+    }
+
+
+def _base(plan: Plan, placement: Placement, pool: Pool, prefix: str) -> Object:
+    shared_memory = {"medium": "Memory"} | ({"sizeLimit": plan.args.shm_size} if plan.args.shm_size else {})
+    index = {"fieldRef": {"fieldPath": f"metadata.annotations['{labels.INDEX}']"}}
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # thousands of variables in a busy namespace
+        "serviceAccountName": placement.service_account,
+        "terminationGracePeriodSeconds": 30,
+        "volumes": [
+            {"name": "tfx-k8s-trainer-agent", **_from_secrets(secret_names(plan, prefix))},
+            {"name": "tfx-k8s-trainer-scratch", "emptyDir": {}},
+            {"name": _SHARED_MEMORY, "emptyDir": shared_memory},
+        ],
+        **in_worker(
+            image=placement.image,
+            command=[
+                *(word.replace("$", "$$") for word in plan.args.python),
+                "-u",
+                f"{_AGENT_FOLDER}/{job_spec.ARCHIVE_FILE}",
+            ],
+            terminationMessagePolicy="FallbackToLogsOnError",
+            env=[
+                {"name": job_spec.INDEX_VARIABLE, "valueFrom": index},
+                {"name": job_spec.OFFSET_VARIABLE, "value": str(pool.first)},
+                {"name": job_spec.POD_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+                {"name": job_spec.CPUS_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+                {"name": job_spec.SCRATCH_VARIABLE, "value": SCRATCH_FOLDER},
+                {"name": job_spec.TERMINATION_VARIABLE, "value": "/dev/termination-log"},
+            ],
+            volumeMounts=[
+                {"name": "tfx-k8s-trainer-agent", "mountPath": _AGENT_FOLDER, "readOnly": True},
+                {"name": "tfx-k8s-trainer-scratch", "mountPath": SCRATCH_FOLDER},
+                {"name": _SHARED_MEMORY, "mountPath": "/dev/shm"},
+            ],
+        ),
+    }
+
+
+def _arguments(plan: Plan, prefix: str) -> Object:
+    args, secret = plan.args, secret_names(plan, prefix)[-1]
+    hidden = {
+        name: {"valueFrom": {"secretKeyRef": {"name": secret, "key": secret_key(name)}}} for name in args.secrets()
+    }
+    # Kubernetes would expand $(NAME) in a value, and halve $$.
+    variables = [
+        {"name": name, **({"value": value.replace("$", "$$")} if isinstance(value, str) else value)}
+        for name, value in (args.env | hidden).items()
+    ]
+    volumes = {f"tfx-k8s-trainer-{number}": source for number, source in enumerate(args.volumes.values())}
+    mounts = [{"name": name, "mountPath": path} for name, path in zip(volumes, args.volumes, strict=True)]
+    return {
+        "volumes": [{"name": name, **source} for name, source in volumes.items()],
+        **in_worker(
+            env=variables,
+            volumeMounts=mounts,
+            resources=resources({"cpu": args.cpus_per_worker, "memory": args.memory_per_worker}),
+        ),
+    }

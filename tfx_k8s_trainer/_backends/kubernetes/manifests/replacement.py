@@ -1,0 +1,47 @@
+"""A pod that takes a lost one's place. Pure.
+
+The Job controller would make one too, but only after 10 s or more, and on any node. It accepts this one as its own.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection
+
+from tfx_k8s_trainer._backends.kubernetes import labels
+from tfx_k8s_trainer._backends.kubernetes.client.api import Object
+from tfx_k8s_trainer._backends.kubernetes.manifests import pod
+from tfx_k8s_trainer._backends.plan import digest
+from tfx_k8s_trainer._config.pods import merge
+from tfx_k8s_trainer._protocol import job_spec
+
+_TRACKING = "batch.kubernetes.io/job-tracking"
+_FAILURES = "batch.kubernetes.io/job-index-failure-count"
+
+
+def of(lost: str, job: Object, index: int, bad_nodes: Collection[str]) -> Object:
+    template, name = copy.deepcopy(job["spec"]["template"]), job["metadata"]["name"]
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job["metadata"]["uid"], "controller": True}
+    metadata = {
+        "name": f"{name}-{index}-{digest(lost)[:6]}",
+        "labels": {labels.INDEX: str(index)},
+        "annotations": {labels.INDEX: str(index), _FAILURES: "0"},
+        "ownerReferences": [owner],
+        "finalizers": [_TRACKING],
+    }
+    spec = template["spec"] | {"hostname": f"{name}-{index}"}
+    for container in (*spec["containers"], *spec.get("initContainers", [])):
+        container["env"] = merge([{"name": "JOB_COMPLETION_INDEX", "value": str(index)}], container.get("env", []))
+    pod.worker_container(spec)["env"].append({"name": job_spec.SUCCESSOR_VARIABLE, "value": "1"})
+    avoid(spec, bad_nodes)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": merge(template["metadata"], metadata), "spec": spec}
+
+
+def avoid(spec: Object, nodes: Collection[str]) -> None:
+    if not nodes:
+        return
+    affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    for term in required.setdefault("nodeSelectorTerms", [{}]):  # any one term admits a node
+        rules = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
+        term["matchFields"] = [*term.get("matchFields", []), *rules]

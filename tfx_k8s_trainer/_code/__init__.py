@@ -1,1 +1,0 @@
-"""Gets the user's code ready to travel, without importing it."""

@@ -1,0 +1,1 @@
+"""The typed TFX components: Trainer, Tuner, Evaluator and BulkInferrer."""

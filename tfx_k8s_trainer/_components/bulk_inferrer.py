@@ -1,0 +1,124 @@
+"""A BulkInferrer for a model of any framework."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from tfx.components.util import examples_utils, model_utils
+from tfx.dsl.components.base.base_component import BaseComponent
+from tfx.dsl.components.base.base_executor import BaseExecutor
+from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
+from tfx.orchestration.data_types import RuntimeParameter
+from tfx.proto import example_gen_pb2
+from tfx.proto.bulk_inferrer_pb2 import DataSpec, OutputExampleSpec
+from tfx.types import Artifact, BaseChannel, Channel, artifact_utils, standard_artifacts
+from tfx.types import standard_component_specs as keys
+from tfx.types.component_spec import ExecutionParameter
+from tfx.utils import proto_utils
+
+from tfx_k8s_trainer._config.args import TrainingArgs
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._runtime.tasks.prediction import Model
+from tfx_k8s_trainer._tfx import artifacts, definition, predicting
+from tfx_k8s_trainer.worker._data.options import Features
+
+_log = logging.getLogger(__name__)
+
+
+class BulkInferrerExecutor(BaseExecutor):  # type: ignore[misc]
+    __module__ = "tfx_k8s_trainer.executor"  # TFX writes this path into compiled pipelines
+
+    def Do(
+        self,
+        input_dict: dict[str, list[Artifact]],
+        output_dict: dict[str, list[Artifact]],
+        exec_properties: dict[str, Any],
+    ) -> None:
+        output = artifact_utils.get_single_instance(output_dict[keys.OUTPUT_EXAMPLES_KEY])
+        blessings = input_dict.get(keys.MODEL_BLESSING_KEY)
+        if blessings is not None and not (blessings and all(map(model_utils.is_model_blessed, blessings))):
+            _log.warning("The model is not blessed, so nothing is predicted.")
+            return
+        data_spec = proto_utils.json_to_proto(exec_properties.get(keys.DATA_SPEC_KEY) or "{}", DataSpec())
+        naming = proto_utils.json_to_proto(
+            exec_properties.get(keys.OUTPUT_EXAMPLE_SPEC_KEY) or "{}", OutputExampleSpec()
+        )
+        model = Model(predicting.model_folder(input_dict[keys.MODEL_KEY]), _outputs(naming))
+        asked = predicting.request(input_dict[keys.EXAMPLES_KEY], data_spec.example_splits, [model], exec_properties)
+        with predicting.predicted(asked, exec_properties, output.uri, self._context) as done:
+            done.copy_output(output.uri)
+            output.split_names = artifact_utils.encode_split_names(list(asked.splits))
+            examples_utils.set_payload_format(output, example_gen_pb2.FORMAT_TF_EXAMPLE)
+            output.set_int_custom_property("num_rows", done.value["rows"])
+            done.conclude()
+            artifacts.describe(output, done.record)
+
+
+class BulkInferrerSpec(keys.BulkInferrerSpec):  # type: ignore[misc]
+    PARAMETERS: ClassVar[dict[str, ExecutionParameter]] = {**keys.BulkInferrerSpec.PARAMETERS, **predicting.PARAMETERS}
+
+
+class BulkInferrer(BaseComponent):  # type: ignore[misc]
+    """Runs `predict_fn` on a group of workers. Its output `output_examples` has a row for each row of `examples`.
+
+    Args:
+        module_file: Defines `predict_fn(model_dir)`, which returns a function from a batch to its predictions.
+        model_blessing: If it is given and does not bless the model, the output is left empty.
+        training_args: As for the Trainer.
+        data_spec: Names the splits; by default all.
+        output_example_spec: Chooses and renames predictions, with `predict_output`; by default all are written.
+        batch_size: The rows in one call, on one rank.
+        features: What a batch holds, as for `worker.batches`; by default all.
+        columns: What is copied from each row to the output; by default all.
+
+    Raises:
+        ConfigError: An argument is wrong.
+    """
+
+    __module__ = "tfx_k8s_trainer"  # TFX records this path in ML Metadata
+
+    SPEC_CLASS = BulkInferrerSpec
+    EXECUTOR_SPEC = ExecutorClassSpec(BulkInferrerExecutor)
+
+    def __init__(
+        self,
+        *,
+        examples: BaseChannel,
+        model: BaseChannel,
+        module_file: str | RuntimeParameter,
+        model_blessing: BaseChannel | None = None,
+        training_args: TrainingArgs | Mapping[str, Any] | RuntimeParameter | None = None,
+        data_spec: DataSpec | RuntimeParameter | None = None,
+        output_example_spec: OutputExampleSpec | RuntimeParameter | None = None,
+        batch_size: int = predicting.BATCH_SIZE,
+        features: Features = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        if isinstance(output_example_spec, OutputExampleSpec):
+            _outputs(output_example_spec)
+        spec = BulkInferrerSpec(
+            examples=examples,
+            model=model,
+            model_blessing=model_blessing,
+            data_spec=data_spec or DataSpec(),
+            output_example_spec=output_example_spec,
+            output_examples=Channel(type=standard_artifacts.Examples),
+            **predicting.properties(module_file, training_args, batch_size, features, columns),
+        )
+        super().__init__(spec=spec)
+        definition.package_user_module(self)
+
+
+def _outputs(spec: OutputExampleSpec) -> dict[str, str] | None:
+    chosen = [column for each in spec.output_columns_spec for column in each.predict_output.output_columns]
+    outputs = {
+        column.output_column: column.output_key for column in chosen if column.output_column and column.output_key
+    }
+    if len(outputs) < len(chosen) or not all(each.predict_output.output_columns for each in spec.output_columns_spec):
+        raise ConfigError(
+            "output_example_spec takes only predict_output. Give each of its output_columns an output_key, which "
+            "names one of predict_fn's predictions, and an output_column of its own."
+        )
+    return outputs or None

@@ -1,0 +1,103 @@
+"""The engine without a pipeline: it runs a function, or a script."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._config import site
+from tfx_k8s_trainer._config.args import TrainingArgs, parse
+from tfx_k8s_trainer._config.resolve import resolve
+from tfx_k8s_trainer._driver.run import finished
+from tfx_k8s_trainer._driver.work import CACHE_FOLDER, Work
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._packaging import functions
+from tfx_k8s_trainer._packaging.user_code import Code, Packer
+
+_NO_CONFIG: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What came of a run."""
+
+    __module__ = "tfx_k8s_trainer"
+
+    value: Any  # what rank 0 returned, as JSON data
+    metrics: dict[str, float]  # the last of each that was reported
+    output_dir: str  # what the ranks knew as worker.context().output_dir
+    run_dir: str  # with the logs, the record and the report
+
+
+def run(
+    function: Callable[..., object],
+    config: Any = _NO_CONFIG,
+    *,
+    root: str | os.PathLike[str],
+    training_args: TrainingArgs | Mapping[str, Any] | None = None,
+) -> Result:
+    """Calls `function(config)`, or without a config `function()`, on every rank of a group of workers.
+
+    Args:
+        function: It may be defined anywhere, also in a notebook. Its value must be JSON data.
+        config: JSON data.
+        root: A folder or an fsspec URI that this process and the workers share.
+        training_args: As for the Trainer.
+
+    Raises:
+        ConfigError: Before any worker exists.
+        TrainingError: The run has failed or was stopped. Calling again resumes it.
+    """
+    args, root = resolve(site.read_site_file(), parse(training_args or {})), _checked_root(root)
+    arguments = _checked_arguments(function, [] if config is _NO_CONFIG else [config])
+    try:
+        code, python = functions.pack(function, Packer(root, args.include), args.framework)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the function's code: {error}.") from error
+    title = getattr(function, "__name__", "function")
+    return _run(title, root, args, code, "function", {"python": python, "arguments": arguments})
+
+
+def run_script(path: str, arguments: Sequence[str], root: str, args: TrainingArgs) -> Result:
+    root = _checked_root(root)
+    packer = Packer(root, args.include, search_first=os.path.dirname(os.path.abspath(path)))
+    try:
+        module = packer.add_main_file(path)
+        code = packer.finish(args.framework, module, "main")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror or error}. Check the path.") from None
+    return _run(module, root, args, code, "script", {"script": f"{module}.py", "arguments": list(arguments)})
+
+
+def _run(title: str, root: str, args: TrainingArgs, code: Code, entry: str, data: object) -> Result:
+    task, cache_dir = code.task(entry, data), _storage.join(root, CACHE_FOLDER)
+    with finished(Work(title, root, args, task, code, data, secrets.token_hex(8), cache_dir)) as done:
+        return Result(done.value, dict(done.record.metrics), done.output_dir, done.run_dir)
+
+
+def _checked_root(root: object) -> str:
+    if not isinstance(root, (str, os.PathLike)) or not str(root).strip():
+        raise ConfigError("root must be a folder or a URI that the workers can reach too, like /data/runs.")
+    return _storage.absolute(os.path.expanduser(root))
+
+
+def _checked_arguments(function: object, arguments: list[Any]) -> Any:
+    if not callable(function) or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise ConfigError(f"run needs a plain function to call, not {function!r:.80}.")
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        call = "with the config" if arguments else "without a config"
+        raise ConfigError(
+            f"The function cannot be called {call}: {error}. Give it one parameter, and run a config."
+        ) from None
+    try:
+        return json.loads(json.dumps(arguments))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"config is not JSON ({error}). Use dicts, lists, text and Python's own numbers.") from None

@@ -1,0 +1,179 @@
+"""Tells the user how the run is going: plain lines in a log, and a live view in a terminal or a notebook."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tfx_k8s_trainer._config.values import describe_duration
+from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._history.run_record import RunRecord
+
+_log = logging.getLogger("tfx_k8s_trainer")
+_STYLES = {"queued": "dim", "starting": "yellow", "training": "green", "spare": "cyan", "lost": "red"}
+_WORKERS_SHOWN = 8
+_METRICS_SHOWN = 6
+_FIRST_LINE_SECONDS, _RAREST_LINE_SECONDS = 10.0, 300.0
+
+
+class Display:
+    def __init__(self, live: Live | None = None) -> None:
+        self._live = live
+        self._reasons: set[str] = set()
+        self._training_attempt = 0
+        self._notice = ""
+        self._pace: float | None = None
+        self._line_at = self._drawn_at = 0.0
+        self._line_gap = _FIRST_LINE_SECONDS
+
+    def update(self, record: RunRecord, view: View) -> None:
+        now, snapshot = time.monotonic(), view.snapshot
+        self._explain_waiting(view, record)
+        steps = snapshot.steps if snapshot and view.is_training else None
+        has_pace = steps is not None and steps.last > steps.first
+        self._pace = (steps.last_at - steps.first_at) / (steps.last - steps.first) if steps and has_pace else None
+        if snapshot and view.is_training and self._training_attempt != snapshot.attempt:
+            self._training_attempt, self._line_at = snapshot.attempt, now
+            who = "All" if len(snapshot.workers) == view.size else f"{len(snapshot.workers)} of {view.size}"
+            _log.info("%s workers are up; attempt %d is training.", who, snapshot.attempt)
+        if snapshot and snapshot.notice != self._notice:
+            self._notice = snapshot.notice
+            if snapshot.notice:
+                _log.info("%s", snapshot.notice)
+        if self._live:
+            if now - self._drawn_at >= 0.25:
+                self._drawn_at = now
+                self._live.update(self._draw(record, view), refresh=True)
+        elif now - self._line_at >= self._line_gap and self._line_at:
+            self._line_at, self._line_gap = now, min(self._line_gap * 1.5, _RAREST_LINE_SECONDS)
+            _log.info("%s", "; ".join(filter(None, [_phase(view), self._steps(record), describe_metrics(record)])))
+        self._line_at = self._line_at or now
+
+    def _explain_waiting(self, view: View, record: RunRecord) -> None:
+        statuses = [pod.status for pod in view.current.values() if pod.status.phase in ("pending", "running")]
+        reasons = {status.reason for status in statuses if status.reason}
+        if view.queued.behind:
+            reasons = {f"the older run {view.queued.behind} needs the same nodes, and goes first"}
+        elif view.queued.waiting:
+            queue = f"the queue {record.args['queue']}" if record.args.get("queue") else "its queue"
+            held = f"the Job is suspended until {queue} admits it"
+            reasons = {f"{held}: {view.queued.reason}" if view.queued.reason else held}
+        elif view.refusal and len(statuses) < view.size:
+            reasons = {view.refusal.message}
+        for reason in sorted(reasons - self._reasons)[:_WORKERS_SHOWN]:
+            _log.info("Waiting: %s", reason)
+        if reasons or view.is_training:
+            self._reasons = reasons
+
+    def _steps(self, record: RunRecord) -> str:
+        if record.step is None:
+            return ""
+        if not record.train_steps:
+            return f"step {record.step:,}"
+        left = record.train_steps - record.step
+        remaining = f", {describe_duration(left * self._pace)} left" if self._pace and left > 0 else ""
+        return f"step {record.step:,} of {record.train_steps:,}{remaining}"
+
+    def _draw(self, record: RunRecord, view: View) -> Group:
+        elapsed = describe_duration(time.time() - record.started)
+        title = Text.assemble((record.name, "bold"), f"  {_phase(view)}", (f"  {elapsed}", "dim"))
+        states = _states(view)
+        if len(states) <= _WORKERS_SHOWN:
+            cells = [Text(f"worker {index} {state}", _STYLES[state]) for index, state in enumerate(states)]
+        else:
+            cells = [Text(f"{count} {state}", _STYLES[state]) for state, count in collections.Counter(states).items()]
+        steps = Table.grid(padding=(0, 2))
+        bar = [ProgressBar(record.train_steps, record.step, width=30)] if record.train_steps and record.step else []
+        steps.add_row(*bar, Text(self._steps(record)))
+        return Group(title, Text("  ").join(cells), steps, Text(describe_metrics(record)))
+
+
+def _phase(view: View) -> str:
+    snapshot = view.snapshot
+    if view.queued.waiting:
+        return "queued"
+    if snapshot and view.is_training:
+        doing = {"draining": "recovering", "sealing": "finishing"}.get(snapshot.phase, "training")
+        return f"{doing}, attempt {snapshot.attempt}"
+    running = sum(pod.status.phase == "running" for pod in view.current.values())
+    return f"starting, {running} of {view.size} workers running"
+
+
+def _states(view: View) -> list[str]:
+    members = set(view.snapshot.workers if view.snapshot and view.is_training else ())
+
+    def state(worker: int) -> str:
+        status = view.current[worker].status if worker in view.current else None
+        if status and status.failure:
+            return "lost"
+        if worker in members:
+            return "training"
+        if not status or (status.phase == "pending" and not status.node):
+            return "queued"
+        return "spare" if members and status.phase == "running" else "starting"
+
+    return [state(worker) for worker in range(view.size)]
+
+
+def describe_metrics(record: RunRecord) -> str:
+    shown = list(record.metrics.items())[:_METRICS_SHOWN]
+    return ", ".join(f"{name if name.isprintable() else ascii(name)} {value:.4g}" for name, value in shown)
+
+
+class _Printer(logging.Handler):
+    live: Live | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = f"Warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage()
+        try:
+            if self.live:
+                self.live.console.print(Text(line), soft_wrap=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
+        except (OSError, ValueError):  # a closed stream must not end training, and the debug log would come here too
+            return
+
+
+def _is_not_printed_already(record: logging.LogRecord) -> bool:
+    is_ours = record.name.partition(".")[0] == _log.name
+    return not is_ours or not any(isinstance(handler, _Printer) for handler in _log.handlers)
+
+
+def _printer() -> _Printer | None:
+    """TFX hides INFO records by default, so the logger gets a handler, unless the application has given it one."""
+    if _log.level == logging.NOTSET:
+        _log.setLevel(logging.INFO)
+    if not _log.handlers:
+        _log.addHandler(_Printer())
+    for handler in logging.getLogger().handlers:
+        stream = getattr(getattr(handler, "python_handler", handler), "stream", None)  # absl wraps its own
+        if stream in (sys.stderr, sys.stdout, sys.__stderr__):
+            handler.addFilter(_is_not_printed_already)
+    return next((handler for handler in _log.handlers if isinstance(handler, _Printer)), None)
+
+
+@contextlib.contextmanager
+def shown() -> Iterator[Display]:
+    printer, console = _printer(), Console(stderr=True)
+    interactive = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
+    if printer is None or printer.live or not interactive:
+        yield Display()
+        return
+    printer.live = Live(
+        console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    try:
+        with printer.live:
+            yield Display(printer.live)
+    finally:
+        printer.live = None

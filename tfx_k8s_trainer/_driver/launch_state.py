@@ -1,0 +1,216 @@
+"""What is known about one launch, from its pods and from its hub. No I/O; the time is passed in."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from tfx_k8s_trainer._backends.events import Event, Expired, Halted, PodStatus, Queued, Refused
+from tfx_k8s_trainer._protocol import policy, timeouts
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.group_status import Ending, Snapshot
+
+KUBELET_SECONDS = 15.0  # to say how a pod died: usually one, but guessing would charge the wrong budget
+_SUSPENSION_LAG = 5.0  # the pods' watch may be quicker than the Job's
+_SUSPENDED = Failure("suspended", "The Job was suspended by its queue.")
+
+
+@dataclasses.dataclass
+class Pod:
+    status: PodStatus
+    since: float  # in this phase
+    troubled_since: dict[str, float] = dataclasses.field(default_factory=dict)  # by cure: one for each kind
+    absent_since: float | None = None  # it had joined, and the hub has dropped it
+    has_joined: bool = False
+
+
+@dataclasses.dataclass
+class Loss:
+    failure: Failure
+    at: float
+    attempt: int  # that ran, or was next
+    while_training: bool
+    while_stopping: bool
+    node: str
+    deleted_at: float
+
+
+class View:
+    def __init__(self, ticket: Ticket, size: int) -> None:
+        self.ticket, self.size = ticket, size
+        self.pods: dict[str, Pod] = {}
+        self.current: dict[int, Pod] = {}  # each worker's newest pod
+        self.losses: dict[str, Loss] = {}  # by pod
+        self.snapshot: Snapshot | None = None
+        self.heard_at = -math.inf
+        self.hub_silence = 0.0  # seconds for which storage has shown the same snapshot
+        self.queued: Queued = Queued(waiting=False)
+        self.refusal: Refused | None = None
+        self.refused_at = self.expired_at = math.inf
+        self.halt: Failure | None = None
+        self.is_stopping = False  # what goes wrong from now on is our own doing
+        self.endings: dict[int, Ending] = {}  # as the hubs saw them
+        self._ending_heard_at: dict[int, float] = {}
+        self._heard_while_stopping: set[int] = set()
+        self._confirmed_at = -math.inf
+
+    @property
+    def attempt(self) -> int:
+        return self.snapshot.attempt if self.snapshot else self.ticket.attempt
+
+    @property
+    def is_training(self) -> bool:
+        """As far as the hub has said, and its pod is still there."""
+        snapshot = self.snapshot
+        return bool(snapshot and snapshot.is_running and snapshot.started and not self._has_ended(snapshot.pod))
+
+    @property
+    def has_succeeded(self) -> bool:
+        return bool(self.snapshot and self.snapshot.phase == "ended" and self.snapshot.endings[-1].failure is None)
+
+    @property
+    def may_have_succeeded(self) -> bool:
+        """Workers exit cleanly only when the run is over, and the hub's last word may not have come through."""
+        if self.snapshot and self.snapshot.phase in ("sealing", "ended"):
+            return self.snapshot.phase == "sealing" or self.has_succeeded
+        return any(pod.status.phase == "ended" and name not in self.losses for name, pod in self.pods.items())
+
+    def observe(self, event: Event, now: float) -> None:
+        if isinstance(event, PodStatus):
+            self._observe_pod(event, now)
+        elif isinstance(event, Snapshot):
+            self._observe_hub(event, now)
+        elif isinstance(event, Queued):
+            if event.waiting and not self.queued.waiting:
+                self.refusal = None
+                for pod, loss in self.losses.items():
+                    status = self.pods[pod].status
+                    is_replaced = self.current[status.worker].status.pod != pod  # so its Job still wanted pods
+                    if now - loss.at < _SUSPENSION_LAG and _may_be_suspension(loss.failure, status) and not is_replaced:
+                        loss.failure = _SUSPENDED
+            self.queued = event
+        elif isinstance(event, Refused):
+            self.refusal, self.refused_at = event, self.refused_at if self.refusal else now
+        elif isinstance(event, Expired):
+            self.expired_at = min(self.expired_at, now)
+        elif isinstance(event, Halted):
+            self.halt, self.is_stopping = self.halt or event.failure, True
+
+    def write_off(self, pod: Pod, failure: Failure, now: float) -> None:
+        """For a pod that Kubernetes still counts as alive."""
+        status = pod.status
+        self._observe_pod(
+            dataclasses.replace(status, phase="ended", failure=failure._replace(worker=status.worker)), now
+        )
+
+    def hub_has(self, worker: int, now: float) -> bool:
+        snapshot = self.snapshot
+        if snapshot is None or snapshot.phase in ("left", "ended") or now - self.heard_at >= timeouts.SILENCE:
+            return False
+        return worker == 0 or worker not in snapshot.absent
+
+    def history(self, now: float) -> list[Ending]:
+        """The hubs' endings in the cluster's words, and what no hub can know of."""
+        known = [*self.ticket.endings]
+        endings = dict(self.endings)
+        snapshot = self.snapshot
+        if snapshot and snapshot.is_running and snapshot.attempt not in endings and self._has_ended(snapshot.pod):
+            failure = Failure("lost", "stopped answering", 0, pod=snapshot.pod)
+            endings[snapshot.attempt] = snapshot.cut_off(failure, self.pods[snapshot.pod].since)
+        blamed = {ending.failure.pod for ending in endings.values() if ending.failure}
+        entries = [self._explained(ending, now) for ending in endings.values()]
+        entries += [
+            Ending(loss.attempt, loss.failure, loss.at)
+            for pod, loss in self.losses.items()
+            if pod not in blamed and _counts_by_itself(loss)
+        ]
+        for entry in sorted(entries, key=lambda entry: (entry.attempt, entry.started is not None)):
+            known.append(entry._replace(failure=entry.failure and policy.reconsider(entry.failure, known)))
+        return known
+
+    def seconds_since(self, ending: Ending, now: float) -> float:
+        """On this machine's clock."""
+        return now - self._ending_heard_at.get(ending.attempt, ending.ended)
+
+    def _explained(self, ending: Ending, now: float) -> Ending:
+        failure = ending.failure
+        if failure is None or failure.cause not in ("lost", "preempted") or failure.pod not in self.pods:
+            return ending
+        loss = self.losses.get(failure.pod)
+        if loss and failure.cause == "lost" and self._came_after(loss, ending):
+            loss = None
+        if loss and loss.failure.cause != "lost" and (failure.cause == "lost" or loss.failure.category == "preemption"):
+            failure = loss.failure
+        elif failure.cause == "lost" and self.seconds_since(ending, now) >= KUBELET_SECONDS:
+            failure = (loss.failure if loss else failure)._replace(cause="preempted")
+        return ending._replace(failure=failure)
+
+    def _came_after(self, loss: Loss, ending: Ending) -> bool:
+        """A dead pod may be deleted before its kubelet has said how it died, and that is not the cause."""
+        if loss.failure.category != "preemption" or ending.attempt not in self.endings:
+            return False
+        is_our_doing = loss.while_stopping and ending.attempt not in self._heard_while_stopping
+        return is_our_doing or loss.deleted_at > ending.ended
+
+    def _has_ended(self, pod: str) -> bool:
+        return pod in self.pods and self.pods[pod].status.phase == "ended"
+
+    def _observe_hub(self, snapshot: Snapshot, now: float) -> None:
+        if snapshot.launch != self.ticket.launch:
+            return
+        for ending in snapshot.endings:
+            is_new = ending.attempt not in self.endings and ending not in self.ticket.endings
+            if is_new and ending.attempt >= self.ticket.attempt:
+                self.endings[ending.attempt], self._ending_heard_at[ending.attempt] = ending, now
+                if self.is_stopping:
+                    self._heard_while_stopping.add(ending.attempt)
+        if self.snapshot and (snapshot.hub, snapshot.sequence) <= (self.snapshot.hub, self.snapshot.sequence):
+            self.hub_silence += min(now - max(self._confirmed_at, self.heard_at), 5)
+            self._confirmed_at = now
+            return
+        self.snapshot, self.heard_at, self.hub_silence = snapshot, now, 0
+        self.refusal = None if snapshot.is_running else self.refusal
+        absent = set(snapshot.absent)
+        for worker, pod in self.current.items():
+            if worker not in absent and pod.status.phase == "running":
+                pod.has_joined, pod.absent_since = True, None
+            elif pod.has_joined and pod.absent_since is None:
+                pod.absent_since = now
+
+    def _observe_pod(self, status: PodStatus, now: float) -> None:
+        pod, was_training = self.pods.get(status.pod), self.is_training
+        had_ended = pod is not None and pod.status.phase == "ended"
+        if pod is None:
+            pod = self.pods[status.pod] = Pod(status, now)
+            self.refused_at = now  # while new pods still appear, an earlier refusal has not stopped the group
+        elif had_ended:
+            status = dataclasses.replace(status, phase="ended")
+        pod.since = pod.since if status.phase == pod.status.phase else now
+        pod.status = status
+        rival = self.current.get(status.worker)
+        if rival is None or (status.phase in ("pending", "running") and rival.status.phase in ("terminating", "ended")):
+            self.current[status.worker] = pod
+        elif rival is pod and status.phase in ("terminating", "ended"):  # Kubernetes deletes one of two twins
+            twins = (it for it in self.pods.values() if it.status.phase in ("pending", "running"))
+            self.current[status.worker] = next((it for it in twins if it.status.worker == status.worker), pod)
+        if status.trouble:
+            pod.troubled_since.setdefault(status.cure, now)
+        # The first way in which a pod ended is the true one: an evicted pod also exits, and a dead one is deleted.
+        if status.failure and status.pod not in self.losses and not had_ended:
+            failure = status.failure._replace(pod=status.pod)
+            failure = _SUSPENDED if self.queued.waiting and _may_be_suspension(failure, status) else failure
+            self.losses[status.pod] = Loss(
+                failure, now, self.attempt, was_training, self.is_stopping, status.node, status.deleted_at
+            )
+
+
+def _may_be_suspension(failure: Failure, status: PodStatus) -> bool:
+    return failure.cause == "preempted" and not status.is_evicted
+
+
+def _counts_by_itself(loss: Loss) -> bool:
+    """A pod that goes while nothing trains costs nothing. One that fails by itself would do so for ever."""
+    if loss.failure.cause == "internal":
+        return True
+    return not loss.while_training and (loss.failure.category in ("crash", "fatal") or loss.failure.cause == "bad_node")

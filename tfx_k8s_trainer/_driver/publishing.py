@@ -1,0 +1,130 @@
+"""Hands a result over. It only reads the run folder, so it can be cut off anywhere and done again."""
+
+from __future__ import annotations
+
+import logging
+import os
+import posixpath
+import stat
+from collections.abc import Callable
+from typing import TypeVar
+
+from tfx_k8s_trainer import _debug, _storage
+from tfx_k8s_trainer._driver import run_store
+from tfx_k8s_trainer._errors import TrainingError
+from tfx_k8s_trainer._history import report
+from tfx_k8s_trainer._history.run_record import RunRecord
+from tfx_k8s_trainer._protocol import logfile, signing
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.group_status import Result
+
+_log = logging.getLogger(__name__)
+_Value = TypeVar("_Value")
+
+
+def optionally(what: str, action: Callable[[], object]) -> None:
+    """Nothing that a result can do without may fail it. Stores raise errors of their own, hence any Exception."""
+    try:
+        action()
+    except Exception as error:
+        _debug.passed_over(error)
+        _log.warning("Cannot %s (%s: %s).", what, type(error).__name__, error)
+
+
+def verified_output(folder: RunFolder, result: Result) -> str:
+    """The output's folder, once it is seen to hold what the workers sealed."""
+    names = [result.output, *result.folders, *(name for name, _ in result.files)]
+    if any(name.startswith("/") or ".." in name.split("/") for name in names):
+        raise TrainingError(f"{folder.result} names files outside the run folder, so it is not the workers' own.")
+    output = _storage.join(folder.path, result.output)
+
+    def compare() -> None:
+        if not signing.is_genuine(result, _storage.read(folder.key).decode()):
+            raise TrainingError(f"{folder.result} was not written by this run's workers. Delete it, and run again.")
+        _refuse_links(folder, output)
+        found = _storage.sizes(output)
+        if differing := [name for name, size in result.files if found.get(name) != size]:
+            raise OSError(f"{differing[0]} is {'missing' if differing[0] not in found else 'not as it was written'}")
+
+    insist(f"read the result in {output}", compare)
+    return output
+
+
+def copy_output(output: str, result: Result, target: str) -> None:
+    def place(name: str) -> None:
+        _storage.link_or_copy(_storage.join(output, name), _storage.join(target, name))
+
+    def copy() -> None:
+        _empty(target)  # of half an earlier copy
+        for name in result.folders if not _storage.is_uri(target) else ():
+            os.makedirs(_storage.join(target, name), exist_ok=True)
+        _storage.for_each(place, [name for name, _ in result.files])
+        if _storage.sizes(target) != dict(result.files):
+            raise OSError("the copy differs from the original")
+
+    insist(f"copy the result from {output} to {target}", copy)
+
+
+def write_report(folder: RunFolder, record: RunRecord) -> None:
+    optionally("write the report", lambda: _storage.write(folder.report, report.render(record, folder)))
+
+
+def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
+    """The task's notes, the logs, the record and the report."""
+
+    def copy_note(name: str) -> None:
+        source, copy = _storage.join(folder.notes, name), _storage.join(target, name)
+        if _storage.is_uri(source) or stat.S_ISREG(os.lstat(source).st_mode):
+            _storage.remove_file(copy)
+            _storage.link_or_copy(source, copy)
+
+    def copy_log(path: str) -> None:
+        if _storage.is_uri(path) or os.path.realpath(path).startswith(os.path.realpath(folder.path) + "/"):
+            with _storage.open_file(target.rstrip("/") + path.removeprefix(folder.path), "wb") as copy:
+                for chunk in logfile.read(path):
+                    copy.write(chunk)
+
+    def copy_logs() -> None:
+        folders = [folder.logs(attempt.number) for attempt in record.attempts]
+        _storage.for_each(copy_log, [log for each in folders for log in _storage.glob(_storage.join(each, "*.log"))])
+
+    parts = {
+        "what training wrote beside its result": lambda: _storage.for_each(
+            copy_note, _storage.list_files(folder.notes)
+        ),
+        "the logs": copy_logs,
+        "the record": lambda: _storage.write(RunFolder(target).record, record.encode()),
+        "the report": lambda: _storage.copy(folder.report, RunFolder(target).report),
+    }
+    for what, action in parts.items():
+        optionally(f"copy {what} from {folder.path}", action)
+
+
+def insist(what: str, action: Callable[[], _Value]) -> _Value:
+    try:
+        return run_store.insist(what, action, run_store.PATIENCE)
+    except OSError as error:
+        raise TrainingError(
+            f"Training has succeeded, but this process cannot {what}: {error}.\n"
+            "The result stays where it is. Mend that and run again, which only delivers it; or set resume to false."
+        ) from None
+
+
+def _refuse_links(folder: RunFolder, output: str) -> None:
+    """The workers have replaced theirs. One that appears now would be followed with this process's rights."""
+    if _storage.is_uri(output):
+        return
+    is_inside = os.path.realpath(output).startswith(os.path.realpath(folder.path) + "/")
+    links = [entry.path for entry in _storage.walk(output) if entry.is_symlink()] if is_inside else [output]
+    if links:
+        raise TrainingError(f"{links[0]} has become a link since training ended, and is not followed.")
+
+
+def _empty(target: str) -> None:
+    """The folder itself stays, as its maker may want to remove it."""
+    if _storage.is_uri(target):
+        _storage.remove(target)
+        return
+    os.makedirs(target, exist_ok=True)
+    for path in (posixpath.join(target, name) for name in os.listdir(target)):
+        (_storage.remove if os.path.isdir(path) and not os.path.islink(path) else _storage.remove_file)(path)

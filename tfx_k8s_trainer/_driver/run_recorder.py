@@ -1,0 +1,239 @@
+"""Keeps the run record, and tells the user what changes in it."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from tfx_k8s_trainer import _debug, _storage
+from tfx_k8s_trainer._backends.events import ClusterNote, Event
+from tfx_k8s_trainer._backends.plan import Plan
+from tfx_k8s_trainer._driver.display import Display
+from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.timeline import Timeline
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._history import accounting, diagnosis, run_record
+from tfx_k8s_trainer._history.run_record import AttemptRecord, EventRecord, RankRecord, RunRecord, StepsRecord
+from tfx_k8s_trainer._protocol import folder
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.group_status import Details, Ending, Result, Snapshot, Steps
+from tfx_k8s_trainer._protocol.trials import Trials
+
+_log = logging.getLogger(__name__)
+_SAVE_SECONDS = 60.0
+_MAX_EVENTS = 500
+_Outcome = Literal["succeeded", "crashed", "preempted", "failed", "stopped"]
+_OUTCOMES: dict[str, _Outcome] = {
+    "crash": "crashed",
+    "preemption": "preempted",
+    "free": "stopped",
+    "fatal": "failed",
+    "stop": "stopped",
+}
+
+
+class Journal:
+    def __init__(self, plan: Plan, display: Display, may_write: Callable[[], bool] = lambda: False) -> None:
+        self._plan, self._folder, self._display, self.may_write = plan, plan.folder, display, may_write
+        self._opened_at = time.time()
+        self._saved_at = time.monotonic()
+        self._timeline = Timeline(plan)
+        self._ended_by_us: set[int] = set()
+        self._told: dict[tuple[int, str], Ending] = {}
+        self._view: View | None = None
+        self.trials = Trials(plan.folder)
+        tpu = plan.tpu if plan.args.backend != "local" else None
+        self.record = RunRecord(
+            name=plan.name,
+            started=self._opened_at,
+            run_dir=plan.run_dir,
+            args=run_record.without_secrets(plan.args),
+            ranks_per_worker=plan.ranks_per_worker,
+            accelerators=tpu.chips if tpu else plan.args.num_gpus_per_worker,
+            train_steps=plan.task.total_steps,
+        )
+
+    def go_on_from_earlier(self, last: Snapshot | None) -> None:
+        """Takes over the earlier engines' record, and adds what the workers did with nobody attached."""
+        with _debug.swallowed(FileNotFoundError, ConfigError):
+            earlier, record = run_record.read(self._folder.record), self.record
+            record.started, record.attempts, record.step = earlier.started, earlier.attempts, earlier.step
+            record.warnings = list(dict.fromkeys([*earlier.warnings, *record.warnings]))
+            for field in ("namespace", "image", "image_digest"):
+                setattr(record, field, getattr(record, field) or getattr(earlier, field))
+        self._catch_up(last)
+
+    def _catch_up(self, last: Snapshot | None) -> None:
+        for ending in last.endings if last else ():
+            if ending.started is not None and self._entry(ending.attempt).outcome is None:
+                self._close(ending)
+            self._told[_key(ending)] = ending
+
+    def begin_afresh(self, last: Snapshot | None) -> int:
+        """When no worker of an earlier engine is left. Returns the number of the next attempt."""
+        self._catch_up(last)
+        if last and last.is_running and self._entry(last.attempt).outcome is None:
+            failure = Failure("cancelled", "Its workers ended with nobody attached.")
+            self._close(last.cut_off(failure, last.steps.last_at if last.steps else last.started or time.time()))
+        self.record.attempts = [each for each in self.record.attempts if each.outcome]
+        number = max([last.next_attempt if last else 1, *(each.number + 1 for each in self.record.attempts)])
+        self._entry(number).started = self._opened_at
+        return number
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, ClusterNote) and self.record.attempts:
+            events = self.record.attempts[-1].events
+            events.append(EventRecord(time=time.time(), **vars(event)))
+            del events[:-_MAX_EVENTS]
+
+    def update(self, view: View, history: list[Ending]) -> None:
+        record, snapshot, self._view = self.record, view.snapshot, view
+        for pod in view.current.values():
+            self._timeline.note(pod.status)
+            record.image_digest = pod.status.image_digest or record.image_digest
+        count = len(record.attempts)
+        if not view.is_stopping:
+            self._ended_by_us.clear()
+        for ending in history:
+            if self._told.get(_key(ending)) != ending:
+                self._take(ending)
+        if snapshot:
+            if snapshot.started is not None and self._entry(snapshot.attempt).outcome is None:
+                self._describe(self._entry(snapshot.attempt), snapshot.started, snapshot.workers, snapshot.steps)
+            record.step = snapshot.steps.last if snapshot.steps else record.step
+            if snapshot.metrics and not record.metrics and not self._plan.is_standalone:
+                _log.info("To watch the metrics: tensorboard --logdir %s", shlex.quote(self._folder.notes))
+            record.metrics.update(snapshot.metrics)
+            for text in snapshot.warnings:
+                self.warn(text)
+        if not (snapshot and snapshot.phase == "ended"):
+            self._entry(view.attempt)
+        self._display.update(record, view)
+        if len(record.attempts) != count or time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self.save()
+
+    def warn(self, text: str) -> None:
+        if text not in self.record.warnings:
+            self.record.warnings.append(text)
+            _log.warning("%s", text)
+
+    def note_result(self, result: Result) -> None:
+        self._close(result.ending)
+        record = self.record
+        record.attempts = [each for each in record.attempts if each.number <= result.ending.attempt]
+        record.metrics = {**accounting.kept_metrics(record.attempts), **dict(result.metrics)}
+        record.step = result.ending.steps.last if result.ending.steps else record.step
+
+    def note_failure(self, failure: Failure, ending: Ending | None) -> None:
+        """Whatever the workers made of being stopped, the attempt that ran then has ended for this reason."""
+        attempts = self.record.attempts
+        if ending and ending.started is not None:  # nothing came of the attempt after it
+            attempts[:] = [each for each in attempts if each.number <= ending.attempt or each.training_since]
+        elif len(attempts) > 1 and attempts[-1].training_since is None and attempts[-2].number in self._ended_by_us:
+            del attempts[-1]
+        for entry in attempts:
+            if entry.outcome is None or entry.number in self._ended_by_us:
+                entry.ended = entry.ended or time.time()
+                self._blame(entry, failure)
+
+    def finish(self, status: Literal["succeeded", "failed", "stopped"], error: str = "") -> None:
+        self.record.status, self.record.error, self.record.ended = status, error, time.time()
+        self.save()
+
+    def save(self) -> None:
+        record, self._saved_at = self.record, time.monotonic()
+        for entry in record.attempts:
+            if entry.outcome is None:
+                self._timeline.lay_out(entry, self._view, None)
+        ended = record.attempts[-1].ended if record.attempts and record.status == "succeeded" else record.ended
+        record.goodput = accounting.goodput(record.attempts, record.started, ended or time.time())
+        if self._plan.task.is_solo:
+            record.goodput = None  # its steps are trials, which no lost attempt takes back
+            with _debug.swallowed(OSError):
+                record.search = run_record.of_search(self.trials.read())
+        try:
+            if self.may_write():
+                _storage.write(self._folder.record, record.encode())
+        except OSError as error:
+            _log.warning("Cannot save the run record: %s", error)
+
+    def explain(self, failure: Failure, ending: Ending | None) -> str:
+        return diagnosis.explain(failure, ending, self._node_of(failure), self._plan)
+
+    def _entry(self, number: int) -> AttemptRecord:
+        attempts = self.record.attempts
+        if found := next((entry for entry in reversed(attempts) if entry.number == number), None):
+            return found
+        before = [entry for entry in attempts if entry.number < number]
+        entry = AttemptRecord(
+            number=number, started=(before[-1].ended or time.time()) if before else self.record.started
+        )
+        attempts.insert(len(before), entry)
+        return entry
+
+    def _take(self, ending: Ending) -> None:
+        """An ending is told again when the cluster has explained it."""
+        earlier, self._told[_key(ending)] = self._told.get(_key(ending)), ending
+        failure = ending.failure
+        if ending.started is not None:
+            self._close(ending)
+        view = self._view
+        if failure and view and view.is_stopping and not earlier:
+            self._ended_by_us.update([ending.attempt] if failure.category == "preemption" and ending.started else [])
+        elif (
+            failure
+            and failure.cause not in ("quota", "stepped_down", "overprivileged")
+            and not (earlier and earlier.failure == failure)
+        ):
+            what = f"Attempt {ending.attempt} {'ended' if ending.started else 'could not start'}"
+            level = logging.INFO if failure.category == "free" else logging.WARNING
+            _log.log(level, "%s: %s", what, self._cause(failure, ending.workers))
+
+    def _close(self, ending: Ending) -> None:
+        entry = self._entry(ending.attempt)
+        is_new, entry.ended, entry.orderly = entry.ended is None, ending.ended, ending.orderly
+        self._describe(entry, ending.started, ending.workers, ending.steps)
+        self._blame(entry, ending.failure, keep_layout=not is_new)
+        if not entry.ranks and not entry.curves and not self._plan.is_standalone:
+            read_details(self._folder, entry)
+            if slow := accounting.straggler(entry):
+                self.warn(diagnosis.describe_straggler(slow, entry, self._plan))
+
+    def _describe(
+        self, entry: AttemptRecord, since: float | None, members: tuple[int, ...], steps: Steps | None
+    ) -> None:
+        entry.training_since, entry.members = since, list(members)
+        entry.started = min(entry.started, since or entry.started)
+        entry.steps = StepsRecord(**steps._asdict()) if steps else None
+
+    def _blame(self, entry: AttemptRecord, failure: Failure | None, keep_layout: bool = False) -> None:
+        entry.outcome = _OUTCOMES[failure.category] if failure else "succeeded"
+        entry.reason = failure.cause if failure else ""
+        entry.cause = self._cause(failure, tuple(entry.members)) if failure else ""
+        ranks = diagnosis.ranks_of(failure, self._plan.membership(tuple(entry.members))) if failure else range(0)
+        entry.failed_rank = ranks[0] if ranks else None
+        if not keep_layout:
+            self._timeline.lay_out(entry, self._view, failure)
+
+    def _cause(self, failure: Failure, members: tuple[int, ...]) -> str:
+        return diagnosis.cause(failure, self._plan.membership(members), self._node_of(failure), self._plan)
+
+    def _node_of(self, failure: Failure) -> str:
+        pod = self._view.pods.get(failure.pod) if self._view else None
+        return pod.status.node if pod else ""
+
+
+def read_details(run: RunFolder, entry: AttemptRecord) -> None:
+    """Gives the attempt its curves and its ranks' paces, as the hub has last stored them."""
+    with _debug.swallowed(OSError):  # a hub that died early has left none
+        details = folder.read(Details, run.details(entry.number)) or Details()
+        entry.curves = {name: list(points) for name, points in details.curves}
+        entry.ranks = [RankRecord(**pace._asdict()) for pace in details.ranks]
+
+
+def _key(ending: Ending) -> tuple[int, str]:
+    return ending.attempt, ending.failure.pod if ending.failure and ending.started is None else "trained"

@@ -1,0 +1,101 @@
+"""What a run's attempts add up to: where the time went, which metrics count, and who held the group up. Pure."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tfx_k8s_trainer._history.run_record import AttemptRecord, Goodput
+
+_LEAST_DELAY = 0.1  # of a step's time
+_FEWEST_SAMPLES = 20
+_SIGMAS = 3
+
+
+class Straggler(NamedTuple):
+    rank: int
+    delay: float  # the share of their time for which the others wait for it
+
+
+def _with_horizons(attempts: Sequence[AttemptRecord]) -> Iterator[tuple[AttemptRecord, float]]:
+    """Each attempt, last first, with the step from which its work was done again."""
+    resumed_at: float | None = None
+    for attempt in reversed(attempts):
+        if resumed_at is None:  # no later attempt says where it resumed
+            is_last = all(later.training_since is None for later in attempts if later.number > attempt.number)
+            yield attempt, math.inf if is_last or attempt.orderly else -math.inf
+        else:
+            yield attempt, resumed_at
+        if attempt.steps:
+            resumed_at = min(attempt.steps.first, math.inf if resumed_at is None else resumed_at)
+
+
+def kept_metrics(attempts: Sequence[AttemptRecord]) -> dict[str, float]:
+    """The last value of each metric, among the steps that went into the result."""
+    kept: dict[str, float] = {}
+    for attempt, horizon in _with_horizons(attempts):
+        for name, points in attempt.curves.items():
+            limit = horizon if attempt.steps or horizon == math.inf else -math.inf
+            if values := [value for step, value in points if step < limit]:
+                kept.setdefault(name, values[-1])
+    return kept
+
+
+def goodput(attempts: Sequence[AttemptRecord], started: float, now: float) -> Goodput:
+    """Between two attempts' steps the run waits for nodes, and otherwise starts (the first time) or recovers."""
+    spent = Goodput()
+    horizons = {attempt.number: horizon for attempt, horizon in _with_horizons(attempts)}
+    has_trained, clock = False, started
+
+    def advance(to: float) -> float:
+        nonlocal clock
+        clock, before = max(clock, min(to, now)), clock
+        return clock - before
+
+    def get_ready(to: float) -> None:
+        if has_trained:
+            spent.recovery += advance(to)
+        else:
+            spent.starting += advance(to)
+
+    for attempt in attempts:
+        if has_trained:
+            spent.waiting += advance(attempt.started)  # with no engine and no workers
+        get_ready(attempt.started)
+        members = (worker for worker in attempt.workers if worker.index in attempt.members or not attempt.members)
+        queued = [span.end for worker in members for span in worker.spans if span.state == "queued"]
+        spent.waiting += advance(max(queued, default=clock))
+        steps, ended, horizon = attempt.steps, attempt.ended or now, horizons[attempt.number]
+        if attempt.training_since is None:
+            get_ready(ended)
+            continue
+        get_ready(steps.first_at if steps else attempt.training_since)
+        has_trained = True
+        share = float(horizon == math.inf or (not steps and attempt.orderly))
+        if steps:
+            share = min(1, max(0, (horizon - steps.first) / (steps.last - steps.first + 1)))
+        is_cut_off = steps and not attempt.orderly and attempt.outcome is not None
+        seconds = advance(steps.last_at if steps and is_cut_off else ended)
+        spent.kept += seconds * share
+        spent.redone += seconds * (1 - share)
+        get_ready(ended)
+    if attempts and attempts[-1].outcome == "succeeded":
+        spent.kept += advance(now)
+    get_ready(now)
+    return spent
+
+
+def straggler(attempt: AttemptRecord) -> Straggler | None:
+    """All ranks take equally long for a step, but the slow one is found waiting less often than the others."""
+    shares = {rank.rank: rank.waiting / rank.samples for rank in attempt.ranks if rank.samples >= _FEWEST_SAMPLES}
+    if len(shares) < 2:
+        return None
+    slowest = min(shares, key=shares.__getitem__)
+    own = shares.pop(slowest)
+    usual = statistics.median(shares.values())
+    samples = min(rank.samples for rank in attempt.ranks if rank.rank == slowest or rank.rank in shares)
+    noise = math.sqrt((own * (1 - own) + usual * (1 - usual)) / samples)
+    sigmas = max(_SIGMAS, 1 + math.sqrt(2 * math.log(len(shares) + 1)))  # the least of many is low by chance
+    return Straggler(slowest, usual - own) if usual - own > max(_LEAST_DELAY, sigmas * noise) else None

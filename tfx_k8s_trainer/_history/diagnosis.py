@@ -1,0 +1,68 @@
+"""Puts a failure into words: what happened, where, and what to do. Pure."""
+
+from __future__ import annotations
+
+from tfx_k8s_trainer._backends.plan import Plan
+from tfx_k8s_trainer._history.accounting import Straggler
+from tfx_k8s_trainer._history.run_record import AttemptRecord
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.membership import Membership
+
+
+def ranks_of(failure: Failure, members: Membership) -> range:
+    if failure.rank is not None:
+        return range(failure.rank, failure.rank + 1)
+    return range(0) if failure.worker is None else members.ranks_of(failure.worker)
+
+
+def cause(failure: Failure, members: Membership, node: str, plan: Plan) -> str:
+    """One line."""
+    if failure.worker is None:
+        return failure.summary
+    ranks, summary, in_pod = ranks_of(failure, members), failure.summary, plan.args.backend != "local"
+    who = f"worker {failure.worker}"
+    if ranks:
+        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"{who}, with ranks {ranks[0]} to {ranks[-1]},"
+    if failure.cause == "out_of_memory" and plan.args.memory_per_worker and in_pod:
+        summary += f" at its {plan.args.memory_per_worker} limit"
+    return f"{who}{_where(failure.pod if in_pod else '', node)} {summary}"
+
+
+def explain(failure: Failure, ending: Ending | None, node: str, plan: Plan) -> str:
+    """The text of the error that ends a run."""
+    members, facts = plan.membership(ending.workers if ending else ()), []
+    if ending and ending.started is not None and failure.worker is not None:
+        facts.append(f"This was {ending.ended - ending.started:.0f} s into attempt {ending.attempt}.")
+        if others := len(members.ranks) - len(ranks_of(failure, members)):
+            facts.append(f"The other {'rank was' if others == 1 else f'{others} ranks were'} stopped as a result.")
+    if failure.category == "preemption":
+        facts.append(f"max_preemptions ({plan.args.max_preemptions}) is used up.")
+    elif failure.category == "crash" and plan.args.max_restarts:
+        facts.append(f"max_restarts ({plan.args.max_restarts}) is used up.")
+    lines = [cause(failure, members, node, plan), failure.detail, _cure(failure, plan), " ".join(facts)]
+    return "\n".join(filter(None, [*lines, where_to_look(plan)]))
+
+
+def where_to_look(plan: Plan) -> str:
+    return f"Logs and report: {plan.run_dir}/"
+
+
+def describe_straggler(slow: Straggler, attempt: AttemptRecord, plan: Plan) -> str:
+    index = plan.membership(tuple(attempt.members)).worker_of(slow.rank)
+    where = "".join(_where(worker.pod, worker.node) for worker in attempt.workers if worker.index == index)
+    what = f"the other ranks spent {slow.delay:.0%} of their time waiting for rank {slow.rank}{where}"
+    return f"In attempt {attempt.number} {what}."
+
+
+def _where(pod: str, node: str) -> str:
+    places = ", ".join(f"{kind} {name}" for kind, name in (("pod", pod), ("node", node)) if name)
+    return f" ({places})" if places else ""
+
+
+def _cure(failure: Failure, plan: Plan) -> str:
+    if failure.cause != "out_of_memory":
+        return failure.cure
+    if plan.args.backend == "local":
+        return "Use fewer workers or smaller batches."
+    return f"{'Raise' if plan.args.memory_per_worker else 'Set'} memory_per_worker."

@@ -1,0 +1,120 @@
+"""Lays out a chart for each metric, in a bounded number of points. Pure."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import types
+from collections.abc import Callable
+
+from tfx_k8s_trainer._history.run_record import AttemptRecord, RunRecord
+
+MAX_CHARTS = 24
+PLOT = types.SimpleNamespace(left=50, right=428, top=10, bottom=150)  # within the SVG's 440 by 174
+_POINTS_A_CHART = 600
+_LOGARITHMIC_FROM = 1000  # the ratio of the largest value to the smallest
+_HUGE = 1e300  # differences of larger values overflow
+
+_Point = tuple[int, float]
+_Scale = Callable[[float], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    attempt: int
+    path: str
+    end: tuple[float, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    name: str
+    latest: float
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    is_logarithmic: bool
+    first_gap: tuple[float, int] | None  # the position and the step of the first value that is not finite
+
+
+def charts(record: RunRecord, attempts: list[AttemptRecord]) -> list[Chart]:
+    names = dict.fromkeys(name for attempt in reversed(attempts) for name, points in attempt.curves.items() if points)
+    return [
+        _chart(name, {each.number: each.curves[name] for each in attempts if each.curves.get(name)}, record)
+        for name in itertools.islice(names, MAX_CHARTS)
+    ]
+
+
+def _chart(name: str, series: dict[int, list[_Point]], record: RunRecord) -> Chart:
+    points = [point for each in series.values() for point in each]
+    steps = [step for step, _ in points]
+    x = _scale(min(steps), max(steps), PLOT.left, PLOT.right)
+    x_ticks = [(x(step), _label(step)) for step in _round_values(min(steps), max(steps)) if step % 1 == 0]
+    y, y_ticks, is_logarithmic = _value_axis([value for _, value in points if math.isfinite(value)])
+    budget = _POINTS_A_CHART // len(series)
+    lines = [line for number, each in series.items() if (line := _line(number, _thin(each, budget), x, y))]
+    gap = next(((x(step), step) for step, value in points if not math.isfinite(value)), None)
+    return Chart(name, record.metrics.get(name, points[-1][1]), lines, x_ticks, y_ticks, is_logarithmic, gap)
+
+
+def _value_axis(values: list[float]) -> tuple[_Scale, list[tuple[float, str]], bool]:
+    if not values:
+        return float, [], False
+    low, high = _clamp(min(values)), _clamp(max(values))
+    if low > 0 and high >= low * _LOGARITHMIC_FROM:
+        by_power = _scale(math.log10(low), math.log10(high), PLOT.bottom, PLOT.top)
+        powers = [power for power in _round_values(math.log10(low), math.log10(high)) if power % 1 == 0]
+        ticks = [(by_power(power), _label(10**power)) for power in powers]
+        return lambda value: by_power(math.log10(_clamp(value))), ticks, True
+    linear = _scale(low, high, PLOT.bottom, PLOT.top)
+    ticks = [(linear(value), _label(value)) for value in _round_values(low, high)]
+    return lambda value: linear(_clamp(value)), ticks, False
+
+
+def _label(value: float) -> str:
+    for unit, size in (("M", 1e6), ("k", 1e3)):
+        if size <= abs(value) < size * 1e3:
+            return f"{value / size:g}{unit}"
+    return f"{value:g}"
+
+
+def _clamp(value: float) -> float:
+    return max(-_HUGE, min(_HUGE, value))
+
+
+def _scale(low: float, high: float, start: float, end: float) -> _Scale:
+    return lambda value: round(start + (end - start) * ((value - low) / (high - low) if high > low else 0.5), 1)
+
+
+def _round_values(low: float, high: float) -> list[float]:
+    """Two to five multiples of 1, 2 or 5 times a power of ten."""
+    if high - low <= max(1 / _HUGE, abs(high) * 1e-12):
+        return [low]
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    stride = next((power * times for times in (1, 2, 5) if (high - low) / (power * times) < 5), power * 10)
+    return [count * stride for count in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
+
+
+def _thin(points: list[_Point], budget: int) -> list[_Point]:
+    """Keeps both ends, and of each stretch the extremes and a gap, so that no spike is lost."""
+    if len(points) <= budget:
+        return points
+    stretch = math.ceil(2 * len(points) / budget)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), stretch):
+        indexes = range(start, min(start + stretch, len(points)))
+        finite = sorted((at for at in indexes if math.isfinite(points[at][1])), key=lambda at: points[at][1])
+        kept.update(finite[:1], finite[-1:], [at for at in indexes if not math.isfinite(points[at][1])][:1])
+    return [points[at] for at in sorted(kept)]
+
+
+def _line(attempt: int, points: list[_Point], x: _Scale, y: _Scale) -> Line | None:
+    stretches = [
+        [(x(step), y(value)) for step, value in stretch]
+        for is_finite, stretch in itertools.groupby(points, lambda point: math.isfinite(point[1]))
+        if is_finite
+    ]
+    # "h0" makes a dot of a point that has no neighbour.
+    path = "".join(f"M{' '.join(f'{across:g},{up:g}' for across, up in stretch)}h0" for stretch in stretches)
+    return Line(attempt, path, stretches[-1][-1]) if stretches else None

@@ -1,0 +1,93 @@
+"""This package as a runnable zip, so that workers need not have it and never differ from the executor."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import io
+import marshal
+import zipfile
+from pathlib import Path
+
+from tfx_k8s_trainer._protocol.job_spec import EXIT_UNFIT_IMAGE
+
+_PACKAGE = Path(__file__).parent.parent
+_MAIN = """\
+import sys
+
+if sys.version_info < (3, 9):
+    sys.stderr.write("has Python %d.%d in its image, and needs 3.9 or newer" % sys.version_info[:2])
+    sys.exit({})
+if __name__ == "__main__":
+    from tfx_k8s_trainer._runtime.main import main
+
+    main()
+"""
+# The rest of the package is sent: what pods run, and what it takes to define a pipeline. A user's module file may do
+# that too, in an image that lacks this package.
+_NEVER_IN_A_POD = (
+    "__main__.py",
+    "_backends/kubernetes",
+    "_backends/local",
+    "_backends/relay.py",
+    "_cli",
+    "_kubeflow/importer.py",
+    "_kubeflow/messages.py",
+    "_kubeflow/step.py",
+    "_kubeflow/tfx_compiler.py",
+    "_packaging/bundle.py",
+)
+# These also go as bytecode, which doubles their size and shortens each worker's start.
+_LOADED_BY_EVERY_WORKER = (
+    "__init__.py",
+    "_debug.py",
+    "_durations.py",
+    "_errors.py",
+    "_frameworks",
+    "_import_hooks.py",
+    "_protocol",
+    "_runtime",
+    "_storage",
+    "_triton.py",
+    "worker",
+)
+_LOADED_LATE = (
+    "_runtime/tasks/prediction",
+    "_runtime/tasks/tuning",
+    "worker/_callbacks",
+    "worker/_checkpoints",
+    "worker/_data",
+)
+_LOADED_WITH_THE_API = ("__init__", "api", "options", "saves", "store")
+_UNCHECKED_HASH = (1).to_bytes(4, "little")
+
+
+@functools.cache
+def build() -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+        archive.writestr("__main__.py", _MAIN.format(EXIT_UNFIT_IMAGE))
+        for path in sorted(_PACKAGE.rglob("*.py")):
+            if _is_among(path, _NEVER_IN_A_POD):
+                continue
+            name = path.relative_to(_PACKAGE.parent).as_posix()
+            source = path.read_bytes()
+            archive.writestr(name, source)
+            if _is_among(path, _LOADED_BY_EVERY_WORKER) and not _is_loaded_late(path):
+                archive.writestr(f"{name}c", _bytecode(path, source))
+    return content.getvalue()
+
+
+def _is_among(path: Path, parts: tuple[str, ...]) -> bool:
+    return any(path.is_relative_to(_PACKAGE / part) for part in parts)
+
+
+def _is_loaded_late(path: Path) -> bool:
+    return _is_among(path, _LOADED_LATE) and path.stem not in _LOADED_WITH_THE_API
+
+
+def _bytecode(path: Path, source: bytes) -> bytes:
+    """zipimport caches none. It falls back on the source when the image has another Python."""
+    code = importlib.machinery.SourceFileLoader(path.stem, str(path)).get_code(path.stem)
+    return importlib.util.MAGIC_NUMBER + _UNCHECKED_HASH + importlib.util.source_hash(source) + marshal.dumps(code)

@@ -1,0 +1,87 @@
+"""Packs a function: by name if a worker can import it, and otherwise by value, with all that it refers to."""
+
+from __future__ import annotations
+
+import dis
+import io
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._packaging.user_code import Code, Packer
+from tfx_k8s_trainer._protocol.job_spec import BESIDE, PROJECT
+from tfx_k8s_trainer._runtime.tasks.function import PICKLE_FILE
+
+_STAND_IN = "__sent__"
+_VARIABLE_SETTERS = {"environ", "putenv", "load_dotenv"}
+
+
+class _Sender(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, types.CodeType):
+            return super().reducer_override(value)
+        make, parts = self.dispatch_table[types.CodeType](value)  # it drops the file's name, which a traceback needs
+        return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
+
+
+class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the modules that a pickle needs. Its own output is the same for the same code, and is never loaded."""
+
+    def __init__(self) -> None:
+        self.output = io.BytesIO()
+        super().__init__(self.output)
+        self.modules: dict[str, None] = {}
+        self.names: set[str] = set()
+        self.has_bytecode = False
+
+    def persistent_id(self, value: object) -> object:
+        return sorted(map(repr, value)) if type(value) in (set, frozenset) else None  # type: ignore[call-overload]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # less its file, which a notebook names anew in each session
+            self.has_bytecode = True
+            self.names.update(value.co_names)
+            self.modules.update({it.argval: None for it in dis.get_instructions(value) if it.opname == "IMPORT_NAME"})
+            return tuple, ((value.co_code, value.co_consts, value.co_names),)
+        if isinstance(value, type) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+            members = {name: member for name, member in vars(value).items() if name != "_abc_impl"}
+            return list, ((value.__qualname__,),), (value.__bases__, members)  # less the random id that it would get
+        reduced = super().reducer_override(value)
+        if isinstance(value, types.ModuleType):
+            self.modules[value.__name__] = None
+        elif isinstance(value, (type, types.FunctionType)) and reduced is NotImplemented:  # it goes by name
+            self.modules[value.__module__] = None
+        return reduced
+
+
+def pack(function: Callable[..., object], packer: Packer, framework: str) -> tuple[Code, str | None]:
+    """Also returns the version of Python that the workers must have, if there is one."""
+    survey, pickled = _Survey(), io.BytesIO()
+    try:
+        _Sender(pickled).dump(function)
+        survey.dump(function)
+    except Exception as error:  # whatever an object's own __reduce__ raises
+        raise ConfigError(
+            f"{getattr(function, '__name__', 'The function')} cannot be sent to the workers ({error}). It refers to "
+            "something that exists only in this process, such as a lock, a file or a client. Make that inside it."
+        ) from None
+    packer.add(f"{BESIDE}/{PICKLE_FILE}", pickled.getvalue(), fingerprint=survey.output.getvalue())
+    if not survey.has_bytecode and isinstance(function, types.FunctionType):
+        return packer.finish(framework, function.__module__, function.__name__), None
+    for path in Path(cloudpickle.__file__).parent.glob("*.py"):  # the image may lack it, or have another release
+        packer.add(f"{PROJECT}/cloudpickle/{path.name}", path.read_bytes(), fingerprint=b"")
+    needed = [
+        name
+        for name in survey.modules
+        if name and not name.startswith(("__main__", "cloudpickle")) and all(map(str.isidentifier, name.split(".")))
+    ]
+    # What the packer would read in a module that did the same.
+    lines = ["os.putenv"] * bool(survey.names & _VARIABLE_SETTERS) + [f"import {name}" for name in needed]
+    source = "\n".join([*lines, f"# {' '.join(sorted(survey.names))}"]).encode()
+    version = "{}.{}".format(*sys.version_info) if survey.has_bytecode else None
+    return packer.finish(framework, _STAND_IN, "", source), version

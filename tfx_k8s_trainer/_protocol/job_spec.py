@@ -1,0 +1,127 @@
+"""What the engine tells every worker of one launch."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from typing import NamedTuple
+
+from tfx_k8s_trainer._protocol import codec, timeouts
+from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.membership import Membership
+from tfx_k8s_trainer._protocol.policy import Budgets
+
+ARCHIVE_FILE = "agent.zip"
+BRIEFING_FILE = "briefing"
+LEASE_FILE = "lease"  # of the local backend: workers end once its modification time has passed
+
+# What differs from worker to worker, or is known only on the node, arrives in the environment.
+INDEX_VARIABLE = "TFX_K8S_TRAINER_INDEX"
+OFFSET_VARIABLE = "TFX_K8S_TRAINER_OFFSET"
+POD_VARIABLE = "TFX_K8S_TRAINER_POD"
+CPUS_VARIABLE = "TFX_K8S_TRAINER_CPUS"
+SCRATCH_VARIABLE = "TFX_K8S_TRAINER_SCRATCH"
+TERMINATION_VARIABLE = "TFX_K8S_TRAINER_TERMINATION_LOG"
+SUCCESSOR_VARIABLE = "TFX_K8S_TRAINER_SUCCESSOR"  # set if the worker's earlier pod is known to have ended
+HOST_ADDRESS_VARIABLE = "TFX_K8S_TRAINER_HOST_ADDRESS"  # set on the node's network
+CACHE_VARIABLE = "TFX_K8S_TRAINER_CACHE"
+
+SCOUT = "tfx-k8s-trainer-scout"  # the init container that names a worker's GPUs, and the archive's argument for it
+TPU_RESOURCE = "google.com/tpu"
+TPU_PORT = 8471
+MEGASCALE_PORT = 8081
+DISMISSED = "dismissed"  # the termination message of an agent whose run is over
+EXIT_UNFIT_IMAGE = 78  # of an agent that cannot run at all
+
+# The two folders of the code archive. TFX puts the files beside the module last on sys.path, where one called
+# random.py or jax.py does no harm. The project's packages won the import in the executor, so they go first.
+BESIDE = "beside"
+PROJECT = "project"
+WORKING = "working"  # files that the code opens by a relative path
+
+
+@codec.record
+class Task(NamedTuple):
+    """What every rank runs."""
+
+    entry: str  # a module of `_runtime.tasks`
+    data: str = "null"  # JSON, for that module
+    imports: tuple[str, ...] = ()  # import statements that may run ahead of the user's code
+    sets_variables: bool = False  # the user's code does, so no further library may be imported ahead of it
+    setters: tuple[str, ...] = ()  # the user's modules that do, should one be loaded by its name
+    inputs: tuple[str, ...] = ()  # paths that it will probably read
+    total_steps: int | None = None
+    log_level: int = 30  # of the caller's root logger
+    joins_group: bool = True  # otherwise the framework is not started
+    is_solo: bool = False  # each worker is a group of its own, and runs the task again until it returns True
+
+
+@codec.record
+class Briefing(NamedTuple):
+    name: str
+    launch: str
+    token: str
+    task: Task
+    framework: str
+    run_dir: str
+    checkpoint_dir: str
+    hosts: tuple[str, ...]  # one for each worker, parameter servers last
+    ports: tuple[int, ...]  # the ranks' ports, worker by worker; the list repeats when it is shorter than the group
+    hub_port: int
+    key: str = ""  # signs the result
+    packages: tuple[str, ...] = ()
+    has_small_disk: bool = False
+    budgets: Budgets = Budgets()
+    cache_dir: str = ""
+    local: bool = False
+    min_workers: int | None = None
+    num_ps: int = 0
+    ranks_per_worker: int = 1
+    shares_per_worker: int = 1  # into how many parts a worker cuts its share of a batch
+    gpus_per_worker: int = 0
+    gpu_resource: str = "nvidia.com/gpu"
+    hosts_per_slice: int = 0  # 0 without TPUs
+    privileged: bool = False
+    device_limits: tuple[tuple[str, int], ...] = ()  # the container's extended resources, after pod_template
+    has_claims: bool = False  # of dynamic resource allocation
+    owns_shared_memory: bool = False  # no other container or pod uses its /dev/shm
+    user_variables: tuple[str, ...] = ()  # set by the user, so never by us
+    secret_variables: tuple[str, ...] = ()
+    search_path: tuple[str, ...] = ()
+    startup_timeout: float = 1800.0
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    stall_warning: float = timeouts.STALL_WARNING
+    quiet_helper: float = timeouts.QUIET_HELPER
+    grace_seconds: float = 30.0
+    settle_seconds: float = 0.0  # after a new worker is up, for its name to reach DNS
+    ticket: Ticket | None = None  # for workers whose run folders are their own, which no engine can reach
+
+    @property
+    def num_workers(self) -> int:
+        return len(self.hosts) - self.num_ps
+
+    def membership(self, attempt: int, workers: tuple[int, ...] | None = None) -> Membership:
+        return Membership(attempt, workers or tuple(range(len(self.hosts))), self.ranks_per_worker, self.num_ps)
+
+    def address(self, membership: Membership, rank: int) -> str:
+        return "{}:{}".format(*self.endpoint(membership, rank))
+
+    def endpoint(self, membership: Membership, rank: int) -> tuple[str, int]:
+        worker = membership.worker_of(rank)
+        port = self.ports[(worker * self.ranks_per_worker + membership.local_rank(rank)) % len(self.ports)]
+        return "127.0.0.1" if self.task.is_solo else self.hosts[worker], port
+
+    def encode(self) -> bytes:
+        return zlib.compress(codec.encode(self))
+
+
+def is_secret_name(variable: str) -> bool:
+    words = "TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|(ACCESS|ACCOUNT|PRIVATE)_KEY|CREDENTIALS?"
+    return bool(re.search(f"(?i)(^|_)({words})($|_)", variable))
+
+
+def load(folder: str) -> Briefing:
+    with open(os.path.join(folder, BRIEFING_FILE), "rb") as file:
+        return codec.decode_as(Briefing, zlib.decompress(file.read()))

@@ -1,0 +1,34 @@
+"""What one attempt would otherwise leave to the next, in a pod that outlives it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol.job_spec import Briefing
+
+_MAX_FOLDERS = 100
+_SHARED_MEMORY = "/dev/shm"
+
+
+def refresh_checkpoints(briefing: Briefing) -> None:
+    """A rank that looked for a checkpoint before another wrote it must not go on believing that there is none."""
+    if not _storage.is_uri(briefing.checkpoint_dir):
+        for folder, _, _ in itertools.islice(os.walk(briefing.checkpoint_dir), _MAX_FOLDERS):
+            _storage.refresh(folder)
+
+
+class SharedMemory:
+    """Killed loaders leave their batches there, where they count against the pod's memory."""
+
+    def __init__(self, briefing: Briefing) -> None:
+        is_ours = briefing.owns_shared_memory and os.path.isdir(_SHARED_MEMORY)
+        self._before = set(os.listdir(_SHARED_MEMORY)) if is_ours else None
+
+    def clear(self) -> None:
+        if self._before is not None:
+            for name in set(os.listdir(_SHARED_MEMORY)) - self._before:
+                with swallowed(OSError):
+                    os.remove(os.path.join(_SHARED_MEMORY, name))

@@ -1,0 +1,41 @@
+"""An init container with the worker's devices and without its privilege. What it sees is the worker's own."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol import codec
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE, Briefing
+from tfx_k8s_trainer._runtime.shared import devices
+
+_PATIENCE = 60.0  # GPUs that nothing keeps awake take seconds each to answer
+
+
+def look(briefing: Briefing) -> None:
+    """It never fails: a worker that learns nothing steps down."""
+    with swallowed(OSError, subprocess.SubprocessError):
+        gpus, names = devices.find_hardware(devices.resource_of(briefing)).gpus, []
+        if gpus:
+            smi = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_PATIENCE, check=True)
+            names = names_in(smi.stdout.decode(errors="replace"))
+        with open(_path(), "wb") as file:
+            file.write(codec.encode(devices.Sighting(gpus, tuple(names))))
+
+
+def recall() -> devices.Sighting | None:
+    with swallowed(OSError, codec.ProtocolError), open(_path(), "rb") as file:
+        return codec.decode_as(devices.Sighting, file.read())
+    return None
+
+
+def names_in(listing: str) -> list[str]:
+    """A GPU that is followed by its slices is not itself in use."""
+    names = re.findall(r"\(UUID: ((?:GPU|MIG)-[^)\s]+)\)", listing)
+    return [name for name, then in zip(names, [*names[1:], ""]) if name[:3] + then[:3] != "GPUMIG"]
+
+
+def _path() -> str:
+    return os.path.join(os.environ[SCRATCH_VARIABLE], "sighting")

@@ -1,0 +1,102 @@
+"""The agent's handles on a warm parent, and on one rank that it forks."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Literal
+
+from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer._protocol import logfile, messages, wire
+from tfx_k8s_trainer._runtime.agent import output
+from tfx_k8s_trainer._runtime.rank.rank import Files
+from tfx_k8s_trainer._runtime.shared import processes
+
+
+class Parent:
+    def __init__(self, pid: int, control: socket.socket) -> None:
+        self.pid, self.control = pid, control
+        self.variables: dict[str, str] | None = None  # those under which it imports
+
+    @classmethod
+    def spawn(cls, archive: str, may_fork: bool) -> Parent:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            theirs.set_inheritable(True)
+            command = [sys.executable, "-u", archive, "parent", str(theirs.fileno()), "fork" if may_fork else "once"]
+            return cls(os.posix_spawn(sys.executable, command, os.environ), ours)
+
+
+class RankProcess:
+    def __init__(self, parent: Parent, variables: dict[str, str], safe_imports: int | None) -> None:
+        self.parent, self.files = parent, Files.of({**os.environ, **variables})
+        parent.variables = parent.variables or variables
+        self.state: Literal["importing", "forked", "running", "returned", "settled", "done", "failed"] = "importing"
+        self.pid = parent.pid  # until it is forked
+        self.variables_read: tuple[str, ...] = ()
+        self.exit_code: int | None = None  # set once all that it said has been heard
+        self.was_killed = False
+        self.rank = 0
+        self.pump: output.Pump | None = None
+        self._kills_before = processes.count_oom_kills()
+        ours, theirs = socket.socketpair()
+        self.pipe, sink = os.pipe()
+        request = wire.encode(messages.Prepare(tuple(variables.items()), safe_imports))
+        with _debug.swallowed(OSError):  # the parent has died, which its exit will tell
+            sent = socket.send_fds(parent.control, [request], [theirs.fileno(), sink])
+            parent.control.sendall(request[sent:])
+        theirs.close()
+        os.close(sink)
+        self.link = wire.Link(ours)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.exit_code is not None
+
+    def listen(self, deliver: Callable[[RankProcess, object], None], on_error: Callable[[Exception], None]) -> None:
+        def keep_listening() -> None:
+            try:
+                while True:
+                    for message in self.link.receive():
+                        deliver(self, message)
+            except EOFError:
+                deliver(self, None)
+
+        self._listener = _debug.start_thread(keep_listening, on_error)
+
+    def await_last_words(self) -> None:
+        self._listener.join(0.2)  # a child of its own may hold the link open
+
+    def signal(self, number: int) -> None:
+        if self.exit_code is None:
+            processes.kill(self.pid, number)
+
+    def kill(self) -> None:
+        """One that is dying by itself may be the cause of it all, so its end is still reported."""
+        if self.exit_code is None:
+            self.was_killed = not processes.is_exiting(self.pid)
+            processes.kill(-self.pid)
+            processes.kill(self.pid)
+
+    def close(self) -> None:
+        self.link.close()
+        if not self.pump:
+            os.close(self.pipe)
+
+    def take_stacks(self) -> str:
+        with _debug.swallowed(OSError), open(self.files.stacks, "r+", errors="replace") as file:
+            stacks = file.read(1 << 20)
+            file.truncate(0)
+            return stacks
+        return ""
+
+    def ran_out_of_memory(self) -> bool:
+        return processes.count_oom_kills() > self._kills_before
+
+    def last_output(self) -> str:
+        if not self.pump:
+            return ""
+        self.pump.finish(1.5)
+        return "\n".join(logfile.readable(line) for line in self.pump.tail.split(b"\n")[-30:]).strip()

@@ -1,0 +1,218 @@
+"""One worker's part of one attempt: its ranks, and all that they start."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from tfx_k8s_trainer import _debug, _storage
+from tfx_k8s_trainer._protocol import messages, timeouts
+from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
+from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._runtime.agent import output
+from tfx_k8s_trainer._runtime.agent.fork_server_pool import Nursery
+from tfx_k8s_trainer._runtime.agent.rank_process import RankProcess
+from tfx_k8s_trainer._runtime.rank.fork_server import STACKS_SIGNAL
+from tfx_k8s_trainer._runtime.shared import background_writes, blame, processes
+
+_STACKS_SECONDS = 0.3
+_MACHINERY = ("/tfx_k8s_trainer/_", "/agent.zip/__main__.py", "<frozen ")
+_ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
+
+
+class Crew:
+    def __init__(
+        self,
+        briefing: Briefing,
+        worker: int,
+        start: messages.Start,
+        nursery: Nursery,
+        mask: output.Mask,
+        send: Callable[[object], None],
+    ) -> None:
+        self._briefing, self._worker, self._nursery, self._mask, self._send = briefing, worker, nursery, mask, send
+        self.members, self.output_dir, self._setback = start
+        self.state: Literal["running", "exiting", "aborting", "stuck", "idle"] = "running"
+        self._variables: list[dict[str, str]] = []
+        self._orders: list[object] = []  # for ranks that are still importing
+        self._signal_after_polls = False
+        self._helpers: dict[int, tuple[str, bool]] = {}  # their commands, and whether they are known to write
+        self._output_at_return: dict[str, int] | None = None
+        self._vigil: background_writes.Vigil | None = None
+        self._abort_by = 0.0
+
+    @property
+    def _ranks(self) -> list[RankProcess]:
+        return list(self._nursery.ranks.values())
+
+    def start(self, variables: list[dict[str, str]], pump: Callable[[int, int], output.Pump]) -> None:
+        """`pump` takes a rank and its pipe."""
+        self._variables, self._pump = variables, pump
+        for slot, own in enumerate(variables):
+            if slot not in self._nursery.ranks:
+                self._nursery.prepare(slot, own)
+            self.advance(slot)
+            if self._nursery.ranks[slot].is_gone:
+                self.on_exit(self._nursery.ranks[slot])
+
+    def advance(self, slot: int) -> None:
+        """Lets the rank go as soon as it has been forked."""
+        nursery, variables = self._nursery, self._variables[slot]
+        if nursery.ranks[slot].state == "forked" and not nursery.suits(slot, variables):
+            nursery.start_cold(slot, variables)
+        rank = nursery.ranks[slot]
+        rank.rank = self.members.ranks_of(self._worker)[slot]
+        rank.pump = rank.pump or self._pump(rank.rank, rank.pipe)
+        if rank.state == "forked" and self.state == "running":
+            shutil.rmtree(rank.files.scratch, ignore_errors=True)
+            _storage.make_folder(rank.files.scratch)
+            rank.state = "running"
+            go = messages.Go(self.members, rank.rank, tuple(variables.items()), self._setback)
+            for message in (go, *self._orders):
+                rank.link.send(message)
+
+    def obey(self, message: object) -> None:
+        if isinstance(message, messages.Abort):
+            self.abort()
+        elif isinstance(message, messages.DumpStacks):
+            self._send_stacks(message.occasion)
+        elif isinstance(message, messages.Least):
+            for rank in self._ranks:
+                rank.link.send(message)
+        elif isinstance(message, (messages.Hold, messages.StopAt, messages.Release)):
+            self._signal_after_polls |= isinstance(message, messages.Hold) and message.signal
+            self._orders.append(message)
+            for rank in self._ranks:
+                if rank.state not in ("importing", "forked") and not rank.is_gone:
+                    rank.link.send(message)
+                elif isinstance(message, messages.Hold):
+                    self._send(messages.Polls(rank.rank, 0, listening=False))
+            if isinstance(message, messages.Release) and not self.members.is_server(self._ranks[0].rank):
+                self._await_exits()
+        else:
+            raise TypeError(f"an agent cannot obey {type(message).__name__}")
+
+    def hear(self, rank: RankProcess, message: object) -> None:
+        if isinstance(message, messages.Failed):
+            self._report(rank, message.failure)
+            return
+        if isinstance(message, messages.Done):
+            rank.state = "done" if rank.state == "settled" else rank.state
+            return
+        if isinstance(message, messages.Returned):
+            rank.state = "returned"
+            self._note_helpers()
+        elif isinstance(message, messages.Settled) and rank.state == "returned":
+            rank.state = "settled"
+        self._send(message)
+        if isinstance(message, messages.Polls) and self._signal_after_polls and rank.state == "running":
+            rank.signal(signal.SIGTERM)  # only now, so that no rank acts on it before its count is taken
+
+    def on_exit(self, rank: RankProcess) -> None:
+        code = rank.exit_code or 0
+        has_returned = rank.state in ("returned", "settled", "done")
+        is_clean = rank.state == "done" or (rank.state == "settled" and code == 0)
+        if is_clean and code:
+            _debug.note(f"Rank {rank.rank} {blame.how_it_ended(code)} in a library's teardown, with its work done.")
+        if not is_clean and not rank.was_killed and rank.state != "failed":
+            self._report(rank, blame.of_exit(code, rank.last_output(), rank.ran_out_of_memory(), has_returned))
+        if all(each.is_gone for each in self._ranks):
+            self._await_exits()
+
+    def on_orphan_exit(self, pid: int, code: int) -> None:
+        if pid not in self._helpers or self.state not in ("running", "exiting") or code in (0, *_ASKED_TO_END):
+            return
+        command, is_writer = self._helpers[pid]
+        what = f"`{shorten(command, 200)}` {blame.how_it_ended(code)}"
+        if is_writer or background_writes.contents(self.output_dir) != self._output_at_return:
+            self._report(
+                None, Failure("unfinished_write", f"had returned when its child {what}", cure=background_writes.CURE)
+            )
+        else:
+            self._send(messages.Warn(f"After training had returned, its child {what}. It left the output as it was."))
+
+    def take_printed(self) -> bool:
+        return any([rank.pump.take_printed() for rank in self._ranks if rank.pump])  # noqa: C419
+
+    def abort(self) -> None:
+        if self.state in ("running", "exiting"):
+            self.state, self._abort_by = "aborting", time.monotonic() + timeouts.KILL
+            for rank in self._ranks:
+                rank.kill()
+
+    def tick(self) -> None:
+        ranks_are_gone = all(rank.is_gone for rank in self._ranks)
+        if self.state == "aborting":
+            left = self._leftovers()
+            for pid in left:
+                processes.kill(pid)
+            if ranks_are_gone and not left:
+                self._finish()
+            elif time.monotonic() > self._abort_by:
+                self.state = "stuck"
+        elif self.state == "exiting" and ranks_are_gone and not self._leftovers():
+            self._finish()
+        elif self.state == "exiting":
+            self._keep_vigil("a child process" if ranks_are_gone else "a rank's exit handler")
+
+    def _await_exits(self) -> None:
+        if self.state == "running" and all(rank.state in ("settled", "done") for rank in self._ranks):
+            self.state = "exiting"
+            self._vigil = background_writes.Vigil(self.output_dir, self._briefing.quiet_helper, self._send)
+
+    def _keep_vigil(self, what: str) -> None:
+        assert self._vigil
+        try:
+            if self._vigil.has_run_out(what, self._leftovers):
+                self._vigil.give_up(what, background_writes.open_outputs(self.output_dir, self._leftovers()))
+                self.abort()
+        except TaskError as error:
+            self._report(None, error.failure)
+            self.abort()
+
+    def _leftovers(self) -> list[int]:
+        return processes.descendants(os.getpid(), leaving_out=self._nursery.idle_parents)
+
+    def _note_helpers(self) -> None:
+        ranks = [rank.pid for rank in self._ranks]
+        for pid in self._leftovers():
+            if pid not in ranks and (command := processes.command_of(pid)):
+                is_writer = self.output_dir in command or bool(background_writes.open_outputs(self.output_dir, [pid]))
+                self._helpers[pid] = (command, is_writer)
+        if self._helpers:
+            self._output_at_return = background_writes.contents(self.output_dir)
+
+    def _finish(self) -> None:
+        deadline = time.monotonic() + timeouts.SAVE_LOGS
+        for rank in self._ranks:
+            if rank.pump:
+                rank.pump.finish(max(0, deadline - time.monotonic()))
+        self.state = "idle"
+
+    def _report(self, rank: RankProcess | None, failure: Failure) -> None:
+        if rank:
+            rank.state = "failed"
+            if failure.cause == "exception" and "is killed by signal" in failure.summary and rank.ran_out_of_memory():
+                failure = failure._replace(cause="out_of_memory", summary="lost a child process that ran out of memory")
+        summary, detail = shorten(self._mask.text(failure.summary), 600), shorten(self._mask.text(failure.detail))
+        failure = failure._replace(
+            worker=self._worker, rank=rank.rank if rank else None, summary=summary, detail=detail
+        )
+        self._send(messages.Failed(failure))
+
+    def _send_stacks(self, occasion: str) -> None:
+        for rank in self._ranks:
+            rank.signal(STACKS_SIGNAL)
+        time.sleep(_STACKS_SECONDS)
+        for rank in self._ranks:
+            stacks = self._mask.text(rank.take_stacks())
+            if rank.pump and stacks:
+                rank.pump.notes.append(f"Stacks {occasion}:\n{stacks}\n".encode())
+            # The main thread comes last. Without its header, equal stacks are equal text.
+            main_thread = stacks.strip().rpartition("\n\n")[2].partition("\n")[2]
+            own = [line for line in main_thread.splitlines() if not any(part in line for part in _MACHINERY)]
+            self._send(messages.Stack(rank.rank, shorten("\n".join(own))))

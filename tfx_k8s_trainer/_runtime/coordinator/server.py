@@ -1,0 +1,152 @@
+"""The hub's sockets. It lets in the agents that know the token, and tells the Group what they say."""
+
+from __future__ import annotations
+
+import hmac
+import resource
+import selectors
+import socket
+from collections.abc import Callable, Iterable
+
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol import codec, messages, timeouts, wire
+from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._runtime.coordinator.rendezvous import Group
+from tfx_k8s_trainer._runtime.shared.console import Console
+
+_MAX_UNKNOWN_PEERS = 512
+_MAX_HELLO_BYTES = 1024
+
+
+class _Peer:
+    def __init__(self, connection: socket.socket, now: float) -> None:
+        self.connection = connection
+        self.decoder = wire.Decoder(_MAX_HELLO_BYTES)
+        self.worker: int | None = None  # until it shows the token
+        self.heard_at = now
+
+
+class Switchboard:
+    def __init__(self, briefing: Briefing, group: Group, console: Console, now: Callable[[], float]) -> None:
+        self._token, self._group, self._console, self._now = briefing.token.encode(), group, console, now
+        self._peers: dict[socket.socket, _Peer] = {}
+        self._workers: dict[int, _Peer] = {}
+        self._listener = _listen(briefing)
+        self._bell, self._rope = socket.socketpair()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._capacity = len(briefing.hosts) + _MAX_UNKNOWN_PEERS
+        self._pinged_at = now()
+        _allow_open_files(self._capacity + 256)
+
+    def serve(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            if key.fileobj is self._listener:
+                self._accept()
+            elif key.fileobj is self._bell:
+                self._bell.recv(4096)
+            elif key.data.connection in self._peers:
+                self._read(key.data)
+        now = self._now()
+        if now - self._pinged_at >= timeouts.PING:
+            self._drop_the_silent(now, stood_still=now - self._pinged_at - timeouts.PING)
+            self.send(self._workers, messages.Ping())
+            self._pinged_at = now
+
+    def wake(self) -> None:
+        """From any thread."""
+        self._rope.send(b"!")
+
+    def send(self, workers: Iterable[int], message: object) -> None:
+        data = wire.encode(message)
+        for peer in filter(None, map(self._workers.get, workers)):
+            with swallowed(OSError):  # the peer has gone, perhaps with last words still unread; reading will tell
+                peer.connection.sendall(data)
+
+    def hang_up(self, worker: int, how: str) -> None:
+        if worker in self._workers:
+            self._drop(self._workers[worker], how)
+
+    def close(self) -> None:
+        self._listener.close()
+        for connection in self._peers:
+            with swallowed(OSError):
+                connection.shutdown(socket.SHUT_WR)  # closing with bytes unread would take our last words back
+
+    def _accept(self) -> None:
+        with swallowed(OSError):
+            connection, _ = self._listener.accept()
+            connection.setblocking(False)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if len(self._peers) >= self._capacity:  # the oldest unknown one makes room
+                self._drop(next(peer for peer in self._peers.values() if peer.worker is None), "")
+            peer = self._peers[connection] = _Peer(connection, self._now())
+            self._selector.register(connection, selectors.EVENT_READ, peer)
+
+    def _read(self, peer: _Peer) -> None:
+        data, received = b"", []
+        with swallowed(OSError):
+            data = peer.connection.recv(1 << 16)
+        try:
+            received = peer.decoder.feed(data)
+        except codec.ProtocolError:
+            if peer.worker is not None:
+                raise
+            data = b""
+        if not data:
+            self._drop(peer, "closed its connection to the group without a word")
+        elif peer.worker is None:
+            if received:
+                self._greet(peer, received[0])
+        else:
+            peer.heard_at = self._now()
+            for message in received:
+                if isinstance(message, messages.Output):
+                    self._console.write(*message.lines)
+                else:
+                    self._group.receive(peer.worker, message, peer.heard_at)
+
+    def _greet(self, peer: _Peer, hello: object) -> None:
+        if (
+            not isinstance(hello, messages.Hello)
+            or not hmac.compare_digest(str(hello.token).encode(errors="replace"), self._token)
+            or not self._group.admits(hello.worker)
+        ):
+            self._drop(peer, "")
+            return
+        peer.worker, peer.decoder.limit = hello.worker, wire.MAX_MESSAGE_BYTES
+        self._workers[hello.worker] = peer
+        self._group.join(hello.worker, hello.pod, self._now())
+        self.send([hello.worker], messages.Welcome())
+
+    def _drop_the_silent(self, now: float, stood_still: float) -> None:
+        for peer in list(self._peers.values()):
+            peer.heard_at += stood_still  # time in which this thread did not run is not the peer's silence
+            if now - peer.heard_at > timeouts.SILENCE:
+                self._drop(peer, f"has been silent for {timeouts.SILENCE:g} s")
+
+    def _drop(self, peer: _Peer, how: str) -> None:
+        self._selector.unregister(peer.connection)
+        del self._peers[peer.connection]
+        peer.connection.close()
+        if peer.worker is not None:
+            del self._workers[peer.worker]
+            self._group.lose(peer.worker, how, self._now())
+
+
+def _listen(briefing: Briefing) -> socket.socket:
+    if not briefing.local and socket.has_dualstack_ipv6():
+        listener = socket.create_server(("", briefing.hub_port), family=socket.AF_INET6, dualstack_ipv6=True)
+    else:
+        listener = socket.create_server(("127.0.0.1" if briefing.local else "", briefing.hub_port))
+    listener.listen(2048)
+    listener.setblocking(False)
+    return listener
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with swallowed(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

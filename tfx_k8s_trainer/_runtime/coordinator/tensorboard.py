@@ -1,0 +1,87 @@
+"""Writes the reported metrics as TensorBoard's event files, while training goes on."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import time
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._protocol.group_status import Details
+
+_URI_FILE_BYTES = 1 << 20  # an object cannot be appended to, so it is written again, up to this size
+
+
+class EventFiles:
+    def __init__(self, folder: str, writer: str) -> None:
+        self._folder, self._writer = folder, writer
+        self._path, self._content, self._files = "", b"", 0
+        self._written: dict[tuple[int, str], int] = {}  # the last step of each attempt's curves
+
+    def add(self, attempt: int, details: Details) -> None:
+        """What is new in the attempt's curves. After an OSError, the next call makes up for it in a new file."""
+        fresh = {
+            (attempt, name): [point for point in points if point[0] > self._written.get((attempt, name), -(1 << 63))]
+            for name, points in details.curves
+        }
+        by_step = sorted((step, name, value) for (_, name), points in fresh.items() for step, value in points)
+        if by_step:
+            self._append(b"".join(_record(_scalar(*each)) for each in by_step))
+            self._written.update({curve: max(points)[0] for curve, points in fresh.items() if points})
+
+    def _append(self, records: bytes) -> None:
+        path, self._path = self._path, ""
+        if not path or len(self._content) > _URI_FILE_BYTES:
+            self._files += 1
+            name = f"events.out.tfevents.{int(time.time())}.{self._writer}.{self._files:06}"
+            path, self._content = _storage.join(self._folder, name), _record(_now() + _field(3, b"brain.Event:2"))
+            _storage.make_folder(self._folder)
+            _storage.write(path, self._content)
+        if _storage.is_uri(path):
+            self._content += records
+            _storage.write(path, self._content)
+        else:
+            with open(path, "ab") as file:
+                file.write(records)
+        self._path = path
+
+
+def _scalar(step: int, name: str, value: float) -> bytes:
+    """A tensorflow.Event whose summary has one simple_value."""
+    single = value if abs(value) < 3.4e38 else value * float("inf")
+    summary = _field(1, _field(1, name.encode(errors="replace")) + b"\x15" + struct.pack("<f", single))
+    return _now() + b"\x10" + _varint(step % (1 << 64)) + _field(5, summary)
+
+
+def _now() -> bytes:
+    return b"\x09" + struct.pack("<d", time.time())
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _record(content: bytes) -> bytes:
+    length = struct.pack("<Q", len(content))
+    return length + _checksum(length) + content + _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    """TFRecord's masked CRC-32C, which the standard library lacks."""
+    table, crc = _crc_table(), 0xFFFFFFFF
+    for byte in content:
+        crc = table[(crc ^ byte) & 255] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@functools.cache
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [crc >> 1 ^ 0x82F63B78 * (crc & 1) for crc in table]
+    return table

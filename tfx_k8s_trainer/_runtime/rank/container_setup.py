@@ -1,0 +1,46 @@
+"""Makes a pod fit for libraries that expect a workstation."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol.job_spec import HOST_ADDRESS_VARIABLE, SCRATCH_VARIABLE
+
+_SIOCGIFADDR = 0x8915
+_MAX_LINKS = 1000
+
+
+def settle(sent: str) -> None:
+    """`sent` holds the files that the code expects in its working folder."""
+    if os.getcwd() != "/":
+        sys.path.append(os.getcwd())  # an image may keep code in its WORKDIR
+    if os.path.isdir(sent) or not os.access(".", os.W_OK):
+        _move_to_a_writable_twin(sent)
+    if not os.access(os.environ.get("TMPDIR", "/tmp"), os.W_OK):
+        os.environ["TMPDIR"] = os.environ[SCRATCH_VARIABLE]
+    # On the node's network the host's name often leads to loopback, and gloo would offer that to its peers.
+    if interface := _interface_with(os.environ.get(HOST_ADDRESS_VARIABLE)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _move_to_a_writable_twin(twin: str) -> None:
+    """Relative paths still lead to what the image has there, and ./logs can be made."""
+    with swallowed(OSError):
+        os.makedirs(twin, exist_ok=True)
+        for name in os.listdir()[:_MAX_LINKS]:
+            with swallowed(FileExistsError):
+                os.symlink(os.path.abspath(name), os.path.join(twin, name))
+        os.chdir(twin)
+
+
+def _interface_with(address: str | None) -> str | None:
+    for _, name in socket.if_nameindex() if address else ():
+        with swallowed(OSError), socket.socket() as probe:
+            if socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]) == address:
+                return name
+    return None

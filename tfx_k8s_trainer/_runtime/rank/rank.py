@@ -1,0 +1,302 @@
+"""One training process, for one attempt."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
+
+from tfx_k8s_trainer import _debug, _frameworks, _storage
+from tfx_k8s_trainer._protocol import causes, messages, wire
+from tfx_k8s_trainer._protocol import job_spec as briefings
+from tfx_k8s_trainer._protocol.causes import Failure, TaskError
+from tfx_k8s_trainer._runtime import tasks
+from tfx_k8s_trainer._runtime.shared import background_writes, blame, devices, processes
+from tfx_k8s_trainer.worker import _context, _session
+
+SLOT_VARIABLE = "TFX_K8S_TRAINER_SLOT"
+MAX_VALUE_BYTES = 1 << 20
+_WARNING = 30
+_SAMPLE_SECONDS = 0.125
+_LEAVE_ALONE_SECONDS = 3.0
+_ALONE_SECONDS = 5.0
+_LEAST_CHILD_SECONDS = 0.5  # less than importing a framework
+
+
+class Files(NamedTuple):
+    """In the worker's scratch folder."""
+
+    project: str
+    beside: str
+    stacks: str
+    late_imports: str
+    scratch: str
+
+    @classmethod
+    def of(cls, variables: Mapping[str, str]) -> Files:
+        folder, slot = variables[briefings.SCRATCH_VARIABLE], variables[SLOT_VARIABLE]
+        code = (os.path.join(folder, "code", name) for name in (briefings.PROJECT, briefings.BESIDE))
+        return cls(*code, *(os.path.join(folder, f"{name}-{slot}") for name in ("stacks", "imports", "rank")))
+
+
+_leaving: list[Rank] = []
+
+
+def last_exit_handler() -> None:
+    """Registered before any library's, so it runs after them."""
+    for rank in _leaving:
+        rank.finish_exit()
+
+
+class Rank:
+    def __init__(
+        self,
+        briefing: briefings.Briefing,
+        framework: _frameworks.Framework,
+        link: wire.Link,
+        connection: socket.socket,
+        files: Files,
+    ) -> None:
+        self._briefing, self._framework, self._link, self._files = briefing, framework, link, files
+        self._connection, self._pid = connection, os.getpid()
+        self._session = _session.Session(self._on_batch_size, link.send)
+        self._go, self._released = threading.Event(), threading.Event()
+        self._members, self._rank = briefing.membership(0), 0
+        self._setback: messages.Setback | None = None
+        self._sending_progress = threading.Lock()
+        self._batch_sizes: set[int] = set()
+        self._modules = set(sys.modules)
+        self._in_task = self._has_failed = self._is_alone = False
+
+    def run(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=self._let_go)
+        _session.activate(self._session)
+        _debug.start_thread(self._keep_in_touch, self._on_internal_error)
+        self._go.wait()
+        threads = background_writes.Threads(_context.context().output_dir, self._briefing.quiet_helper, self._link.send)
+        try:
+            value = self._run_task()
+            self._flush()
+            self._link.send(messages.Returned(self._rank, value, self._session.was_interrupted))
+            are_done = self._members.is_server(self._rank) or threads.wait(self._fail_in_background)
+        except BaseException as error:
+            if os.getpid() != self._pid:  # a forked child on its way out
+                raise
+            self._fail(blame.of_exception(error, self._framework, self._briefing.local))
+        if self._has_failed:
+            self._wait_to_be_killed()  # exiting would close our sockets, and the peers' errors would hide the cause
+        self._link.send(messages.Settled(self._rank))
+        if self._members.is_server(self._rank):
+            self._wait_to_be_killed()  # the chief may need us as it shuts down
+        self._released.wait(_LEAVE_ALONE_SECONDS if self._framework.leaves_alone else None)
+        _leaving.append(self)
+        if not are_done:
+            atexit._run_exitfuncs()  # the interpreter would first wait for those threads
+            os._exit(0)
+        sys.exit(0)
+
+    def finish_exit(self) -> None:
+        """A framework's own teardown is slow, and known to crash. It is skipped unless it may have a file to close."""
+        if os.getpid() != self._pid:
+            return
+        self._flush()
+        written = [path for path in processes.open_paths(self._pid, for_writing=True) if path != self._files.stacks]
+        files = [path for path in written if os.path.isfile(path) and not path.startswith(("/dev/", "/proc/"))]
+        if not background_writes.below(self._briefing.run_dir, files):
+            self._link.send(messages.Done())
+        if not files and sys.platform == "linux" and not _storage.is_uri(self._briefing.run_dir):
+            os._exit(0)
+
+    def _run_task(self) -> str:
+        briefing, members, is_server = self._briefing, self._members, self._members.is_server(self._rank)
+        if briefing.task.joins_group:
+            self._framework.start(briefing, members, self._rank)
+        if briefing.task.log_level < _WARNING:
+            _show_log_records(briefing.task.log_level)
+        before = dict(os.environ)
+        worker, files = members.worker_of(self._rank), self._files
+        call = tasks.load(briefing.task, tasks.Place(briefing, files.beside, files.scratch, worker, self._setback))
+        for name, text in os.environ.items():
+            if name.startswith(self._framework.read_on_start) and before.get(name) != text:
+                self._warn(
+                    f"The module sets {name} too late, as {briefing.framework} is already running. Put it in env."
+                )
+        self._check_accelerators()
+        if is_server:
+            self._server = self._framework.serve()
+            return "null"
+        self._in_task, spent = True, os.times()
+        try:
+            value = call()
+        except _session.Leave:
+            value = None
+        finally:
+            self._in_task = False
+        self._check_accelerators()  # the task itself may have been the first to import the framework
+        if self._session.has_stepped or not _children_did_the_work(spent):
+            self._check_company()
+        return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
+
+    def _check_company(self) -> None:
+        count = len(self._members.ranks) if self._briefing.task.joins_group else 1
+        if self._rank == 0 and count > 1 and not self._is_alone and (missed := self._framework.missed_group()):
+            self._is_alone = True
+            self._warn(f"The training code has not used {missed}, so its {count} ranks have each trained alone.")
+
+    def _check_accelerators(self) -> None:
+        kind = devices.promised(self._briefing, self._members.worker_of(self._rank), os.environ)
+        blind = None
+        # The code may use another framework than the one that was named. JAX is last, as asking it takes the devices.
+        for name in dict.fromkeys([self._briefing.framework, *reversed(_frameworks.names())]) if kind else ():
+            count = _frameworks.load(name).count_accelerators(str(kind))
+            if count:
+                return
+            blind = blind or (name if count == 0 else None)
+        if kind and blind:
+            cure = f"Use a build of it that supports them. {devices.CPU_INSTEAD[kind]}"
+            raise TaskError("setup", f"was promised {kind.upper()}s, and {blind} sees none", cure)
+
+    def _on_batch_size(self, rows: int) -> None:
+        if self._briefing.min_workers is None or rows in self._batch_sizes:
+            return
+        self._batch_sizes.add(rows)
+        self._link.send(messages.BatchSize(rows))
+        if rows % (self._members.num_workers * self._briefing.shares_per_worker):
+            self._wait_to_be_killed()
+
+    def _wait_to_be_killed(self) -> NoReturn:
+        """The hub ends the attempt, and if the agent is lost the background thread ends this process."""
+        while True:
+            time.sleep(3600)
+
+    def _warn(self, text: str) -> None:
+        self._link.send(messages.Warn(text))
+
+    def _fail(self, failure: Failure) -> None:
+        self._has_failed = True
+        self._flush()
+        self._link.send(messages.Failed(failure))
+
+    def _fail_in_background(self, error: BaseException) -> None:
+        failure = blame.of_exception(error, self._framework, self._briefing.local)
+        summary = f"had returned when work that it left running {failure.summary}"
+        self._fail(failure._replace(cause="unfinished_write", summary=summary))
+
+    def _on_internal_error(self, error: Exception) -> None:
+        self._fail(causes.internal_error(error, _debug.describe(error), worker=0))
+
+    def _flush(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with _debug.swallowed(Exception):
+                stream.flush()
+        self._send_progress()
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._link.send(messages.Signalled(leaving=False))
+
+    def _let_go(self) -> None:
+        """In a child of the user's. A pool ends its workers with SIGTERM, and that is no preemption."""
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._connection.close()
+        _debug.redirect(lambda text: None)
+
+    def _keep_in_touch(self) -> None:
+        interval = min(0.25 * max(1, len(self._members.ranks) / 64), 5)
+        sent_at, began_at, noted_modules = 0.0, time.monotonic(), len(sys.modules)
+        try:
+            while True:
+                for message in self._link.receive(_SAMPLE_SECONDS):
+                    self._obey(message)
+                if self._in_task and (frame := sys._current_frames().get(threading.main_thread().ident or 0)):
+                    self._session.note_sample(blame.is_waiting(frame.f_code.co_filename, self._framework))
+                frame = None  # it would keep the user's variables alive
+                if time.monotonic() - sent_at >= interval:
+                    sent_at = time.monotonic()
+                    self._send_progress()
+                    began_at = began_at if self._in_task else time.monotonic()
+                    if time.monotonic() - began_at > _ALONE_SECONDS and self._has_begun_to_train():
+                        self._check_company()
+                    if noted_modules != len(sys.modules) and not self._briefing.task.sets_variables:
+                        noted_modules = len(sys.modules)
+                        self._note_late_imports()
+        except EOFError:  # the agent has died, and nothing may outlive it
+            for pid in (*processes.descendants(self._pid), -self._pid):
+                processes.kill(pid)
+
+    def _has_begun_to_train(self) -> bool:
+        """Once its runtime is up, TensorFlow can no longer join a group."""
+        with _debug.swallowed(AttributeError):  # the framework is only half imported
+            return self._session.has_stepped or (self._framework.dials_every_worker and self._framework.has_started())
+        return False
+
+    def _obey(self, message: object) -> None:
+        if isinstance(message, messages.Go):
+            self._members, self._rank, self._setback = message.membership, message.rank, message.setback
+            os.environ.update(message.variables)
+            self._go.set()
+        elif isinstance(message, messages.Hold):
+            count = self._session.hold()
+            handles_it = self._framework.hears_sigterm or signal.getsignal(signal.SIGTERM) != self._on_sigterm
+            self._link.send(messages.Polls(self._rank, count, self._in_task and (count > 0 or handles_it)))
+        elif isinstance(message, messages.StopAt):
+            self._session.stop_at(message.poll)
+        elif isinstance(message, messages.Least):
+            self._session.note_answer(message)
+        elif isinstance(message, messages.Release):
+            self._released.set()
+        else:
+            raise TypeError(f"a rank cannot obey {type(message).__name__}")
+
+    def _send_progress(self) -> None:
+        with self._sending_progress:
+            if progress := self._session.take_progress(self._rank):
+                self._link.send(progress)
+
+    def _note_late_imports(self) -> None:
+        """For the warm parent, which imports these libraries ahead of the next attempt."""
+        names, modules = [], sys.modules.copy()
+        if not modules.keys().isdisjoint(self._briefing.task.setters):
+            return
+        for name, module in modules.items():
+            if name not in self._modules and type(module) is type(sys):  # a lazy module may act when it is touched
+                self._modules.add(name)
+                path = vars(module).get("__file__")
+                is_library = isinstance(path, str) and ("/site-packages/" in path or "/dist-packages/" in path)
+                names += [name] if is_library and all(map(str.isidentifier, name.split("."))) else []
+        with _debug.swallowed(OSError), open(self._files.late_imports, "a") as file:
+            file.writelines(f"{name}\n" for name in names)
+
+
+def _children_did_the_work(before: os.times_result) -> bool:
+    """As when the task starts torchrun. Whether those joined a group cannot be seen from here."""
+    now = os.times()
+    return now.children_user - before.children_user > max(now.user - before.user, _LEAST_CHILD_SECONDS)
+
+
+def _show_log_records(level: int) -> None:
+    """Without a handler, so that the user's own basicConfig still works."""
+    import logging
+
+    logging.getLogger().setLevel(level)
+    if logging.lastResort:
+        logging.lastResort.setLevel(level)
+
+
+def _as_json(value: object) -> str:
+    cure = "Return dicts, lists, text and Python's own numbers, and write the rest to worker.context().output_dir."
+    try:
+        text = json.dumps(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TaskError("invalid", f"returned a value that is not JSON ({error})", cure) from None
+    if len(text) > MAX_VALUE_BYTES:
+        raise TaskError("invalid", f"returned {len(text):,} bytes of JSON, and the limit is 1 MiB", cure)
+    return text

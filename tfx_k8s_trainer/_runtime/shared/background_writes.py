@@ -1,0 +1,152 @@
+"""Waits for the threads and children that a task leaves running, for as long as they seem to work."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol import messages, timeouts
+from tfx_k8s_trainer._protocol.causes import TaskError
+from tfx_k8s_trainer._runtime.shared import processes
+
+CURE = "Wait for all writing to end, and close the files, before returning."
+_LOOK_SECONDS, _TELL_SECONDS = 1.0, 10.0
+_BUSY_SHARE_OF_A_CORE, _BUSY_BYTES_A_SECOND = 0.1, 1 << 18
+_UPLOAD_FACTOR = 10  # an object store shows nothing of a file until it is whole
+
+
+def below(folder: str, paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if path.startswith(os.path.realpath(folder) + "/")]
+
+
+def open_outputs(output_dir: str, pids: Iterable[int]) -> list[str]:
+    return below(output_dir, (path for pid in pids for path in processes.open_paths(pid, for_writing=True)))
+
+
+def contents(output_dir: str) -> dict[str, int] | None:
+    with swallowed(OSError):
+        return _storage.sizes(output_dir)
+    return None
+
+
+class Vigil:
+    """Helpers work if the output changes, or if they use the processor or move bytes."""
+
+    def __init__(self, output_dir: str, quiet: float, send: Callable[[object], None]) -> None:
+        self._output_dir, self._send = output_dir, send
+        self.quiet = quiet * (_UPLOAD_FACTOR if _storage.is_uri(output_dir) else 1)
+        self._started = self._active_at = self._looked_at = self._told_at = time.monotonic()
+        self._seen: tuple[object, float, int] | None = None
+
+    def has_run_out(self, what: str, find_pids: Callable[[], list[int]]) -> bool:
+        """Raises TaskError if they never stop working."""
+        now = time.monotonic()
+        if (passed := now - self._looked_at) < _LOOK_SECONDS:
+            return False
+        pids, before = find_pids(), self._seen
+        files, seconds = contents(self._output_dir), sum(map(processes.processor_seconds, pids))
+        moved = sum(map(processes.bytes_moved, pids))
+        self._seen, self._looked_at = (files, seconds, moved), now
+        if before and (
+            files != before[0]
+            or seconds - before[1] > _BUSY_SHARE_OF_A_CORE * passed
+            or moved - before[2] > _BUSY_BYTES_A_SECOND * passed
+        ):
+            self._active_at = now
+        if now - self._started > timeouts.BUSY_HELPER:
+            raise TaskError("unfinished_write", f"returned an hour ago, and {what} is still at work", CURE)
+        if now - self._told_at >= _TELL_SECONDS:
+            self._told_at = now
+            written = f"{sum((files or {}).values()):,} bytes of output"
+            self._send(messages.Notice(f"Training has returned. Waiting for {what}; there are {written}."))
+        return now - self._active_at >= self.quiet
+
+    def give_up(self, what: str, open_files: list[str]) -> None:
+        if open_files:
+            summary = f"returned, and {what} has had {open_files[0]} open for {self.quiet:g} s without writing"
+            raise TaskError("unfinished_write", summary, CURE)
+        self._send(
+            messages.Warn(f"After training had returned, {what} did nothing for {self.quiet:g} s, and was ended.")
+        )
+
+
+class Threads:
+    """Waiting for them before the interpreter shuts down lets them use thread pools, and their peers."""
+
+    def __init__(self, output_dir: str, quiet: float, send: Callable[[object], None]) -> None:
+        self._output_dir, self._quiet, self._send = output_dir, quiet, send
+        self._ours = set(threading.enumerate())
+
+    def wait(self, on_error: Callable[[BaseException], None]) -> bool:
+        """Returns False if a thread is left for which the interpreter would wait."""
+        self._catch_errors(on_error)
+        gc.collect()  # closes the files that the task has dropped
+        vigil, pid = Vigil(self._output_dir, self._quiet, self._send), os.getpid()
+        # Twice, as a pool's thread looks idle between two jobs.
+        while thread := self._at_work() or self._at_work(after=0.002):
+            what = f"the thread {thread.name}"
+            if vigil.has_run_out(what, lambda: [pid, *processes.descendants(pid)]):
+                # An open file may well be one that the task forgot to close, beside a daemon that never writes.
+                vigil.give_up(what, [] if thread.daemon else open_outputs(self._output_dir, [pid]))
+                return thread.daemon
+            thread.join(0.05)
+        return True
+
+    def _at_work(self, after: float = 0) -> threading.Thread | None:
+        others = [thread for thread in threading.enumerate() if thread not in self._ours]
+        time.sleep(after if others else 0)
+        frames = sys._current_frames()
+        busy = [
+            thread for thread in others if thread.ident in frames and not _is_idle_pool(frames[thread.ident], thread)
+        ]
+        if joinable := [thread for thread in busy if not thread.daemon]:
+            return joinable[0]
+        daemons = [thread for thread in busy if not isinstance(thread, threading._DummyThread)]
+        return daemons[0] if daemons and open_outputs(self._output_dir, [os.getpid()]) else None
+
+    def _catch_errors(self, on_error: Callable[[BaseException], None]) -> None:
+        """From now on nobody of the user's is left to see them."""
+        show, unraisable = threading.excepthook, sys.unraisablehook
+
+        def in_thread(event: Any) -> None:
+            is_helper = event.thread is None or event.thread.daemon
+            if event.exc_type is SystemExit or (is_helper and not _is_write_error(event.exc_value)):
+                show(event)
+            else:
+                on_error(event.exc_value)
+
+        def in_handler(event: Any) -> None:
+            (on_error(event.exc_value) if _is_write_error(event.exc_value) else unraisable(event))
+
+        threading.excepthook, sys.unraisablehook = in_thread, in_handler
+        if futures := sys.modules.get("concurrent.futures"):
+            set_exception = futures.Future.set_exception
+
+            def in_future(future: Any, error: BaseException) -> None:
+                set_exception(future, error)
+                if _is_write_error(error):  # libraries catch other errors of their own futures all the time
+                    on_error(error)
+
+            futures.Future.set_exception = in_future
+
+
+def _is_idle_pool(frame: Any, thread: threading.Thread) -> bool:
+    """The interpreter ends these by itself, once their work is done."""
+    waits_for_a_job = frame.f_code.co_name == "_worker" and frame.f_code.co_filename.endswith("futures/thread.py")
+    return bool(waits_for_a_job) or type(thread).__module__.startswith("concurrent.futures")
+
+
+def _is_write_error(error: BaseException | None) -> bool:
+    import errno
+
+    full_or_broken = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EFBIG, errno.EACCES)
+    return type(error).__name__ == "CheckpointException" or (
+        isinstance(error, OSError) and error.errno in full_or_broken
+    )

@@ -1,0 +1,95 @@
+"""Turns what a rank did into a Failure, and picks the cause among several. Pure."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+import signal
+from collections.abc import Iterable, Mapping
+
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._frameworks import Framework
+from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
+
+# The frameworks have no error class for "a peer has gone".
+_PEER_TROUBLE = (
+    r"Connection (closed|reset) by (remote )?peer|Connection refused|Broken pipe|Socket closed|DistNetworkError"
+    r"|remote process exited|communicator was aborted|UNAVAILABLE|UnavailableError|Collective ops is aborted"
+    r"|[Cc]oordination service|distributed service detected fatal errors|gloo.*(Read error|Timed out)"
+)
+_MACHINERY = ("tfx_k8s_trainer._runtime", "importlib", "runpy")
+
+
+def of_exception(error: BaseException, framework: Framework, local: bool) -> Failure:
+    """Also prints the traceback, for the rank's log."""
+    if isinstance(error, TaskError):
+        return error.failure
+    import traceback
+
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith(_MACHINERY):
+        frames = frames.tb_next
+    detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    with swallowed(OSError):
+        os.write(2, detail.encode(errors="replace") + b"\n")
+    detail = shorten(detail, 200_000)  # the agent cuts it further, once secrets are masked
+    if isinstance(error, SystemExit):
+        cure = "" if error.code else "Return instead."
+        return Failure("exit", f"called sys.exit({error.code!r}) before it returned", detail=detail, cure=cure)
+    headline = "".join(traceback.format_exception_only(type(error), error)).strip()
+    cure = framework.cure(detail)
+    if isinstance(error, ModuleNotFoundError):
+        where = "here" if local else "in the image"
+        cure = f"Install {error.name or 'it'} {where}, or name it in packages. If it is your own, name it in include."
+    elif type(error).__name__ == "PackageNotFoundError" or (
+        isinstance(error, FileNotFoundError) and _is_near_code(error)
+    ):
+        cure = "If that is a file of your project, name it in include."
+    lines = headline.splitlines()
+    summary = f"raised {lines[-1] if isinstance(error, SyntaxError) else lines[0]}"[:100_000]
+    return Failure("exception", summary, detail=detail, cure=cure, secondary=bool(re.search(_PEER_TROUBLE, headline)))
+
+
+def _is_near_code(error: OSError) -> bool:
+    path = str(error.filename or "/")
+    return not os.path.isabs(path) or path.startswith(os.environ.get(SCRATCH_VARIABLE, "\0"))
+
+
+def how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name} ({(signal.strsignal(-code) or 'unknown').lower()})"
+
+
+def of_exit(code: int, last_output: str, out_of_memory: bool, has_returned: bool) -> Failure:
+    """For a rank that ended without a word."""
+    if code == -signal.SIGKILL and out_of_memory:
+        return Failure("out_of_memory", "ran out of memory")
+    when = " after it returned, before its work was done" if has_returned else " before it returned" * (code >= 0)
+    # TensorFlow and JAX end the process themselves when a peer dies.
+    secondary = code in (1, -signal.SIGABRT) and bool(re.search(_PEER_TROUBLE, last_output))
+    detail = f"Its last output:\n{last_output}" if last_output else ""
+    return Failure("exit" if code >= 0 else "signal", how_it_ended(code) + when, detail=detail, secondary=secondary)
+
+
+def first_cause(failures: Iterable[Failure]) -> Failure:
+    """Of failures in order of arrival. News of a death is slower than the exceptions that it causes."""
+    return min(failures, key=lambda failure: (failure.secondary, failure.cause == "exception"))
+
+
+def is_waiting(place: str, framework: Framework) -> bool:
+    """`place` holds the path of the innermost file. `worker.report` waits for the tensor that it is given."""
+    return any(part in place for part in (*framework.waiting_in, "/worker/_session.py"))
+
+
+def holding_up(stacks: Mapping[int, str], steps: Mapping[int, int], framework: Framework) -> int:
+    """The rank that is not waiting for the others; else the one furthest behind; else the one that is elsewhere."""
+    crowd = collections.Counter(stacks.values())
+
+    def innocence(rank: int) -> tuple[bool, int, int]:
+        return is_waiting(stacks[rank].partition("\n")[0], framework), steps.get(rank, 0), crowd[stacks[rank]]
+
+    return min(stacks, key=innocence)

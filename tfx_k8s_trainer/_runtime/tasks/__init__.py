@@ -1,0 +1,25 @@
+"""What a rank can run. A task's module has `load(data, place)`, which imports the user's code and returns a call."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfx_k8s_trainer._protocol.job_spec import Briefing, Task
+from tfx_k8s_trainer._protocol.messages import Setback
+
+
+class Place(NamedTuple):
+    briefing: Briefing
+    beside: str  # the folder of the user's main file
+    scratch: str  # this rank's own, for this attempt
+    worker: int = 0
+    setback: Setback | None = None
+
+
+def load(task: Task, place: Place) -> Callable[[], object]:
+    module = importlib.import_module(f"{__name__}.{task.entry}")
+    call: Callable[[], object] = module.load(json.loads(task.data), place)
+    return call

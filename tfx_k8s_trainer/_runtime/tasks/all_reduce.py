@@ -1,0 +1,53 @@
+"""Times an all-reduce, as a child of a rank. It takes the briefing on standard input, and prints what it learns."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import statistics
+import sys
+import time
+from typing import Any
+
+from tfx_k8s_trainer import _frameworks, worker
+from tfx_k8s_trainer._protocol import codec
+from tfx_k8s_trainer._protocol.job_spec import Briefing
+
+_PREFIX = "all-reduce: "
+_WARM_UPS, _TIMED = 2, 5
+_BYTES_ON_CPUS, _BYTES_ON_ACCELERATORS = 16 << 20, 256 << 20
+
+
+def read(output: bytes) -> dict[str, Any]:
+    lines = (line.partition(_PREFIX)[2] for line in output.decode(errors="replace").splitlines())
+    return {name: value for line in lines if line.startswith("{") for name, value in json.loads(line).items()}
+
+
+def _tell(**facts: object) -> None:
+    print(_PREFIX + json.dumps(facts), flush=True)
+
+
+def _measure(briefing: Briefing, kind: str | None) -> None:
+    framework, context = _frameworks.load(briefing.framework), worker.context()
+    importlib.import_module(framework.module)
+    framework.start(briefing, briefing.membership(context.attempt), context.rank)
+    if kind:
+        _tell(seen=(seen := framework.count_accelerators(kind)))
+        if not seen:  # none, or TPUs that this framework cannot count
+            return _tell(is_left_out=True)
+    size = _BYTES_ON_ACCELERATORS if kind else _BYTES_ON_CPUS
+    run, parts = framework.all_reduce(kind, size // 4)
+    times = []
+    for _ in range(_WARM_UPS + _TIMED):
+        started, total = time.perf_counter(), run()
+        times.append(time.perf_counter() - started)
+        if total != parts:
+            return _tell(error=f"The sum of {parts} ones came out as {total:g}.")
+    return _tell(seconds=statistics.median(times[_WARM_UPS:]), bytes=size, parts=parts)
+
+
+if __name__ == "__main__":
+    try:
+        _measure(codec.decode_as(Briefing, sys.stdin.buffer.read()), sys.argv[1] or None)
+    except Exception as error:
+        _tell(error=f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")

@@ -1,0 +1,119 @@
+"""One worker's part in a search: which trial is next, and what has become of those that it left unfinished."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Literal, TypeVar, Union
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._protocol import messages
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
+from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial, Trials, ranking
+from tfx_k8s_trainer._runtime.tasks import Place
+from tfx_k8s_trainer.worker import _session
+
+MAX_LOSSES = 3  # it may be the trial that kills its pod
+MAX_FAILURES_WITHOUT_A_SCORE = 10
+_POLL_SECONDS = 0.5
+_TELL_SECONDS = 60.0
+
+_Value = TypeVar("_Value")
+Answer = Union[Proposal, Literal["wait", "done"]]
+
+
+class Search:
+    def __init__(self, place: Place, send: Callable[[object], None]) -> None:
+        self.place, self._send = place, send
+        self.trials = Trials(RunFolder(place.briefing.run_dir), os.path.join(os.environ[SCRATCH_VARIABLE], "trials"))
+        self.known: list[Trial] = []
+
+    def take(self, propose: Callable[[list[Trial]], Answer]) -> Trial | None:
+        """None when nothing is left for this worker. `propose` is asked again if another worker was quicker."""
+        if setback := self.place.setback:
+            if (lost := self.insist(lambda: self.trials.get(setback.piece))) and not lost.outcome:
+                self.end(lost, failed(setback.failure))
+            self.place = self.place._replace(setback=None)
+        told_at = time.monotonic()
+        while not (trial := self.insist(self._take_up_again)):
+            answer = _verdict_on_failures(self.known) or propose(self.known)
+            if answer == "done":
+                self.tell(None)
+                return None
+            if answer == "wait":
+                if time.monotonic() - told_at >= _TELL_SECONDS:
+                    told_at = time.monotonic()
+                    print("Waiting for other workers' trials, on which the next one depends.")
+                _session.note_progress()
+                time.sleep(_POLL_SECONDS)
+            elif trial := self._start(answer):
+                break
+        self.tell(trial.number)
+        return trial
+
+    def end(self, trial: Trial, outcome: Outcome) -> None:
+        self.insist(lambda: self.trials.end(trial.number, outcome))
+        what = outcome.cause or f"has {outcome.score:.6g} as its {trial.proposal.objective}"
+        print(f"Trial {trial.proposal.label} {outcome.status}: it {what}")
+
+    def tell(self, number: int | None) -> None:
+        """From now on a failure of this process is that trial's; with None, it ends the search."""
+        best = tuple((f"best_{trial.proposal.objective}", score) for trial, score in ranking(self.known)[:1])
+        self._send(messages.Tally(number, sum(trial.outcome is not None for trial in self.known), best))
+
+    def is_mine(self, trial: Trial) -> bool:
+        """A search may be resumed with fewer workers."""
+        return trial.worker % self.place.briefing.num_workers == self.place.worker
+
+    def insist(self, action: Callable[[], _Value]) -> _Value:
+        """Waits for storage that is away, for startup_timeout at most."""
+        started, told_at = time.monotonic(), -_TELL_SECONDS
+        while True:
+            try:
+                return action()
+            except OSError as error:
+                if time.monotonic() - started > self.place.briefing.startup_timeout:
+                    raise
+                if time.monotonic() - told_at >= _TELL_SECONDS:
+                    told_at = time.monotonic()
+                    self._send(messages.Warn(f"Waiting for the run folder: {error}."))
+            _session.note_progress()
+            time.sleep(_POLL_SECONDS)
+
+    def _start(self, proposal: Proposal) -> Trial | None:
+        trial = Trial(len(self.known), self.place.worker, time.time(), proposal)
+        return trial if self.insist(lambda: self.trials.start(trial)) else None
+
+    def _take_up_again(self) -> Trial | None:
+        self.known = self.trials.read()
+        for trial in self.known:
+            if not trial.outcome and self.is_mine(trial):
+                if self.trials.losses(trial.number) < MAX_LOSSES:
+                    self.trials.try_again(trial.number)
+                    return trial
+                cure = "If it uses up its pod's memory, raise memory_per_worker."
+                self.end(trial, failed(Failure("lost", f"lost its worker {MAX_LOSSES} times", cure=cure)))
+                return self._take_up_again()
+        return None
+
+
+def folder_of(trial: Trial, place: Place) -> str:
+    """For its checkpoints and its model. The user's checkpoint_dir may hold those of other searches."""
+    return _storage.join(place.briefing.checkpoint_dir, f"{place.briefing.name}-trial-{trial.number}")
+
+
+def failed(failure: Failure) -> Outcome:
+    cure = "Raise memory_per_worker, or narrow the search." if failure.cause == "out_of_memory" else failure.cure
+    detail = "\n".join(filter(None, [failure.detail, cure]))
+    return Outcome("failed", time.time(), cause=failure.summary, detail=detail)
+
+
+def _verdict_on_failures(trials: list[Trial]) -> Answer | None:
+    """Broken code must not use up a large search. But failures are quicker than successes, so those are awaited."""
+    statuses = [trial.outcome.status if trial.outcome else None for trial in trials]
+    if "completed" in statuses or statuses.count("failed") < MAX_FAILURES_WITHOUT_A_SCORE:
+        return None
+    return "wait" if None in statuses else "done"

@@ -1,0 +1,1 @@
+"""Hands a rank's batches to JAX, TensorFlow or PyTorch."""

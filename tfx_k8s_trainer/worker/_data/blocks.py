@@ -1,0 +1,105 @@
+"""The data as numbered blocks of rows, and what it takes to read a format that way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_k8s_trainer.worker._data.files import File
+from tfx_k8s_trainer.worker._data.layout import Arrays, Layout, Survey
+
+# Worth a request to an object store, and small enough that the default shuffle buffer holds 64.
+BLOCK_BYTES = 512 << 10
+Index = NDArray[Any]  # for each block of a file: its rows, its bytes, and a place that the format understands
+
+
+class Blocks:
+    """The blocks of all files, in the order of their rows."""
+
+    def __init__(self, indexes: Sequence[Index]) -> None:
+        counts = [len(index) for index in indexes]
+        self.rows, self.sizes, self.places = np.concatenate(indexes).T
+        self.files = np.repeat(np.arange(len(indexes)), counts)
+        self.firsts = np.cumsum([0, *counts])  # each file's first block
+        self.starts = np.concatenate([[0], np.cumsum(self.rows)])  # each block's first row, and then the total
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """The block's file, and its number within that."""
+        file = int(self.files[number])
+        return file, number - int(self.firsts[file])
+
+
+class Access(NamedTuple):
+    """How a format's blocks can be read in a shuffled order, when there is no cache."""
+
+    runs: NDArray[Any]  # for each block, the run of neighbours with which it must be read
+    in_sequence: bool  # a run can be read only from front to back
+    open_runs: int  # how many can be open at a time: a power of two
+
+
+class Part(NamedTuple):
+    """Some rows of a block that has been read."""
+
+    number: int
+    block: Any
+    start: int
+    stop: int
+
+
+class Rows(Protocol):
+    """Rows that were picked from several parts. Raises DataError where they do not fit the layout."""
+
+    def arrays(self, piece: slice) -> Arrays: ...
+
+
+class BlockReader(Protocol):
+    def read(self, number: int) -> Any:
+        """One block, with as little work done on it as possible. Threads may read different runs at once."""
+
+    def pick(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> Rows:
+        """`picks` counts rows through the parts, end to end."""
+
+
+class Source(BlockReader, Protocol):
+    """Files of one format. The methods are listed in the order in which they become usable."""
+
+    files: list[File]
+    indexes: dict[int, Index]  # by file; complete before `blocks` is used
+    checksum: Callable[[bytes], int]  # the quickest that this format's libraries bring
+
+    def survey(self, least_rows: int) -> Survey:
+        """Looks at the first rows: at fewer than `least_rows` only if there are no more."""
+
+    def divide(self, row_bytes: int) -> None:
+        """Fills in the indexes that the files carry themselves."""
+
+    def needs_cache(self, ranks: int) -> bool:
+        """Whether the files cannot be divided among the ranks as they lie."""
+
+    def variant(self, file: int) -> object:
+        """What a file's decoded blocks depend on, besides its content."""
+
+    def scan(self, file: int) -> Iterator[Callable[[], Any]]:
+        """For each block, a function that decodes it to Arrow. At the end the file has its index."""
+
+    @property
+    def blocks(self) -> Blocks: ...
+
+    @property
+    def access(self) -> Access: ...
+
+    def decoded(self, number: int) -> Any:
+        """One block as an Arrow record batch."""
+
+
+def keep(recent: dict[Any, Any], key: object, value: object, limit: int) -> None:
+    """Adds to a dict, and drops its oldest items beyond the limit."""
+    recent[key] = value
+    for old in list(recent)[:-limit]:
+        recent.pop(old, None)

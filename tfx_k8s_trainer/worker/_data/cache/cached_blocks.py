@@ -1,0 +1,70 @@
+"""A source's blocks, decoded once and read from the cache. What is lost or damaged there is decoded again."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer.worker._data.arrow_rows import ArrowRows
+from tfx_k8s_trainer.worker._data.blocks import Part, Source
+from tfx_k8s_trainer.worker._data.cache import cache_folder
+from tfx_k8s_trainer.worker._data.cache.cache_folder import SEGMENT_BLOCKS, Cache
+from tfx_k8s_trainer.worker._data.files import digest
+from tfx_k8s_trainer.worker._data.layout import Layout
+
+
+class CachedBlocks:
+    def __init__(self, source: Source, cache: Cache) -> None:
+        self._source, self._cache = source, cache
+        self._prefixes = [
+            _storage.join(cache.folder(file), digest(source.variant(number)))
+            for number, file in enumerate(source.files)
+        ]
+        self._tables: dict[str, bytes] = {}
+        self._mending = threading.Lock()
+
+    def segment(self, file: int, number: int) -> str:
+        return f"{self._prefixes[file]}-{number}.blocks"
+
+    def encode(self, batch: Any) -> bytes:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        return bytes(sink.getvalue().to_pybytes())
+
+    def write(self, segment: str, blocks: Sequence[bytes]) -> bool:
+        return self._cache.write(segment, cache_folder.segment_content(blocks, self._source.checksum))
+
+    def read(self, number: int) -> Any:
+        file, within = self._source.blocks.locate(number)
+        segment, place = self.segment(file, within // SEGMENT_BLOCKS), within % SEGMENT_BLOCKS
+        with swallowed(OSError, ValueError):
+            return self._stored(segment, place)
+        with self._mending:
+            try:
+                self._tables.pop(segment, None)  # another rank may have written it anew
+                return self._stored(segment, place)
+            except (OSError, ValueError) as error:
+                if self._cache.writable:
+                    warnings.warn(f"worker.batches decodes {segment} of its cache again: {error}", stacklevel=1)
+                    stop = min(number - place + SEGMENT_BLOCKS, int(self._source.blocks.firsts[file + 1]))
+                    batches = [self._source.decoded(each) for each in range(number - place, stop)]
+                    self.write(segment, [self.encode(batch) for batch in batches])
+                    self._tables.pop(segment, None)
+                    return batches[place]
+        return self._source.decoded(number)
+
+    def pick(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> ArrowRows:
+        return ArrowRows(parts, picks, layout)
+
+    def _stored(self, segment: str, place: int) -> Any:
+        table = self._tables.get(segment) or self._tables.setdefault(segment, cache_folder.read_table(segment))
+        block = cache_folder.read_block(segment, table, place, self._source.checksum)
+        return pa.ipc.open_stream(block).read_next_batch()

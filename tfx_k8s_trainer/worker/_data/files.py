@@ -1,0 +1,118 @@
+"""Finds the input files. One matcher serves paths and URIs, so a pattern means the same on both."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer.worker._data import file_formats, stores
+from tfx_k8s_trainer.worker._data.file_formats import Format
+from tfx_k8s_trainer.worker._data.stores import Entry
+
+_WILDCARD = re.compile(r"[*?[]")
+_END_BYTES = 4096
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    format: Format
+    identity: str  # differs once the file has changed
+    partition: dict[str, str | None]  # from folders named key=value
+
+
+def find(patterns: Iterable[str]) -> list[File]:
+    """Each file that has content, once, in the same order on every rank."""
+    found: dict[str, Entry] = {}
+    bases = []
+    for pattern in patterns:
+        base, matches = _expand(pattern)
+        if not matches:
+            raise FileNotFoundError(
+                f"No file matches {pattern}. Give a file, a folder or a pattern such as folder/*, that this worker "
+                "can see. Names that start with _ or . are left out unless you spell that out."
+            )
+        bases.append(_storage.absolute(base).split("/"))
+        for match in sorted(matches):
+            found.setdefault(_storage.absolute(match.path), match)
+    shared_folders = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*bases))))
+    files = stores.for_each(lambda entry: _described(entry, shared_folders), list(found.values()))
+    return [file for file in files if file.format != Format.EMPTY]
+
+
+def _expand(pattern: str) -> tuple[str, list[Entry]]:
+    """The folder in which the search starts, and the files."""
+    if itself := stores.entry(pattern):  # a real name is text, even with brackets in it
+        return (pattern, _below(pattern)) if itself.is_folder else (os.path.dirname(pattern), [itself])
+    names = pattern.rstrip("/").split("/")
+    plain = next((place for place, name in enumerate(names) if _WILDCARD.search(name)), None)
+    if plain is None:
+        return pattern, []
+    base = "/".join(names[:plain]) or ("/" if plain else "")
+    matches = _matches(base, names[plain:])
+    if files := [match for match in matches if not match.is_folder]:
+        return base, files
+    return base, [file for folder in matches for file in _below(folder.path)]
+
+
+def _below(folder: str) -> list[Entry]:
+    return [entry for entry in _matches(folder, ["**", "*"]) if not entry.is_folder]
+
+
+def _matches(folder: str, names: list[str]) -> list[Entry]:
+    folders = [folder]
+    if names[-1] == "**":
+        names = [*names, "*"]
+    for name in names:
+        if name == "**":
+            deeper = folders
+            while deeper:
+                deeper = [entry.path for entry in _children(deeper, "*") if entry.is_folder]
+                folders = folders + deeper
+        else:
+            found = _children(folders, name)
+            folders = [entry.path for entry in found if entry.is_folder]
+    return found
+
+
+def _children(folders: list[str], pattern: str) -> list[Entry]:
+    def of(folder: str) -> list[Entry]:
+        if not _WILDCARD.search(pattern):
+            return [entry] if (entry := stores.entry(os.path.join(folder, pattern))) else []
+        listing = stores.entries(folder)
+        named = [entry for entry in listing if entry.name == pattern and "[" in pattern]
+        return named or [entry for entry in listing if _fits(entry, pattern)]
+
+    return [entry for listing in stores.for_each(of, folders) for entry in listing]
+
+
+def _fits(entry: Entry, pattern: str) -> bool:
+    """Spark, Hive and Dask put markers, checksums and unfinished output under names that start with _ or a dot."""
+    hidden = entry.name.startswith(".") or (entry.name.startswith("_") and not (entry.is_folder and "=" in entry.name))
+    return fnmatch.fnmatchcase(entry.name, pattern) and (not hidden or pattern[0] == entry.name[0])
+
+
+def _described(entry: Entry, shared_folders: int) -> File:
+    path = _storage.absolute(entry.path)
+    start = stores.read(entry.path, 0, min(entry.size, _END_BYTES))
+    version = entry.tag
+    if not version:  # a time can be coarse, or copied. Every format ends in a checksum or a footer.
+        end = stores.read(entry.path, max(entry.size - _END_BYTES, len(start)), entry.size)
+        version = f"{entry.modified} {(start + end).hex()}"
+    pairs = (name.partition("=") for name in path.split("/")[shared_folders:-1] if "=" in name)
+    partition = {unquote(key): None if value == _NO_VALUE else unquote(value) for key, _, value in pairs}
+    return File(
+        entry.path, entry.size, file_formats.of(entry.path, start), digest(path, entry.size, version), partition
+    )
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

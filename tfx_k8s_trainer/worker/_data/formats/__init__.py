@@ -1,0 +1,1 @@
+"""Reads and writes TFRecords of tf.Example, and reads Parquet, as blocks of rows."""

@@ -1,0 +1,63 @@
+"""Encodes many tf.Examples at once, column by column. Protobuf would need a message for each value."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_k8s_trainer.worker._data.formats import varints
+from tfx_k8s_trainer.worker._data.layout import Column, DataError
+
+_FIRST, _SECOND, _THIRD = b"\x0a", b"\x12", b"\x1a"  # the tags of fields that have a length
+
+
+def features(columns: Mapping[str, Column], rows: int) -> list[bytes]:
+    """Each row's entries in the map of features. Those of further columns can be appended."""
+    entries = [_entries(name, column) for name, column in columns.items()]
+    return list(map(b"".join, zip(*entries))) if entries else [b""] * rows
+
+
+def example(entries: bytes) -> bytes:
+    return _header(len(entries), _FIRST) + entries
+
+
+def _entries(name: str, column: Column) -> list[bytes]:
+    values, (counts, *deeper) = column
+    if deeper:
+        raise DataError(f"{name!r} has lists of lists, which a tf.Example cannot hold. Leave it out of columns.")
+    sizes: NDArray[Any]
+    tags: tuple[bytes, ...]
+    if values.dtype == object:
+        items = [_header(len(value), _FIRST) + value for value in values.tolist()]
+        data, sizes, tags = b"".join(items), np.fromiter(map(len, items), np.int64, len(items)), (_FIRST,)
+    elif values.dtype.kind == "f":
+        data, sizes, tags = values.astype("<f4").tobytes(), np.full(len(values), 4), (_FIRST, _SECOND)
+    elif values.dtype.kind == "u" and int(values.max(initial=0)) >> 63:
+        raise DataError(f"{name!r} has {values.max()}, more than a tf.Example's int64 can hold. Make it text.")
+    else:
+        (data, sizes), tags = varints.encode(values), (_FIRST, _THIRD)
+    key = name.encode()
+    wrapping = (*tags, _header(len(key), _FIRST) + key + _SECOND, _FIRST)
+    ends = np.concatenate([[0], np.cumsum(sizes)])[np.cumsum(counts)].tolist()
+    return [
+        _header(end - start, *wrapping) + data[start:end] if end > start else b""
+        for start, end in zip(itertools.chain([0], ends), ends)
+    ]
+
+
+@functools.lru_cache(1 << 14)
+def _header(size: int, *tags: bytes) -> bytes:
+    """What precedes so many bytes that lie within these fields, innermost first."""
+    header = b""
+    for tag in tags:
+        header = tag + _varint(len(header) + size) + header
+    return header
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -1,0 +1,138 @@
+"""Puts files, order and layout together into one rank's batches."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._data import consumers, files, stores
+from tfx_k8s_trainer.worker._data.blocks import Part
+from tfx_k8s_trainer.worker._data.cache import building
+from tfx_k8s_trainer.worker._data.formats import sources
+from tfx_k8s_trainer.worker._data.layout import MASK, Arrays, DataError
+from tfx_k8s_trainer.worker._data.options import Options
+from tfx_k8s_trainer.worker._data.order import Order, Selection
+from tfx_k8s_trainer.worker._session import note_progress
+
+_Item = TypeVar("_Item")
+# Turned into arrays at a time, but never less than a step: enough to spread the cost of a feature's calls, little
+# enough that malloc reuses its memory.
+_PIECE_BYTES = 1 << 20
+
+
+class Reader:
+    """Prepares the data when it is made, so that most mistakes show at the user's call."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        least_rows = options.batch_size if options.drop_remainder else 1
+        source, survey = sources.surveyed(files.find(options.patterns), options, least_rows)
+        self._layout = survey.layout(options.lengths)
+        if survey.rows < least_rows:
+            raise ValueError(
+                f"There are {survey.rows} rows in {options.where}, fewer than one batch of {options.batch_size}. "
+                "Lower batch_size, or pass drop_remainder=False."
+            )
+        if not options.drop_remainder and MASK in self._layout.features:
+            raise ValueError(f"The data has a feature {MASK!r} already. Leave it out of features.")
+
+        sampled_bytes = survey.memory // survey.rows
+        source.divide(sampled_bytes)
+        place, (loader, loaders) = context(), consumers.loader_worker()
+        builder, builders = place.rank * loaders + loader, place.world_size * loaders
+        self._stored = building.prepare(source, options.cache, place.world_size, builder, builders)
+        self.files, self.blocks, self._runs = source.files, source.blocks, source.access.runs
+
+        row_bytes = max(sampled_bytes, int(self.blocks.sizes.sum() // self.blocks.starts[-1]))
+        self._order = Order(self.blocks.starts, source.access, row_bytes, options)
+        self.steps_per_epoch = self._order.steps_per_epoch
+        padded_bytes = sum(feature.size * feature.dtype.itemsize for feature in self._layout.features.values())
+        self._piece_rows = max(1, _PIECE_BYTES // max(row_bytes, padded_bytes))
+
+    def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+        mask = {} if self._options.drop_remainder else {MASK: (np.dtype(bool), ())}
+        return {**self._layout.signature(), **mask}
+
+    def share(
+        self, rank: int, world_size: int, epoch: int | None = None, sharder: consumers.Sharder | None = None
+    ) -> Iterator[Arrays]:
+        """A rank's batches, of one epoch or of all. Under a library that shards by itself, every rank's in turn."""
+        # A generator, so this runs in the process that iterates: a DataLoader may have forked since the call.
+        # A DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept.
+        loader, loaders = consumers.loader_worker()
+        sharder = sharder or consumers.sharder()
+        steps, size = self._steps(epoch), self._options.batch_size // world_size
+        places = range(self._options.batch_size) if sharder else range(rank * size, (rank + 1) * size)
+        if sharder is consumers.Sharder.AROUND_THE_LOADER:  # it deals out what the loader yields, share by share
+            yield from itertools.islice(self._shares(steps, places, size), loader, None, loaders)
+        else:
+            yield from self._shares(steps[loader::loaders], places, size)
+
+    def _shares(self, steps: range, places: range, size: int) -> Iterator[Arrays]:
+        ahead = _ahead if self._options.prefetch else iter
+        piece_rows = max(1, self._piece_rows // len(places)) * len(places)
+        fetched = ahead(self._fetched(self._order.selections(steps, places)))
+        keys = list(self.signature())
+        for piece in ahead(itertools.chain.from_iterable(self._arrays(*each, piece_rows) for each in fetched)):
+            for batch in zip(*(piece[key].reshape(-1, size, *piece[key].shape[1:]) for key in keys)):
+                note_progress()
+                yield dict(zip(keys, batch))
+
+    def _steps(self, epoch: int | None) -> range:
+        """The numbers of the steps from `start_step` on, in one epoch or in all."""
+        start, epochs, length = self._options.start_step, self._options.epochs, self.steps_per_epoch
+        if epoch is not None:
+            return range(max(start, epoch * length), (epoch + 1) * length)
+        return range(start, sys.maxsize if epochs is None else epochs * length)
+
+    def _fetched(self, selections: Iterator[Selection]) -> Iterator[tuple[list[Part], Selection]]:
+        def read(numbers: list[int]) -> list[tuple[int, Any]]:
+            note_progress()
+            return [(number, self._stored.read(number)) for number in numbers]
+
+        held: dict[int, Any] = {}  # a block often reaches into the next round
+        for selection in selections:
+            needed = {number for number, _, _ in selection.parts}
+            held = {number: held[number] for number in needed & held.keys()}
+            runs = itertools.groupby(sorted(needed - held.keys()), self._runs.__getitem__)
+            held.update(itertools.chain.from_iterable(stores.for_each(read, [list(run) for _, run in runs])))
+            yield [Part(number, held[number], start, stop) for number, start, stop in selection.parts], selection
+
+    def _arrays(self, parts: list[Part], selection: Selection, piece_rows: int) -> Iterator[Arrays]:
+        try:
+            rows = self._stored.pick(parts, selection.picks, self._layout)
+            for start in range(0, len(selection.picks), piece_rows):
+                piece = slice(start, start + piece_rows)
+                arrays = rows.arrays(piece)
+                yield arrays if self._options.drop_remainder else {**arrays, MASK: selection.real[piece]}
+        except DataError:
+            self._blame(parts)
+            raise
+
+    def _blame(self, parts: Sequence[Part]) -> None:
+        """Finds the file that has the fault."""
+        for part in parts:
+            try:
+                rows = self._stored.pick([part], np.arange(part.stop - part.start), self._layout)
+                for start in range(0, part.stop - part.start, self._piece_rows):
+                    rows.arrays(slice(start, start + self._piece_rows))
+            except DataError as error:
+                raise ValueError(f"{self.files[self.blocks.files[part.number]].path}: {error}") from None
+
+
+def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Makes the next item while the caller works on this one."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="worker.batches")
+    try:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+    finally:
+        thread.shutdown(wait=False)
