@@ -7,7 +7,7 @@ import time
 import traceback
 
 from benchmarks import (
-    hub,
+    coordinator,
     input_speed,
     local,
     many_pods,
@@ -32,7 +32,7 @@ MEASURES = {
     "recovery-torchrun": recovery.against_torchrun,
     "saving": saving.measure,
     "reading": input_speed.measure,
-    "hub": hub.measure,
+    "coordinator": coordinator.measure,
     "startup-tensorflow": startup.tensorflow,
     "startup-late-import": startup.late_import,
     "startup-jax": startup.jax,

@@ -18,7 +18,7 @@ def passes_with(*requirements: str) -> bool:
         subprocess.run(
             [sys.executable, "-c", "import pyarrow; print('pyarrow', pyarrow.__version__)"], env=env, check=True
         )
-        tests = [sys.executable, "-m", "pytest", "-q", "tests/unit/input"]
+        tests = [sys.executable, "-m", "pytest", "-q", "tests/unit/worker/data"]
         return subprocess.run(tests, cwd=_CHECKOUT, env=env, check=False).returncode == 0
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import without_executor
+from benchmarks.harness import without_driver
 from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, column, table
 from benchmarks.harness.trial import Trial
@@ -52,7 +52,7 @@ def _worker(parent: Path) -> Figures:
     code = packer.finish("tensorflow", packer.add_main_file(str(trial.code / f"{trial.workload}.py")), "run_fn")
     names = {"module": trial.workload, "function": "run_fn"}
     task = code.task("trainer", {**names, "fn_args": {}, "custom_config": json.dumps(trial.config), "examples": []})
-    brief, launch = without_executor.prepare(trial.folder / "run", task, 1), trial.folder / "launch"
+    brief, launch = without_driver.prepare(trial.folder / "run", task, 1), trial.folder / "launch"
     (scratch := launch / "scratch").mkdir(parents=True)
     (launch / job_spec.ARCHIVE_FILE).write_bytes(bundle.build())
     (launch / job_spec.BRIEFING_FILE).write_bytes(brief.encode())
@@ -67,7 +67,7 @@ def _worker(parent: Path) -> Figures:
         job_spec.TERMINATION_VARIABLE: str(scratch / "termination"),
     }
     times = _timed([str(launch / job_spec.ARCHIVE_FILE)], env={**os.environ, **variables})
-    trial.model = without_executor.output_of(brief)
+    trial.model = without_driver.output_of(brief)
     return _figures(trial, *times)
 
 

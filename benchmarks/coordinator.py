@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import without_executor
+from benchmarks.harness import without_driver
 from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, compared, comparison
 from tfx_k8s_trainer._protocol import codec, messages, timeouts, wire
@@ -39,7 +39,7 @@ def measure(session: Session) -> Iterator[str]:
 def _run(size: int, seconds: float) -> Figures:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        briefing = without_executor.prepare(Path(folder), Task("none"), size)
+        briefing = without_driver.prepare(Path(folder), Task("none"), size)
         listening = context.Event()
         process = context.Process(target=_serve, args=(briefing, listening), daemon=True)
         process.start()
@@ -47,7 +47,7 @@ def _run(size: int, seconds: float) -> Figures:
             if not listening.wait(60):
                 raise TimeoutError("The hub did not start.")
             figures = asyncio.run(asyncio.wait_for(_play(briefing, psutil.Process(process.pid), seconds), 180))
-            without_executor.output_of(briefing)
+            without_driver.output_of(briefing)
         finally:
             process.kill()
     return figures
@@ -56,7 +56,7 @@ def _run(size: int, seconds: float) -> Figures:
 def _serve(briefing: Briefing, listening: Event) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.environ[POD_VARIABLE] = "pod-0"
-    hub = Hub(briefing, 1, without_executor.TICKET, None, Console())
+    hub = Hub(briefing, 1, without_driver.TICKET, None, Console())
     listening.set()
     hub.serve()
     time.sleep(200)  # the process must be there to be measured

@@ -183,7 +183,7 @@ def test_on_an_object_store_requests_are_few_and_ranks_fetch_only_their_share(tm
 
         def run(ranks):
             bucket.bytes_served = 0
-            env = {**bucket.env, CACHE_VARIABLE: "gs://ml/cache", "PYTHONPATH": str(Path(__file__).parents[2])}
+            env = {**bucket.env, CACHE_VARIABLE: "gs://ml/cache", "PYTHONPATH": str(Path(__file__).parents[3])}
             return printed_by(tmp_path, script, json.dumps([ranks, options]), **env), bucket.bytes_served
 
         steps, _ = run(1)

@@ -126,7 +126,7 @@ def test_a_report_that_cannot_be_written_is_only_a_warning(tmp_path, caplog):
 
 
 def test_the_manual_names_every_field_of_the_record():
-    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "report.md").read_text()
     parts = [
         run_record.RunRecord,
         run_record.AttemptRecord,

@@ -17,7 +17,7 @@ import tfx_k8s_trainer
 from tests.support import direct, taxi
 from tests.support.waiting import wait_for
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 GOOD, BAD, PLAIN = (words.split() for words in ("fine great lovely", "awful dull poor", "the film plot was and a"))
 OBSERVER = """
 import json, time

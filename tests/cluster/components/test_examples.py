@@ -18,7 +18,7 @@ from tests.support.records import every_row
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
-RELEASED = Path(__file__).parents[1] / "released" / "examples"
+RELEASED = Path(__file__).parents[2] / "released" / "examples"
 STEPS = 250
 MIDWAY = 50  # in the second epoch, and before the first regular checkpoint
 # Ranks add up gradients in another order, so weights differ by rounding. A step moves them by up to 0.01.
@@ -46,7 +46,7 @@ class Run:
                 "transform_graph": [direct.artifact("TransformGraph", self.prepared.transform_graph)],
             },
             custom_config={"example": self.example, "notes": str(self.notes), **config},
-            module_file=shutil.copy(Path(__file__).parents[1] / "modules/observed_example.py", modules),
+            module_file=shutil.copy(Path(__file__).parents[2] / "modules/observed_example.py", modules),
             train_args=json.dumps({"num_steps": STEPS}),
             eval_args='{"num_steps": 20}',
         )

@@ -12,7 +12,7 @@ from tests.support.training import PATIENCE, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = Path(__file__).parents[3] / "deploy"
 RULES = cli.ROLE["rules"]
 
 

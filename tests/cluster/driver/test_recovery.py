@@ -74,7 +74,7 @@ def test_a_node_on_which_a_worker_can_no_longer_start_is_avoided(namespace):
 
 @pytest.mark.parametrize("framework", ["pytorch", "jax", "tensorflow"])
 def test_from_4_workers_to_2_and_back_reads_no_row_twice_and_ends_like_a_fixed_run(namespace, monkeypatch, framework):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "modules")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "modules")
     from regression import BATCH, STEPS, train
 
     x, data = (
