@@ -18,8 +18,8 @@ from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, compared, comparison
 from tfx_k8s_trainer._protocol import codec, messages, timeouts, wire
 from tfx_k8s_trainer._protocol.group_status import Pace
-from tfx_k8s_trainer._protocol.job_spec import POD_VARIABLE, Briefing, Task
-from tfx_k8s_trainer._runtime.coordinator.coordinator import Hub
+from tfx_k8s_trainer._protocol.job_spec import POD_VARIABLE, JobSpec, Task
+from tfx_k8s_trainer._runtime.coordinator.coordinator import Coordinator
 from tfx_k8s_trainer._runtime.shared.console import Console
 
 _STEPS_A_SECOND = 10
@@ -39,41 +39,41 @@ def measure(session: Session) -> Iterator[str]:
 def _run(size: int, seconds: float) -> Figures:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        briefing = without_driver.prepare(Path(folder), Task("none"), size)
+        job_spec = without_driver.prepare(Path(folder), Task("none"), size)
         listening = context.Event()
-        process = context.Process(target=_serve, args=(briefing, listening), daemon=True)
+        process = context.Process(target=_serve, args=(job_spec, listening), daemon=True)
         process.start()
         try:
             if not listening.wait(60):
                 raise TimeoutError("The hub did not start.")
-            figures = asyncio.run(asyncio.wait_for(_play(briefing, psutil.Process(process.pid), seconds), 180))
-            without_driver.output_of(briefing)
+            figures = asyncio.run(asyncio.wait_for(_play(job_spec, psutil.Process(process.pid), seconds), 180))
+            without_driver.output_of(job_spec)
         finally:
             process.kill()
     return figures
 
 
-def _serve(briefing: Briefing, listening: Event) -> None:
+def _serve(job_spec: JobSpec, listening: Event) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.environ[POD_VARIABLE] = "pod-0"
-    hub = Hub(briefing, 1, without_driver.TICKET, None, Console())
+    coordinator = Coordinator(job_spec, 1, without_driver.LAUNCH_TOKEN, None, Console())
     listening.set()
-    hub.serve()
+    coordinator.serve()
     time.sleep(200)  # the process must be there to be measured
 
 
-async def _play(briefing: Briefing, hub: psutil.Process, seconds: float) -> Figures:
+async def _play(job_spec: JobSpec, coordinator: psutil.Process, seconds: float) -> Figures:
     def processor_time() -> float:
-        return float(sum(hub.cpu_times()[:2]))
+        return float(sum(coordinator.cpu_times()[:2]))
 
-    agents = [_Agent(briefing, worker) for worker in range(len(briefing.hosts))]
-    at_rest, idle_bytes, started = processor_time(), hub.memory_info().rss, time.monotonic()
+    agents = [_Agent(job_spec, worker) for worker in range(len(job_spec.hosts))]
+    at_rest, idle_bytes, started = processor_time(), coordinator.memory_info().rss, time.monotonic()
     await asyncio.gather(*(agent.join() for agent in agents))
     before_training, gathered = processor_time(), time.monotonic()
     await asyncio.gather(*(agent.train(seconds) for agent in agents))
-    after_training, trained, threads = processor_time(), time.monotonic(), hub.num_threads()
+    after_training, trained, threads = processor_time(), time.monotonic(), coordinator.num_threads()
     await asyncio.gather(*(agent.leave() for agent in agents))
-    peak_bytes = int(Path(f"/proc/{hub.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    peak_bytes = int(Path(f"/proc/{coordinator.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return {
         "Until all may start, s": gathered - started,
         "From the end of training until all have left, s": time.monotonic() - trained,
@@ -87,19 +87,19 @@ async def _play(briefing: Briefing, hub: psutil.Process, seconds: float) -> Figu
 
 
 class _Agent:
-    def __init__(self, briefing: Briefing, worker: int) -> None:
-        self._briefing, self._worker = briefing, worker
+    def __init__(self, job_spec: JobSpec, worker: int) -> None:
+        self._job_spec, self._worker = job_spec, worker
         self.redials = 0
 
     async def join(self) -> None:
         while not await self._introduce():
             self.redials += 1
-            await asyncio.sleep(min(0.05 * (1 + len(self._briefing.hosts) / 16), 2))  # as an agent does
+            await asyncio.sleep(min(0.05 * (1 + len(self._job_spec.hosts) / 16), 2))  # as an agent does
         self._send(messages.Warm())
         await self._expect(messages.Start)
 
     async def train(self, seconds: float) -> None:
-        interval = min(0.25 * max(1, len(self._briefing.hosts) / 64), 5)  # as a rank chooses it
+        interval = min(0.25 * max(1, len(self._job_spec.hosts) / 64), 5)  # as a rank chooses it
         await asyncio.gather(self._repeat(seconds, timeouts.PING / 2), self._repeat(seconds, interval, report=True))
 
     async def leave(self) -> None:
@@ -111,8 +111,8 @@ class _Agent:
         self._writer.close()
 
     async def _introduce(self) -> bool:
-        self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._briefing.hub_port)
-        self._send(messages.Hello(self._briefing.token, self._worker, f"pod-{self._worker}"))
+        self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._job_spec.coordinator_port)
+        self._send(messages.Hello(self._job_spec.token, self._worker, f"pod-{self._worker}"))
         try:
             await self._expect(messages.Welcome)
         except (EOFError, ConnectionError):  # the hub keeps only so many connections that have not spoken yet

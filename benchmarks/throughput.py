@@ -27,18 +27,18 @@ _MARKER = "BENCHMARK_TRIAL"
 def measure(session: Session) -> Iterator[str]:
     with session.cluster.namespace() as namespace, ThreadPoolExecutor() as threads:
         trials = [Trial(namespace.root, "logged_steps", "pytorch", 2, reports=is_ours) for is_ours in (True, False)]
-        executor = ours.start(trials[0], namespace, env={_MARKER: trials[0].name})
+        driver = ours.start(trials[0], namespace, env={_MARKER: trials[0].name})
         by_hand = threads.submit(hand_written.run, trials[1], namespace)
         try:
             wait_for(lambda: all((trial.folder / "warm").exists() for trial in trials), "both sides to train", 300)
             keeper = psutil.Process(int(session.cluster.state.keeper_pid.read_text()))
             sides = [_processes_of(trial, keeper) for trial in trials]
-            sides[0].append(psutil.Process(executor.pid))
+            sides[0].append(psutil.Process(driver.pid))
             turns = _take_turns(sides, pairs=4 if session.smoke else 120)
         finally:
             for trial in trials:
                 (trial.folder / "stop").touch()
-        executor.result(), by_hand.result()
+        driver.result(), by_hand.result()
         stamps = [json.loads((trial.folder / "steps.json").read_text()) for trial in trials]
     own, theirs = ([_pace(times, *turn) for turn in side] for times, side in zip(stamps, turns, strict=True))
     ratios = [mine / other for mine, other in zip(own, theirs, strict=True)]

@@ -52,13 +52,13 @@ def _worker(parent: Path) -> Figures:
     code = packer.finish("tensorflow", packer.add_main_file(str(trial.code / f"{trial.workload}.py")), "run_fn")
     names = {"module": trial.workload, "function": "run_fn"}
     task = code.task("trainer", {**names, "fn_args": {}, "custom_config": json.dumps(trial.config), "examples": []})
-    brief, launch = without_driver.prepare(trial.folder / "run", task, 1), trial.folder / "launch"
+    spec, launch = without_driver.prepare(trial.folder / "run", task, 1), trial.folder / "launch"
     (scratch := launch / "scratch").mkdir(parents=True)
     (launch / job_spec.ARCHIVE_FILE).write_bytes(bundle.build())
-    (launch / job_spec.BRIEFING_FILE).write_bytes(brief.encode())
+    (launch / job_spec.JOB_SPEC_FILE).write_bytes(spec.encode())
     (launch / job_spec.LEASE_FILE).touch()
     os.utime(launch / job_spec.LEASE_FILE, (time.time() + 60,) * 2)
-    Path(RunFolder(brief.run_dir).code).write_bytes(code.archive)
+    Path(RunFolder(spec.run_dir).code).write_bytes(code.archive)
     variables = {
         job_spec.INDEX_VARIABLE: "0",
         job_spec.OFFSET_VARIABLE: "0",
@@ -67,7 +67,7 @@ def _worker(parent: Path) -> Figures:
         job_spec.TERMINATION_VARIABLE: str(scratch / "termination"),
     }
     times = _timed([str(launch / job_spec.ARCHIVE_FILE)], env={**os.environ, **variables})
-    trial.model = without_driver.output_of(brief)
+    trial.model = without_driver.output_of(spec)
     return _figures(trial, *times)
 
 

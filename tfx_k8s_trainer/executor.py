@@ -32,7 +32,7 @@ class GenericExecutor(stock.GenericExecutor):  # type: ignore[misc]
         step = planning.Step(arguments.read(exec_properties), model.uri, self._context)
         fn_args = self._GetFnArgs(input_dict, output_dict, {**exec_properties, keys.CUSTOM_CONFIG_KEY: "null"})
         with finished(planning.training(step, exec_properties, fn_args, input_dict[keys.EXAMPLES_KEY])) as done:
-            artifacts.deliver_model(done, model, model_run)
+            artifacts.publish_model(done, model, model_run)
 
 
 # Compiled pipelines name these. Each lies beside its component, and loads on first use.

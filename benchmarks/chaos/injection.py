@@ -16,7 +16,7 @@ from dev.cluster.client import KubectlError, Manifest, Namespace
 from dev.cluster.local import LocalCluster
 from tests.support import pods
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._backends.kubernetes.manifests.pod import HUB_PORT
+from tfx_k8s_trainer._backends.kubernetes.manifests.pod import COORDINATOR_PORT
 from tfx_k8s_trainer._protocol import job_spec
 
 RUN_VARIABLE = "CHAOS_RUN"  # marks a run's processes
@@ -119,7 +119,7 @@ class Injector:
     def _connect_as_stranger(self, pod: Manifest) -> bool:
         if not (address := pod["status"].get("podIP")):
             return False
-        command = [sys.executable, "-c", _STRANGER, address, str(HUB_PORT)]
+        command = [sys.executable, "-c", _STRANGER, address, str(COORDINATOR_PORT)]
         with self._cluster.popen(command, stderr=subprocess.DEVNULL) as stranger:
             return stranger.wait() == 0
 

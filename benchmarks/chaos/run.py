@@ -26,8 +26,8 @@ from tfx_k8s_trainer._protocol.folder import RunFolder
 T = TypeVar("T")
 HANG, LEAK, WRONG_VERDICT, PARTIAL_MODEL = FINDINGS = ("hangs", "leaked objects", "wrong verdicts", "partial models")
 STALL_SECONDS = 10
-_PATIENCE = 180  # longer than a lost node and the longest back-off together
-_EXECUTOR_SIGNALS = {"terminate-executor": signal.SIGTERM, "kill-executor": signal.SIGKILL}
+_TIMEOUT_SECONDS = 180  # longer than a lost node and the longest back-off together
+_DRIVER_SIGNALS = {"terminate-driver": signal.SIGTERM, "kill-driver": signal.SIGKILL}
 
 
 @dataclasses.dataclass
@@ -117,8 +117,8 @@ class _Run:
 
     def _await_step(self) -> tuple[str, float]:
         if not self._ending:
-            if not self._step.has_ended(_PATIENCE):
-                raise _HangError(f"Waited {_PATIENCE} s for the step to end.")
+            if not self._step.has_ended(_TIMEOUT_SECONDS):
+                raise _HangError(f"Waited {_TIMEOUT_SECONDS} s for the step to end.")
             try:
                 self._ending = self._step.result()
             except ChildDiedError:
@@ -139,7 +139,7 @@ class _Run:
             return value
 
         try:
-            return wait_for(checked, what, _PATIENCE)
+            return wait_for(checked, what, _TIMEOUT_SECONDS)
         except TimeoutError as error:
             raise _HangError(str(error)) from None
 
@@ -153,11 +153,11 @@ class _Run:
             group, phase = self._phase()
             return phase == fault.moment and group not in self._doomed_groups
 
-        if fault.moment in ("saving", "delivering"):
+        if fault.moment in ("saving", "publishing"):
             (self._control / "finish").touch()
         if fault.moment == "start-up":
             self._wait(lambda: self._injector.pod(fault.rank), "the first pods")
-        elif fault.moment == "delivering":
+        elif fault.moment == "publishing":
             self._await_result()
         elif fault.moment != "restart":
             self._wait(has_come, f"a fresh group's {fault.moment}")
@@ -168,20 +168,20 @@ class _Run:
             self._doomed_groups.add(self._phase()[0])
         if fault.kind.in_rank:
             self._order(fault)
-        elif fault.kind.name in _EXECUTOR_SIGNALS:
-            self._end_executor(fault)
+        elif fault.kind.name in _DRIVER_SIGNALS:
+            self._end_driver(fault)
         else:
             self._result.blows.append(
                 self._wait(lambda: self._injector.strike(fault), f"a chance to {fault.kind.name}")
             )
 
     def _await_result(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not any(self._training.root.glob("Trainer/runs/*/group/result.json")):
             if self._step.has_ended(0.01):
                 raise _StepEndedError
             if time.monotonic() > deadline:
-                raise _HangError(f"Waited {_PATIENCE} s for a result.")
+                raise _HangError(f"Waited {_TIMEOUT_SECONDS} s for a result.")
 
     def _order(self, fault: Fault) -> None:
         receipt = self._control / f"receipt-{uuid.uuid4().hex}"
@@ -190,11 +190,11 @@ class _Run:
         struck = float(receipt.read_text())
         self._result.blows.append(Blow(fault, struck, struck))
 
-    def _end_executor(self, fault: Fault) -> None:
+    def _end_driver(self, fault: Fault) -> None:
         owners = (ownership.find(RunFolder(str(it)))[1] for it in self._training.root.glob("Trainer/runs/*"))
-        is_in_executor = any(owner and owner.pid == self._step.pid and not owner.has_let_go for owner in owners)
+        is_in_driver = any(owner and owner.pid == self._step.pid and not owner.has_let_go for owner in owners)
         began = time.time()
-        self._step.signal(_EXECUTOR_SIGNALS[fault.kind.name])
+        self._step.signal(_DRIVER_SIGNALS[fault.kind.name])
         error, ended = self._await_step()
         self._result.blows.append(Blow(fault, began, ended))
         if self._training.artifacts("Model"):  # the signal came after the step had done its work
@@ -202,8 +202,8 @@ class _Run:
             raise _StepEndedError
         # Only before and after Do() may SIGTERM end the process outright.
         if (
-            fault.kind.name == "terminate-executor"
-            and is_in_executor
+            fault.kind.name == "terminate-driver"
+            and is_in_driver
             and "stopped by SIGTERM" not in error
             and not self._has_succeeded()
         ):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 WORKERS = 3
 _WHILE_RUN_FN_RUNS = ("training", "saving")
 _ANY_MOMENT = ("start-up", "training", "saving", "restart")
-_LONGEST_DELAY = {"start-up": 1.5, "training": 2.0, "saving": 1.8, "restart": 1.0, "delivering": 0.15}
+_LONGEST_DELAY = {"start-up": 1.5, "training": 2.0, "saving": 1.8, "restart": 1.0, "publishing": 0.15}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +34,10 @@ KINDS = (
     Kind("suspend", "preempted", "suspended|deleted|SIGTERM", blames_rank=False),
     Kind("stray-connections"),
     Kind("storage-outage"),
-    Kind("terminate-executor", "stopped", blames_rank=False),
-    Kind("kill-executor"),  # the next pipeline run adopts the workers
+    Kind("terminate-driver", "stopped", blames_rank=False),
+    Kind("kill-driver"),  # the next pipeline run adopts the workers
 )
-_WHILE_DELIVERING = KINDS[-3:]
+_WHILE_PUBLISHING = KINDS[-3:]
 _FRAMEWORKS = ("pytorch", "jax", "pytorch", "jax", "tensorflow")
 CLUSTER_WIDE = (Kind("api-outage"), Kind("power-off", "preempted", "node|silent|stopped answering"))
 
@@ -69,15 +69,15 @@ def scenarios(chance: random.Random) -> Iterator[Scenario]:
     fatal = _deck([kind for kind in KINDS if kind.outcome in ("crashed", "preempted")], chance)
     # A framework's import would pass both the memory limit and the stall_timeout.
     quick = _deck([kind for kind in KINDS if kind.name not in ("out-of-memory", "stall")], chance)
-    last = _deck(_WHILE_DELIVERING, chance)
+    last = _deck(_WHILE_PUBLISHING, chance)
     for framework in itertools.cycle(_FRAMEWORKS):
         yield _scenario(list(itertools.islice(kinds, 6)), chance)
         yield _scenario([next(fatal)], chance, may_restart=False)
         yield dataclasses.replace(_scenario(list(itertools.islice(quick, 6)), chance), framework=framework)
         yield dataclasses.replace(_scenario(list(itertools.islice(kinds, 6)), chance), is_elastic=True)
         faults = _scenario(list(itertools.islice(kinds, 5)), chance).faults
-        delay = chance.uniform(0, _LONGEST_DELAY["delivering"])
-        yield Scenario((*faults, Fault(next(last), "delivering", delay, 0, chance.random())))
+        delay = chance.uniform(0, _LONGEST_DELAY["publishing"])
+        yield Scenario((*faults, Fault(next(last), "publishing", delay, 0, chance.random())))
         if framework != "jax":
             yield _scenario([next(wide), next(kinds)], chance)
 

@@ -26,7 +26,7 @@ def chunks(state, name):
     return [hashlib.shake_128(f"{state} {name} {index}".encode()).digest(4096) for index in range(CHUNKS_A_PART)]
 
 
-def patiently(folder, action):
+def retry(folder, action):
     """Storage may be away."""
     while True:
         with contextlib.suppress(FileNotFoundError):
@@ -72,7 +72,7 @@ class _Rank:
 
     def train(self):
         checkpoint, goal = Path(self._context.checkpoint_dir, "latest"), self._control / "goal"
-        step, state = patiently(
+        step, state = retry(
             checkpoint.parent, lambda: json.loads(checkpoint.read_text()) if checkpoint.exists() else (0, "")
         )
         self._meet("loaded", 0)
@@ -93,16 +93,16 @@ class _Rank:
                 self._meet("step", step)
             preempted = worker.preempted()
             if self._context.is_chief and (preempted or step % 7 == 0):
-                patiently(checkpoint.parent, functools.partial(write, checkpoint, json.dumps([step, state])))
+                retry(checkpoint.parent, functools.partial(write, checkpoint, json.dumps([step, state])))
         if not preempted:
             self._announce("saving")
         # After a preemption too: a whole but half-trained model, which must never be published.
         self._save(state, pause=0 if preempted else 0.12)
 
     def _save(self, state, pause):
-        patiently(self._model.parent, lambda: self._model.mkdir(exist_ok=True))
+        retry(self._model.parent, lambda: self._model.mkdir(exist_ok=True))
         for name in PARTS[self._context.rank :: self._context.world_size]:
-            with patiently(self._model, functools.partial(open, self._model / name, "wb", buffering=0)) as part:
+            with retry(self._model, functools.partial(open, self._model / name, "wb", buffering=0)) as part:
                 for chunk in chunks(state, name):
                     self._obey()
                     part.write(chunk)
@@ -110,7 +110,7 @@ class _Rank:
         self._meet("saved", 0)
         if self._context.is_chief:
             time.sleep(pause)
-            patiently(self._model, self._write_checksums)
+            retry(self._model, self._write_checksums)
 
     def _write_checksums(self):
         sums = {name: hashlib.sha256((self._model / name).read_bytes()).hexdigest() for name in PARTS}

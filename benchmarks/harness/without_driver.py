@@ -5,21 +5,21 @@ import socket
 from pathlib import Path
 
 from tfx_k8s_trainer._protocol import folder
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.group_status import Result
-from tfx_k8s_trainer._protocol.job_spec import Briefing, Task
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
+from tfx_k8s_trainer._protocol.group_status import RunResult
+from tfx_k8s_trainer._protocol.job_spec import JobSpec, Task
 
-TICKET = Ticket("bench")
+LAUNCH_TOKEN = LaunchToken("bench")
 
 
-def prepare(run_dir: Path, task: Task, workers: int) -> Briefing:
+def prepare(run_dir: Path, task: Task, workers: int) -> JobSpec:
     run = RunFolder(str(run_dir))
-    folder.write(run.ticket, TICKET)
+    folder.write(run.launch_token, LAUNCH_TOKEN)
     with socket.create_server(("127.0.0.1", 0)) as free:
-        hub_port = free.getsockname()[1]
-    return Briefing(
+        coordinator_port = free.getsockname()[1]
+    return JobSpec(
         name="benchmark",
-        launch=TICKET.launch,
+        launch=LAUNCH_TOKEN.launch,
         token=secrets.token_hex(16),
         task=task,
         framework="tensorflow",
@@ -27,12 +27,12 @@ def prepare(run_dir: Path, task: Task, workers: int) -> Briefing:
         checkpoint_dir=run.checkpoints,
         hosts=("127.0.0.1",) * workers,
         ports=(0,),
-        hub_port=hub_port,
+        coordinator_port=coordinator_port,
         local=True,
     )
 
 
-def output_of(briefing: Briefing) -> Path:
-    if not (result := folder.read(Result, RunFolder(briefing.run_dir).result)):
+def output_of(job_spec: JobSpec) -> Path:
+    if not (result := folder.read(RunResult, RunFolder(job_spec.run_dir).result)):
         raise RuntimeError("The group did not succeed.")
-    return Path(briefing.run_dir, result.output)
+    return Path(job_spec.run_dir, result.output)

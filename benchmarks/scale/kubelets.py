@@ -21,7 +21,7 @@ from dev.cluster.layout import CONTROL_ADDRESS, State
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._protocol import codec, folder, job_spec, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.group_status import Snapshot
+from tfx_k8s_trainer._protocol.group_status import GroupStatus
 
 SIMULATED = "tfx-k8s-trainer.test/simulated"  # a label, and a taint that keeps other pods away
 PODS_A_NODE = 100
@@ -92,7 +92,7 @@ class Kubelets:
             self._set_status(pod, "Running", {"running": {"startedAt": _now()}}, podIP=address, startTime=_now())
 
     def _end_with_the_group(self) -> None:
-        while not ((latest := self._snapshot()) and latest.phase == "ended"):
+        while not ((latest := self._group_status()) and latest.phase == "ended"):
             time.sleep(0.05)
         for pod in list(self._running.values()):
             self._set_status(pod, "Succeeded", {"terminated": {"exitCode": 0, "message": job_spec.DISMISSED}})
@@ -119,13 +119,13 @@ class Kubelets:
         with contextlib.suppress(RuntimeError):  # the nodes are being removed
             self._threads.submit(send)
 
-    def _snapshot(self) -> Snapshot | None:
-        return folder.read(Snapshot, self._state_file) if self._state_file else None
+    def _group_status(self) -> GroupStatus | None:
+        return folder.read(GroupStatus, self._state_file) if self._state_file else None
 
     def _log(self) -> Iterator[bytes]:
         printed = None
         while not (printed and printed.phase == "ended"):
-            if (latest := self._snapshot()) and latest != printed:
+            if (latest := self._group_status()) and latest != printed:
                 printed = latest
                 yield f"{_now()} {wire.STATE_PREFIX}{codec.encode(latest).decode()}\n".encode()
             time.sleep(0.05)

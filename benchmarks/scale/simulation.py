@@ -26,8 +26,8 @@ from dev.environment.tools import CHECKOUT
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._protocol import folder, signing
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.group_status import Ending, Result, Snapshot, Steps
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus, RunResult, Steps
 
 _TIME = "Call to return, less training, s"
 _OWN_TIME = "The executor's share: before the first pod, and after the group ends, s"
@@ -37,7 +37,7 @@ _REQUESTS = "Requests in all"
 _PACE = "Requests a minute while training"
 _THREADS, _CONNECTIONS = "Most threads", "Most connections"
 _NEIGHBOUR = "An ordinary pod in the namespace runs to its end, s"
-_PATIENCE = 900
+_TIMEOUT_SECONDS = 900
 
 
 def measure(session: Session) -> Iterator[str]:
@@ -72,19 +72,19 @@ def _simulate(cluster: LocalCluster, size: int, seconds: float) -> Figures:
         trial = Trial(namespace.root, "meeting", "tensorflow", size)
         placement = {"nodeSelector": {SIMULATED: namespace.name}, "tolerations": [{"key": SIMULATED}]}
         group = _Group(Api(cluster.state).follow_pods(namespace.name), size)
-        executor = ours.start(trial, namespace, pod_template={"spec": placement})
+        driver = ours.start(trial, namespace, pod_template={"spec": placement})
         try:
-            usage = _Usage(executor)
-            wait_for(lambda: group.all_run.is_set() or _check_running(executor), f"{size} running pods", _PATIENCE)
+            usage = _Usage(driver)
+            wait_for(lambda: group.all_run.is_set() or _check_running(driver), f"{size} running pods", _TIMEOUT_SECONDS)
             neighbour = _run_ordinary_pod(namespace)
             window = time.time()
             time.sleep(seconds)
             pace = sum(window <= request.time for request in requests) * 60 / (time.time() - window)
             group.finish()
-            called, returned = executor.result(_PATIENCE)
+            called, returned = driver.result(_TIMEOUT_SECONDS)
         finally:
-            executor.signal(signal.SIGKILL)
-        namespace.assert_empty(_PATIENCE)
+            driver.signal(signal.SIGKILL)
+        namespace.assert_empty(_TIMEOUT_SECONDS)
         return {
             _TIME: group.all_ran_at - called + returned - group.ended_at,
             _OWN_TIME: group.first_pod_at - called + returned - group.ended_at,
@@ -99,9 +99,9 @@ def _simulate(cluster: LocalCluster, size: int, seconds: float) -> Figures:
         }
 
 
-def _check_running(executor: Child) -> None:
-    if executor.has_ended():
-        raise RuntimeError(f"Do() returned too early: {executor.result()}")
+def _check_running(driver: Child) -> None:
+    if driver.has_ended():
+        raise RuntimeError(f"Do() returned too early: {driver.result()}")
 
 
 @contextlib.contextmanager
@@ -132,12 +132,12 @@ class _Group:
     def __init__(self, changes: Iterator[Manifest], size: int) -> None:
         self._members = tuple(range(size))
         self.all_run, self._finished = threading.Event(), threading.Event()
-        self._hub = threading.Thread(target=self._publish, daemon=True)
+        self._coordinator = threading.Thread(target=self._publish, daemon=True)
         threading.Thread(target=self._count_pods, args=(changes, size), daemon=True).start()
 
     def finish(self) -> None:
         self._finished.set()
-        self._hub.join()
+        self._coordinator.join()
 
     def _count_pods(self, changes: Iterator[Manifest], size: int) -> None:
         running = set()
@@ -146,7 +146,7 @@ class _Group:
             if not position:
                 self.first_pod_at = time.time()
                 self._folder = RunFolder(pod["metadata"]["annotations"][labels.RUN_DIR])
-                self._hub.start()
+                self._coordinator.start()
             if pod["status"].get("phase") == "Running":
                 running.add(pod["metadata"]["name"])
             if len(running) == size:
@@ -155,9 +155,9 @@ class _Group:
                 return
 
     def _publish(self) -> None:
-        run, ticket = self._folder, folder.read(Ticket, self._folder.ticket)
-        assert ticket
-        state = Snapshot(ticket.launch, 1, 0, "gathering", ticket.attempt)
+        run, launch_token = self._folder, folder.read(LaunchToken, self._folder.launch_token)
+        assert launch_token
+        state = GroupStatus(launch_token.launch, 1, 0, "gathering", launch_token.attempt)
         while not self._finished.wait(1):
             state = state._replace(sequence=state.sequence + 1)
             if self.all_run.is_set():
@@ -166,18 +166,23 @@ class _Group:
             folder.write(run.state, state)
         _storage.write(_storage.join(run.path, "output", "Format-Serving/model"), b"trained")
         self.ended_at = time.time()
-        ending = Ending(ticket.attempt, None, self.ended_at, state.started, self._members, state.steps, orderly=True)
-        result = Result(ending, "output", (("Format-Serving/model", 7),))
+        attempt_result = AttemptResult(
+            launch_token.attempt, None, self.ended_at, state.started, self._members, state.steps, orderly=True
+        )
+        result = RunResult(attempt_result, "output", (("Format-Serving/model", 7),))
         folder.write(run.result, signing.signed(result, _storage.read(run.key).decode()))
-        folder.write(run.state, Snapshot(ticket.launch, 1, state.sequence + 1, "ended", 2, endings=(ending,)))
+        folder.write(
+            run.state,
+            GroupStatus(launch_token.launch, 1, state.sequence + 1, "ended", 2, attempt_results=(attempt_result,)),
+        )
 
 
 class _Usage:
     """The executor's peaks, sampled from outside. Memory is its anonymous pages, beyond those that TFX took."""
 
-    def __init__(self, executor: Child) -> None:
+    def __init__(self, driver: Child) -> None:
         self.figures: Figures = dict.fromkeys((_PROCESSOR, _MEMORY, _THREADS, _CONNECTIONS), 0)
-        self._process = psutil.Process(executor.pid)
+        self._process = psutil.Process(driver.pid)
         threading.Thread(target=self._keep_sampling, args=(self._megabytes(),), daemon=True).start()
 
     def _megabytes(self) -> float:

@@ -11,8 +11,8 @@ def plan(name="taxi-1234abcd", custom_config="null", **args):
     return Plan(name, resolve(parse(args)), task, f"/data/Trainer/runs/{name}")
 
 
-def briefing(placement=None, **args):
+def job_spec(placement=None, **args):
     made = plan(**args)
     ports = tuple(range(2222, 2222 + made.ranks_per_worker))
-    defaults = {"hosts": tuple(f"host-{i}" for i in range(made.size)), "ports": ports, "hub_port": 2221}
-    return made.briefing("ab12", "token", **{**defaults, **(placement or {})})
+    defaults = {"hosts": tuple(f"host-{i}" for i in range(made.size)), "ports": ports, "coordinator_port": 2221}
+    return made.job_spec("ab12", "token", **{**defaults, **(placement or {})})

@@ -17,7 +17,7 @@ OPERATIONS = "open_file read write create size exists glob sizes make_folder cop
 
 def execute(root, folder, fault, at):
     """Operations count from when the result is stored. The file `landed` in `folder` says where the fault struck."""
-    count, run_store.PATIENCE = itertools.count(), 0
+    count, run_store.TIMEOUT_SECONDS = itertools.count(), 0
     noting = threading.Lock()  # files are copied in threads, and one must not kill another halfway through the note
 
     def guarded(operation, *arguments, **named):

@@ -20,7 +20,7 @@ from tfx.orchestration.portable import runtime_parameter_utils
 import tfx_k8s_trainer
 from tests.support.waiting import wait_for
 
-PATIENCE = 240
+TIMEOUT_SECONDS = 240
 _SCRIPTED = str(Path(__file__).parents[1] / "modules" / "scripted")
 
 
@@ -102,11 +102,11 @@ class Training:
         return spawn(_run_alone, self, dict(os.environ), uid)
 
     def result(self):
-        return self._outcome.result(PATIENCE)
+        return self._outcome.result(TIMEOUT_SECONDS)
 
     def error(self, kind=tfx_k8s_trainer.TrainingError):
         """The text of the error that the run must end in. Also checks that MLMD has a failure and no model."""
-        error = self._outcome.exception(PATIENCE)
+        error = self._outcome.exception(TIMEOUT_SECONDS)
         assert isinstance(error, kind), repr(error)
         self.assert_failed()
         return str(error)
@@ -117,7 +117,7 @@ class Training:
     def started(self, rank=0, attempt=1):
         """Waits for a scripted rank to train, and returns its context, `first_step`, `pid`, `uid` and `env`."""
         path = self.control / f"started-{attempt}-{rank}"
-        wait_for(lambda: path.exists() or self._check_running(), f"rank {rank} in attempt {attempt}", PATIENCE)
+        wait_for(lambda: path.exists() or self._check_running(), f"rank {rank} in attempt {attempt}", TIMEOUT_SECONDS)
         return json.loads(path.read_text())
 
     def _check_running(self):
@@ -142,7 +142,7 @@ class Training:
 
     @property
     def run_dir(self):
-        (folder,) = wait_for(lambda: list(self.root.glob("Trainer/runs/*")), "the run folder", PATIENCE)
+        (folder,) = wait_for(lambda: list(self.root.glob("Trainer/runs/*")), "the run folder", TIMEOUT_SECONDS)
         return folder
 
     def record(self):

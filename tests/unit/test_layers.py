@@ -1,6 +1,7 @@
 """Imports run down the table in docs/architecture.md, never in a circle, and what runs in a pod needs no library."""
 
 import ast
+import collections
 import graphlib
 import re
 import sys
@@ -18,6 +19,7 @@ NEED_A_LIBRARY = re.compile(
     r"|.*tasks\.tuning\.(keras_choice|of_tuner_fn|oracle)"
     r"|_frameworks\.\w+\..+"
 )
+ADAPTERS = {"Callback": "worker._callbacks.", "Format": "worker._checkpoints."}
 
 
 def find_modules():
@@ -123,3 +125,14 @@ def test_what_runs_in_a_pod_imports_only_the_standard_library():
         through_ours = filter(NEED_A_LIBRARY.fullmatch, own_modules(names))
         found.update((module, name) for name in (*libraries, *through_ours))
     assert found == set()
+
+
+def test_no_two_classes_share_a_name_unless_they_are_adapters_of_one_interface():
+    homes = collections.defaultdict(list)
+    for module, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    for name, folder in ADAPTERS.items():
+        homes[name] = [folder, *(module for module in homes[name] if not module.startswith(folder))]
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

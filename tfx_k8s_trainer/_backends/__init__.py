@@ -35,10 +35,10 @@ class Launch(Protocol):
     def replace(self, worker: int, pod: str, bad_nodes: Collection[str]) -> None:
         """Returns at once. Asking twice about one pod makes one successor."""
 
-    def terminate(self, patiently: bool) -> bool:
+    def terminate(self, with_retries: bool) -> bool:
         """Sends every worker SIGTERM, and makes no more. False if they cannot be reached."""
 
-    def remove(self, patiently: bool) -> None: ...
+    def remove(self, with_retries: bool) -> None: ...
 
     def detach(self) -> None:
         """Leaves the workers to another engine."""

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Literal
 
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.group_status import Snapshot
+from tfx_k8s_trainer._protocol.group_status import GroupStatus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +63,6 @@ class ClusterNote:
     message: str
 
 
-Event = PodStatus | Snapshot | Queued | Refused | Expired | Halted | ClusterNote
+Event = PodStatus | GroupStatus | Queued | Refused | Expired | Halted | ClusterNote
 
 CANCELLED = Failure("cancelled", "Training was stopped: its Job was deleted.")

@@ -14,8 +14,8 @@ from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._config.tpu import Tpu
 from tfx_k8s_trainer._protocol import timeouts
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.job_spec import Briefing, Task
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
+from tfx_k8s_trainer._protocol.job_spec import JobSpec, Task
 from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._protocol.policy import Budgets
 
@@ -92,11 +92,11 @@ class Plan:
         servers = [Pool("-ps", workers, self.args.num_ps, has_accelerators=False)] if self.args.num_ps else []
         return [Pool("", 0, workers), *servers]
 
-    def briefing(self, launch: str, token: str, **placement: Any) -> Briefing:
+    def job_spec(self, launch: str, token: str, **placement: Any) -> JobSpec:
         """`placement` holds the fields that only a backend knows."""
         args = self.args
         devices = 0 if _frameworks.load(args.framework).rank_per_gpu else args.num_gpus_per_worker
-        return Briefing(
+        return JobSpec(
             name=self.name,
             launch=launch,
             token=token,
@@ -118,7 +118,7 @@ class Plan:
             timeout=None if args.timeout is None else values.seconds(args.timeout),
             stall_warning=timeouts.STALL_WARNING,
             quiet_helper=timeouts.QUIET_HELPER,
-            ticket=Ticket(launch) if self.is_standalone else None,
+            launch_token=LaunchToken(launch) if self.is_standalone else None,
             stall_timeout=None if args.stall_timeout is None else values.seconds(args.stall_timeout),
             **placement,
         )

@@ -11,7 +11,7 @@ from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit
 from tfx_k8s_trainer._protocol import codec, logfile, wire
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.group_status import Snapshot
+from tfx_k8s_trainer._protocol.group_status import GroupStatus
 from tfx_k8s_trainer._protocol.job_spec import DISMISSED, EXIT_UNFIT_IMAGE
 
 _log = logging.getLogger("tfx_k8s_trainer.output")
@@ -26,7 +26,7 @@ class Relay:
     def take(self, line: bytes) -> None:
         if line.startswith(wire.STATE_PREFIX.encode()):
             with _debug.swallowed(codec.ProtocolError):  # log rotation can cut a line
-                state = codec.decode_as(Snapshot, line[len(wire.STATE_PREFIX) :])
+                state = codec.decode_as(GroupStatus, line[len(wire.STATE_PREFIX) :])
                 if state.phase == "ended":
                     self.complete.set()
                 self._emit(state)

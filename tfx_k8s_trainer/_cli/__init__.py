@@ -8,14 +8,14 @@ from typing import Any
 import click
 
 from tfx_k8s_trainer import __version__
-from tfx_k8s_trainer._cli.options import Session, common_options, root_option, timeout_option, training_options
+from tfx_k8s_trainer._cli.options import CliSession, common_options, root_option, timeout_option, training_options
 from tfx_k8s_trainer._config import values
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, message="tfx-k8s-trainer %(version)s")
 @common_options
-def main(session: Session) -> None:
+def main(session: CliSession) -> None:
     """Start, check, inspect and stop distributed training on Kubernetes."""
 
 
@@ -24,7 +24,7 @@ def main(session: Session) -> None:
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @common_options
-def run(session: Session, script: str, arguments: tuple[str, ...], pipeline_root: str | None, **given: Any) -> None:
+def run(session: CliSession, script: str, arguments: tuple[str, ...], pipeline_root: str | None, **given: Any) -> None:
     """Run a script on every rank, as torchrun would, and print the folder of its output.
 
     Options come before SCRIPT; all that follows it is the script's.
@@ -49,7 +49,7 @@ def run(session: Session, script: str, arguments: tuple[str, ...], pipeline_root
 @timeout_option("10m", "How long the probe may take, and the workers of --accelerators.")
 @common_options
 def doctor(
-    session: Session,
+    session: CliSession,
     probe: bool,
     autoscaling: bool,
     accelerators: bool,
@@ -75,7 +75,7 @@ def doctor(
 @main.command()
 @training_options
 @common_options
-def render(session: Session, pipeline_root: str | None, **given: Any) -> None:
+def render(session: CliSession, pipeline_root: str | None, **given: Any) -> None:
     """Print the manifests of a run. Needs no cluster."""
     from tfx_k8s_trainer._cli import documents, draft
 
@@ -88,7 +88,7 @@ def render(session: Session, pipeline_root: str | None, **given: Any) -> None:
 @click.option("--user", "users", multiple=True, metavar="NAME", help="Bind it to this user.")
 @click.option("--group", "groups", multiple=True, metavar="NAME", help="Bind it to this group.")
 @common_options
-def rbac(session: Session, **subjects: tuple[str, ...]) -> None:
+def rbac(session: CliSession, **subjects: tuple[str, ...]) -> None:
     """Print the Role that the executor and these commands need."""
     from tfx_k8s_trainer._cli import documents
 
@@ -99,7 +99,7 @@ def rbac(session: Session, **subjects: tuple[str, ...]) -> None:
 @click.argument("name", required=False)
 @root_option
 @common_options
-def list_runs(session: Session, name: str | None, pipeline_root: str | None) -> None:
+def list_runs(session: CliSession, name: str | None, pipeline_root: str | None) -> None:
     """List the live runs, in the namespace and on this machine. With --root, also those that have ended."""
     from tfx_k8s_trainer._cli import listing
 
@@ -114,7 +114,7 @@ def list_runs(session: Session, name: str | None, pipeline_root: str | None) -> 
 @click.option("-f", "--follow", is_flag=True, help="Go on, through restarts, until the run ends.")
 @root_option
 @common_options
-def logs(session: Session, target: str, pipeline_root: str | None, **wanted: Any) -> None:
+def logs(session: CliSession, target: str, pipeline_root: str | None, **wanted: Any) -> None:
     """Print a rank's output, during a run or after it.
 
     FOLDER is a run folder or a ModelRun artifact.
@@ -128,7 +128,7 @@ def logs(session: Session, target: str, pipeline_root: str | None, **wanted: Any
 @click.argument("name")
 @timeout_option("3m", "How long to wait for the workers.")
 @common_options
-def stop(session: Session, name: str, timeout: float) -> None:
+def stop(session: CliSession, name: str, timeout: float) -> None:
     """Stop a run. Its pipeline fails as stopped, and it does not restart."""
     from tfx_k8s_trainer._cli import removal
 
@@ -141,7 +141,9 @@ def stop(session: Session, name: str, timeout: float) -> None:
 @click.option("--older-than", type=values.seconds, metavar="DURATION", help="With --root: how long unchanged, as 30d.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @common_options
-def gc(session: Session, name: str | None, pipeline_root: str | None, older_than: float | None, dry_run: bool) -> None:
+def gc(
+    session: CliSession, name: str | None, pipeline_root: str | None, older_than: float | None, dry_run: bool
+) -> None:
     """Delete what dead runs have left: in the cluster or, with --root, old run folders and caches.
 
     Never touches a live run.
@@ -161,7 +163,7 @@ def gc(session: Session, name: str | None, pipeline_root: str | None, older_than
 @root_option
 @click.option("--to", metavar="FILE", help="Where to write it; - for standard output.  [default: beside the record]")
 @common_options
-def report(session: Session, target: str, pipeline_root: str | None, to: str | None) -> None:
+def report(session: CliSession, target: str, pipeline_root: str | None, to: str | None) -> None:
     """Build a run's HTML report, during the run or after it."""
     from tfx_k8s_trainer._cli import saved
 

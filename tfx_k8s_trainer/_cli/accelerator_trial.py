@@ -17,13 +17,13 @@ from tfx_k8s_trainer._cli.findings import Finding
 from tfx_k8s_trainer._cli.options import note
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._driver import launching
-from tfx_k8s_trainer._driver.launch_state import View
-from tfx_k8s_trainer._driver.run_store import NoLedger
+from tfx_k8s_trainer._driver.launch_state import LaunchState
+from tfx_k8s_trainer._driver.run_store import NullRunStore
 from tfx_k8s_trainer._driver.supervisor import new_launch_name
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import AttemptResult
 from tfx_k8s_trainer._protocol.job_spec import Task
 
 CHECKS = ("workers", "driver", "devices", "all-reduce")
@@ -37,8 +37,8 @@ def plan(args: TrainingArgs, run_dir: str, seconds: float) -> Plan:
     on_tpus = bool(args.tpu) and args.backend != "local" and args.env.get("JAX_PLATFORMS") != "cpu"
     data = {"on_tpus": on_tpus, "seconds": min(seconds / 3, _LONGEST_STEP_SECONDS)}
     task = Task("accelerators", json.dumps(data), joins_group=False)
-    brief = draft.short_lived(args, seconds, num_workers=size)
-    return Plan(f"doctor-{secrets.token_hex(4)}", brief, task, run_dir, is_standalone=True)
+    short_lived = draft.short_lived(args, seconds, num_workers=size)
+    return Plan(f"doctor-{secrets.token_hex(4)}", short_lived, task, run_dir, is_standalone=True)
 
 
 def on_this_machine(args: TrainingArgs, seconds: float) -> Iterator[Finding]:
@@ -49,14 +49,14 @@ def on_this_machine(args: TrainingArgs, seconds: float) -> Iterator[Finding]:
         except ConfigError as error:
             yield from _completed([Finding("workers", "failed", str(error))])
         else:
-            yield from Trial(local, backend).run()
+            yield from AcceleratorTrial(local, backend).run()
 
 
 def _completed(found: list[Finding]) -> list[Finding]:
     return found + [Finding(check, "skipped", f"Needs {found[-1].check}.") for check in CHECKS[len(found) :]]
 
 
-class Trial:
+class AcceleratorTrial:
     def __init__(self, plan: Plan, backend: Backend) -> None:
         self._plan, self._backend = plan, backend
         self._nodes: dict[int, str] = {}
@@ -64,7 +64,9 @@ class Trial:
         self._told_at = time.monotonic()
 
     def run(self) -> list[Finding]:
-        outcome = launching.supervisor(self._plan, self._backend, NoLedger(), self).run(Ticket(new_launch_name()))
+        outcome = launching.supervisor(self._plan, self._backend, NullRunStore(), self).run(
+            LaunchToken(new_launch_name())
+        )
         if not outcome.result:
             assert outcome.failure
             return _completed([Finding("workers", "failed", self._explain(outcome.failure))])
@@ -89,10 +91,10 @@ class Trial:
         if text not in self._warnings:
             self._warnings.append(text)
 
-    def update(self, view: View, history: list[Ending]) -> None:
-        pods = [pod.status for pod in view.current.values()]
+    def update(self, state: LaunchState, history: list[AttemptResult]) -> None:
+        pods = [pod.status for pod in state.current.values()]
         self._nodes.update({pod.worker: pod.node for pod in pods if pod.node})
-        for text in view.snapshot.warnings if view.snapshot else ():
+        for text in state.group_status.warnings if state.group_status else ():
             self.warn(text)
         if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
             self._told_at = time.monotonic()

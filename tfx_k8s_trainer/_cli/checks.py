@@ -59,7 +59,7 @@ class Examination:
         plan = accelerator_trial.plan(self._plan.args, f"{pod.SCRATCH_FOLDER}/run", seconds)
         backend = KubernetesBackend(plan, self._api)
         backend.placement = self._preflight.placement
-        return accelerator_trial.Trial(plan, backend).run()
+        return accelerator_trial.AcceleratorTrial(plan, backend).run()
 
     def _probe(self, seconds: float) -> list[Finding]:
         placement, full_size = self._preflight.placement, not self._has_seen_nodes
@@ -83,7 +83,7 @@ class Examination:
         return Finding(name, "warning", "\n".join(self._warnings)) if self._warnings else Finding(name, "ok", seen)
 
     def _access(self) -> str:
-        version = self._api.request("GET", "/version", patience=1).get("gitVersion")
+        version = self._api.request("GET", "/version", retry_timeout=1).get("gitVersion")
         return f"Kubernetes {version} at {self._api.server}."
 
     def _permissions(self) -> str:

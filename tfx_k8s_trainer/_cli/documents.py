@@ -14,7 +14,7 @@ from tfx_k8s_trainer._backends.kubernetes.client.api import Object
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._backends.kubernetes.preflight import permissions
 from tfx_k8s_trainer._backends.plan import Plan
-from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._cli.options import CliSession, note
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._history import run_record
 
@@ -28,7 +28,7 @@ What only a run on a cluster can add:
 _RBAC = "rbac.authorization.k8s.io"
 
 
-class _Dumper(yaml.SafeDumper):
+class _NoAliasDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -70,9 +70,11 @@ def _account(written: str, default_namespace: str | None) -> Object:
     return {"kind": "ServiceAccount", "name": name, "namespace": namespace or default_namespace}
 
 
-def show(session: Session, documents: list[Object], remark: str = "") -> None:
+def show(session: CliSession, documents: list[Object], remark: str = "") -> None:
     if session.output != "json":
-        click.echo(textwrap.indent(remark, "# ") + yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False), nl=False)
+        click.echo(
+            textwrap.indent(remark, "# ") + yaml.dump_all(documents, Dumper=_NoAliasDumper, sort_keys=False), nl=False
+        )
         return
     if remark:
         note(remark)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import click
 
-from tfx_k8s_trainer._cli.options import Session
+from tfx_k8s_trainer._cli.options import CliSession
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": "bright_black"}
 _MARGIN = 22
@@ -22,7 +22,7 @@ class Finding(NamedTuple):
     message: str  # of a failed check, the cause and then the cure
 
 
-def show(session: Session, findings: Iterable[Finding]) -> None:
+def show(session: CliSession, findings: Iterable[Finding]) -> None:
     """Prints each as it comes. Ends the program with status 1 if any has failed."""
     found = []
     for finding in findings:

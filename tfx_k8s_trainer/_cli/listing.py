@@ -11,7 +11,7 @@ from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import pruning, runs, saved
-from tfx_k8s_trainer._cli.options import Session, explain, note
+from tfx_k8s_trainer._cli.options import CliSession, explain, note
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._debug import swallowed
@@ -20,12 +20,12 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._protocol import codec, folder, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.group_status import Snapshot
+from tfx_k8s_trainer._protocol.group_status import GroupStatus
 
 _LOG_LINES = 2000  # more than the ranks may print between two snapshots
 
 
-def show(session: Session, name: str | None, root: str | None) -> None:
+def show(session: CliSession, name: str | None, root: str | None) -> None:
     rows, where = [_of_local(*each) for each in registry.live().items()], "on this machine"
     try:
         api = session.connect()
@@ -57,7 +57,7 @@ def _cells(row: Object) -> tuple[str, ...]:
     return row["name"], row["state"], f"{row['running']}/{row['workers']}", row["framework"], step, attached, age
 
 
-def _of_local(entry: registry.Entry, launch: registry.LaunchFolder) -> Object:
+def _of_local(entry: registry.RegistryEntry, launch: registry.LaunchFolder) -> Object:
     running = sum(pod.process() is not None for pod in launch.pods())
     return {
         "name": entry.run,
@@ -116,8 +116,12 @@ def _timestamp(seconds: float) -> str:
     return time.strftime("%FT%TZ", time.gmtime(seconds))
 
 
-def _progress(last: Snapshot | None, attached: bool) -> Object:
-    steps = [*filter(None, [*(ending.steps for ending in last.endings), last.steps])] if last else []
+def _progress(last: GroupStatus | None, attached: bool) -> Object:
+    steps = (
+        [*filter(None, [*(attempt_result.steps for attempt_result in last.attempt_results), last.steps])]
+        if last
+        else []
+    )
     attempt = last.attempt if last and last.is_running else None
     return {"step": steps[-1].last if steps else None, "attempt": attempt, "attached": attached}
 
@@ -125,11 +129,11 @@ def _progress(last: Snapshot | None, attached: bool) -> Object:
 def _from_folder(run_dir: str) -> Object | None:
     with swallowed(OSError, ConfigError):
         if run_dir and (owner := ownership.find(RunFolder(run_dir))[1]):
-            return _progress(folder.read(Snapshot, RunFolder(run_dir).state), ownership.seems_alive(owner))
+            return _progress(folder.read(GroupStatus, RunFolder(run_dir).state), ownership.seems_alive(owner))
     return None
 
 
-def _from_log(run: runs.Run, api: Api) -> Snapshot | None:
+def _from_log(run: runs.Run, api: Api) -> GroupStatus | None:
     prefix = wire.STATE_PREFIX.encode()
     with swallowed(ApiError, codec.ProtocolError):
         if pod := runs.started_pod([run], worker=0):
@@ -137,5 +141,5 @@ def _from_log(run: runs.Run, api: Api) -> Snapshot | None:
                 api.path("pods", pod, "log"), {"container": CONTAINER, "tailLines": _LOG_LINES}, silence=10
             )
             if states := [line for line in relay.split_lines(log.chunks()) if line.startswith(prefix)]:
-                return codec.decode_as(Snapshot, states[-1].removeprefix(prefix))
+                return codec.decode_as(GroupStatus, states[-1].removeprefix(prefix))
     return None

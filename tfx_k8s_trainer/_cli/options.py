@@ -44,7 +44,7 @@ _TRAINING = (
 
 
 @dataclasses.dataclass
-class Session:
+class CliSession:
     namespace: str | None = None
     context: str | None = None
     kubeconfig: str | None = None
@@ -85,7 +85,7 @@ def common_options(command: _Command) -> _Command:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        session = click.get_current_context().ensure_object(Session)
+        session = click.get_current_context().ensure_object(CliSession)
         for name in _COMMON:
             setattr(session, name, given.pop(name) or getattr(session, name))
         try:

@@ -27,13 +27,13 @@ from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._driver import launching
-from tfx_k8s_trainer._driver.launch_state import View
-from tfx_k8s_trainer._driver.run_store import NoLedger
-from tfx_k8s_trainer._driver.supervisor import Outcome, new_launch_name
+from tfx_k8s_trainer._driver.launch_state import LaunchState
+from tfx_k8s_trainer._driver.run_store import NullRunStore
+from tfx_k8s_trainer._driver.supervisor import RunOutcome, new_launch_name
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import folder
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
+from tfx_k8s_trainer._protocol.group_status import AttemptResult
 from tfx_k8s_trainer._protocol.job_spec import Task
 
 CHECKS = ("probe", "image", "framework", "storage")
@@ -79,7 +79,7 @@ class Probe:
         self._has_accelerators = bool(asked["device_limits"] or asked["has_claims"])
         seen = _part_seen_here(root, [mount["mountPath"] for mount in worker["volumeMounts"]]) if root else None
         self._trial, self._is_shared = _storage.join(seen or root, f".{name}") if root else "", bool(seen)
-        data = {"image": worker["image"], "trial": self._trial, "has_ticket": self._is_shared}
+        data = {"image": worker["image"], "trial": self._trial, "has_launch_token": self._is_shared}
         task = Task("probe", json.dumps({**data, "checkpoint_dir": plan.args.checkpoint_dir}), joins_group=False)
         args = _one_worker(plan.args, self._has_accelerators or not full_size, seconds)
         self._plan = Plan(name, args, task, f"{pod.SCRATCH_FOLDER}/run", is_standalone=True)
@@ -92,9 +92,9 @@ class Probe:
     def run(self) -> list[Finding]:
         unscheduled = math.inf if self._autoscaling else _BRIEF_TROUBLE_SECONDS
         limits = {"trouble": _BRIEF_TROUBLE_SECONDS, "unscheduled": unscheduled, "refused": 0}
-        with self._ticket() as unwritable:
-            supervisor = launching.supervisor(self._plan, self._backend, NoLedger(), self, **limits)
-            return self._judge(supervisor.run(Ticket(new_launch_name()))) + unwritable
+        with self._launch_token() as unwritable:
+            supervisor = launching.supervisor(self._plan, self._backend, NullRunStore(), self, **limits)
+            return self._judge(supervisor.run(LaunchToken(new_launch_name()))) + unwritable
 
     def note(self, event: Event) -> None:
         """The view has all that matters here."""
@@ -102,16 +102,16 @@ class Probe:
     def warn(self, text: str) -> None:
         note(text)
 
-    def update(self, view: View, history: list[Ending]) -> None:
-        if not view.is_stopping:
-            self._pod = view.current[0].status if view.current else self._pod
-            self._refusal = view.refusal.message if view.refusal else ""
+    def update(self, state: LaunchState, history: list[AttemptResult]) -> None:
+        if not state.is_stopping:
+            self._pod = state.current[0].status if state.current else self._pod
+            self._refusal = state.refusal.message if state.refusal else ""
         if time.monotonic() - self._told_at > _PROGRESS_SECONDS:
             self._told_at = time.monotonic()
             note(f"Waiting for the probe pod: {self._pod.reason or self._pod.phase}")
 
     @contextlib.contextmanager
-    def _ticket(self) -> Iterator[list[Finding]]:
+    def _launch_token(self) -> Iterator[list[Finding]]:
         """Written as the engine would, for the pod to read."""
         if not self._is_shared:
             yield []
@@ -119,7 +119,7 @@ class Probe:
         problems = []
         try:
             _storage.make_folder(self._trial, 0o777)
-            folder.write(RunFolder(self._trial).ticket, Ticket(self._plan.name))
+            folder.write(RunFolder(self._trial).launch_token, LaunchToken(self._plan.name))
         except (OSError, ConfigError) as error:
             problem = f"This machine cannot write to the pipeline root ({error}). Get access to it, or choose another."
             problems.append(Finding("storage", "failed", problem))
@@ -129,7 +129,7 @@ class Probe:
             with swallowed(OSError, ConfigError):
                 _storage.remove(self._trial)
 
-    def _judge(self, outcome: Outcome) -> list[Finding]:
+    def _judge(self, outcome: RunOutcome) -> list[Finding]:
         worker, failure = self._pod, outcome.failure
         placed = Finding("probe", "ok", f"One pod, without accelerators, was placed on node {worker.node}.")
         if outcome.result:

@@ -12,7 +12,7 @@ import click
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.plan import is_within
 from tfx_k8s_trainer._cli import saved
-from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._cli.options import CliSession, note
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._driver import ownership
 from tfx_k8s_trainer._driver.work import CACHE_FOLDER
@@ -42,7 +42,7 @@ def may_live(folder: RunFolder, record: RunRecord) -> bool:
     return record.status == "running" and time.time() < last_sign_of_life(folder) + lease + _MARGIN_SECONDS
 
 
-def prune(session: Session, root: str, name: str | None, older_than: float, dry_run: bool) -> None:
+def prune(session: CliSession, root: str, name: str | None, older_than: float, dry_run: bool) -> None:
     found = []
     for old in _candidates(root, name):
         if old.idle >= older_than and (dry_run or _remove(old)):

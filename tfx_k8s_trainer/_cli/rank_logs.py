@@ -16,7 +16,7 @@ from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.client.api import Api
 from tfx_k8s_trainer._backends.kubernetes.client.streams import LogFollower
 from tfx_k8s_trainer._cli import runs, saved
-from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._cli.options import CliSession, note
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
@@ -37,12 +37,12 @@ class Wanted:
     follow: bool
 
 
-def show(session: Session, target: str, pipeline_root: str | None, wanted: Wanted) -> None:
+def show(session: CliSession, target: str, pipeline_root: str | None, wanted: Wanted) -> None:
     for chunk in _choose_source(session, target, pipeline_root, wanted):
         click.echo(chunk, nl=False)
 
 
-def _choose_source(session: Session, target: str, pipeline_root: str | None, wanted: Wanted) -> Iterator[bytes]:
+def _choose_source(session: CliSession, target: str, pipeline_root: str | None, wanted: Wanted) -> Iterator[bytes]:
     run_dir, run = saved.resolve(session, target, pipeline_root)
     if run is None:
         return _from_folder(run_dir, wanted)

@@ -11,7 +11,7 @@ from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.client.api import Api, Object
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs
-from tfx_k8s_trainer._cli.options import Session, note
+from tfx_k8s_trainer._cli.options import CliSession, note
 
 _BETWEEN_ATTEMPTS_SECONDS = 4.0  # a run that restarts has no Job for a moment
 _POLL_SECONDS = 0.5
@@ -61,7 +61,7 @@ def _delete(api: Api, garbage: Garbage) -> None:
     api.delete_all(f"{garbage.kind}s", labels.selector(garbage.run), 0 if garbage.force else None, name=garbage.name)
 
 
-def collect(session: Session, name: str | None, dry_run: bool) -> None:
+def collect(session: CliSession, name: str | None, dry_run: bool) -> None:
     api = session.connect()
     found = [
         garbage for run in runs.find(api, name and runs.checked_name(name)) for garbage in garbage_of(run, api.now())
@@ -77,7 +77,7 @@ def collect(session: Session, name: str | None, dry_run: bool) -> None:
         note(f"Nothing to collect in namespace {api.namespace}.")
 
 
-def stop(session: Session, name: str, timeout: float) -> None:
+def stop(session: CliSession, name: str, timeout: float) -> None:
     if not _stop_here(runs.checked_name(name), timeout):
         _stop_in_cluster(session.connect(), name, timeout)
     if session.output:

@@ -36,7 +36,7 @@ class Run:
             return "finished"
         if all(is_expired(job, now) for job in self.jobs):
             return "abandoned"
-        if self.annotation(labels.IN_LINE) or any(job["spec"].get("suspend") for job in self.jobs):
+        if self.annotation(labels.IN_GANG_QUEUE) or any(job["spec"].get("suspend") for job in self.jobs):
             return "queued"
         started = len({status.worker_index(pod) for pod in self.pods if status.has_started(pod)})
         return "running" if started >= self.workers else "starting"

@@ -15,7 +15,7 @@ from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.local import registry
 from tfx_k8s_trainer._cli import runs
 from tfx_k8s_trainer._cli.draft import absolute
-from tfx_k8s_trainer._cli.options import Session
+from tfx_k8s_trainer._cli.options import CliSession
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._driver import run_recorder
 from tfx_k8s_trainer._errors import ConfigError
@@ -39,7 +39,7 @@ def locate(target: str) -> tuple[RunFolder, str]:
     return RunFolder(posixpath.dirname(path)), path
 
 
-def resolve(session: Session, target: str, root: str | None) -> tuple[str, runs.Run | None]:
+def resolve(session: CliSession, target: str, root: str | None) -> tuple[str, runs.Run | None]:
     """The path that a name or a path stands for, and the run if it was found in the cluster."""
     if "/" in target or os.path.exists(target):
         return target, None
@@ -80,7 +80,7 @@ def under(root: str) -> list[tuple[RunFolder, RunRecord]]:
     return sorted(found, key=lambda each: each[1].started)
 
 
-def write_report(session: Session, target: str, root: str | None, to: str | None) -> None:
+def write_report(session: CliSession, target: str, root: str | None, to: str | None) -> None:
     from tfx_k8s_trainer._history import report
 
     folder, record = locate(resolve(session, target, root)[0])

@@ -42,7 +42,7 @@ class TunerExecutor(TfxExecutor):  # type: ignore[misc]
         results = artifact_utils.get_single_instance(output_dict[keys.TUNER_RESULTS_KEY])
         step = planning.Step(tuning.read_arguments(exec_properties), best.uri, self._context)
         with finished(tuning.work_of(step, input_dict, exec_properties)) as done:
-            tuning.deliver(done, best, results)
+            tuning.publish(done, best, results)
 
 
 class TunerSpec(keys.TunerSpec):  # type: ignore[misc]

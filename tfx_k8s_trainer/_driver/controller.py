@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from tfx_k8s_trainer._driver.launch_state import KUBELET_SECONDS, Pod, View
+from tfx_k8s_trainer._driver.launch_state import KUBELET_SECONDS, LaunchState, PodState
 from tfx_k8s_trainer._protocol import policy
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.group_status import AttemptResult
 from tfx_k8s_trainer._protocol.policy import Budgets
 
 TROUBLE_SECONDS = 60.0  # a pull error or a missing Secret may mend itself
@@ -47,7 +47,7 @@ class Relaunch:
 @dataclasses.dataclass(frozen=True)
 class Conclude:
     failure: Failure | None
-    ending: Ending | None = None  # the one that spent a budget, or was fatal
+    attempt_result: AttemptResult | None = None  # the one that spent a budget, or was fatal
 
 
 @dataclasses.dataclass
@@ -59,109 +59,121 @@ class Clocks:
 
 
 class Controller:
-    def __init__(self, view: View, limits: Limits, clocks: Clocks, now: float) -> None:
-        self._view, self._limits, self._clocks = view, limits, clocks
-        self._decided_at, self._attempt = now, view.attempt
+    def __init__(self, state: LaunchState, limits: Limits, clocks: Clocks, now: float) -> None:
+        self._state, self._limits, self._clocks = state, limits, clocks
+        self._decided_at, self._attempt = now, state.attempt
         self._asked_at: dict[str, float] = {}
 
     def decide(self, now: float) -> Conclude | Relaunch | list[Replace]:
-        view = self._view
+        state = self._state
         self._keep_time(now)
-        if view.has_succeeded and not (view.halt and view.halt.cause == "superseded"):
+        if state.has_succeeded and not (state.halt and state.halt.cause == "superseded"):
             return Conclude(None)
-        if view.halt:
-            return Conclude(view.halt)
-        for pod in list(view.current.values()):
+        if state.halt:
+            return Conclude(state.halt)
+        for pod in list(state.current.values()):
             if pod.status.phase != "ended" and (failure := self._why_as_good_as_dead(pod, now)):
-                view.write_off(pod, failure, now)
-        history = view.history(now)
-        if ending := policy.decide(history, self._limits.budgets).last_straw:
-            return [] if self._may_learn_more(history, ending, now) else Conclude(ending.failure, ending)
-        if self._clocks.total >= self._limits.total and not (view.snapshot and view.snapshot.phase == "sealing"):
+                state.write_off(pod, failure, now)
+        history = state.history(now)
+        if attempt_result := policy.decide(history, self._limits.budgets).terminal_failure:
+            return (
+                []
+                if self._may_learn_more(history, attempt_result, now)
+                else Conclude(attempt_result.failure, attempt_result)
+            )
+        if self._clocks.total >= self._limits.total and not (
+            state.group_status and state.group_status.phase == "sealing"
+        ):
             return Conclude(policy.TIMEOUT)
-        return self._judge_launch(now) or (None if view.is_training else self._judge_start(now)) or self._replace(now)
+        return self._judge_launch(now) or (None if state.is_training else self._judge_start(now)) or self._replace(now)
 
     def _keep_time(self, now: float) -> None:
-        view, clocks = self._view, self._clocks
-        passed, self._decided_at = 0 if view.queued.waiting else now - self._decided_at, now
+        state, clocks = self._state, self._clocks
+        passed, self._decided_at = 0 if state.queued.waiting else now - self._decided_at, now
         clocks.total += passed
-        if view.is_training or view.attempt != self._attempt:
-            clocks.startup, self._attempt = 0, view.attempt
-        elif not (view.snapshot and view.snapshot.phase == "pausing" and view.hub_has(0, now)):
+        if state.is_training or state.attempt != self._attempt:
+            clocks.startup, self._attempt = 0, state.attempt
+        elif not (state.group_status and state.group_status.phase == "pausing" and state.coordinator_has(0, now)):
             clocks.startup += passed
 
-    def _why_as_good_as_dead(self, pod: Pod, now: float) -> Failure | None:
-        view, status = self._view, pod.status
+    def _why_as_good_as_dead(self, pod: PodState, now: float) -> Failure | None:
+        state, status = self._state, pod.status
         # After an API outage healthy nodes can be marked unreachable. While the hub speaks, it is the judge of that.
-        if status.unreachable and not view.hub_has(status.worker, now):
+        if status.unreachable and not state.coordinator_has(status.worker, now):
             return Failure("preempted", "is on a node that stopped answering")
         if status.phase == "terminating":
-            snapshot = view.snapshot
-            has_left = snapshot and (snapshot.phase, snapshot.pod) == ("left", status.pod)
+            group_status = state.group_status
+            has_left = group_status and (group_status.phase, group_status.pod) == ("left", status.pod)
             is_overdue = now - pod.since > self._limits.grace + _AFTER_GRACE_SECONDS
             return status.failure if has_left or is_overdue or pod.absent_since is not None else None
         if status.phase == "pending":
-            patience = 0 if status.trouble == "permanent" else self._limits.trouble
-            if status.trouble and now - pod.troubled_since[status.cure] >= patience:
+            timeout = 0 if status.trouble == "permanent" else self._limits.trouble
+            if status.trouble and now - pod.troubled_since[status.cure] >= timeout:
                 return Failure("setup", f"cannot start: {status.reason}", cure=status.cure)
             return None
         if status.worker == 0:
-            is_silent = view.snapshot and view.snapshot.pod == status.pod and view.hub_silence > _HUNG_SECONDS
-            is_silent = is_silent and not (view.snapshot and view.snapshot.notice)
+            is_silent = (
+                state.group_status
+                and state.group_status.pod == status.pod
+                and state.coordinator_silence > _HUNG_SECONDS
+            )
+            is_silent = is_silent and not (state.group_status and state.group_status.notice)
         else:
-            is_silent = pod.absent_since is not None and view.heard_at - pod.absent_since > _HUNG_SECONDS
+            is_silent = pod.absent_since is not None and state.heard_at - pod.absent_since > _HUNG_SECONDS
         return Failure("preempted", "has stopped answering, though its pod runs") if is_silent else None
 
-    def _may_learn_more(self, history: list[Ending], last_straw: Ending, now: float) -> bool:
-        view = self._view
-        if any(each.failure and each.failure.cause == "lost" and each.failure.pod in view.pods for each in history):
+    def _may_learn_more(self, history: list[AttemptResult], terminal_failure: AttemptResult, now: float) -> bool:
+        state = self._state
+        if any(each.failure and each.failure.cause == "lost" and each.failure.pod in state.pods for each in history):
             return True  # for KUBELET_SECONDS at most
-        is_preemption = last_straw.failure is not None and last_straw.failure.category == "preemption"
-        return is_preemption and view.seconds_since(last_straw, now) < _CONTEXT_SECONDS
+        is_preemption = terminal_failure.failure is not None and terminal_failure.failure.category == "preemption"
+        return is_preemption and state.seconds_since(terminal_failure, now) < _CONTEXT_SECONDS
 
     def _judge_launch(self, now: float) -> Conclude | Relaunch | None:
         """Whether these Jobs can still make a whole group."""
-        view = self._view
-        ended = [pod for pod in view.current.values() if pod.status.phase == "ended"]
-        if view.snapshot and view.snapshot.phase == "ended":  # the hub gave up, but the budgets allow more
+        state = self._state
+        ended = [pod for pod in state.current.values() if pod.status.phase == "ended"]
+        if state.group_status and state.group_status.phase == "ended":  # the hub gave up, but the budgets allow more
             return (
-                Relaunch(Failure("preempted", "The workers gave up.")) if now - view.heard_at > _RETRY_SECONDS else None
+                Relaunch(Failure("preempted", "The workers gave up."))
+                if now - state.heard_at > _RETRY_SECONDS
+                else None
             )
         for pod in ended:
-            if pod.status.pod not in view.losses and now - pod.since >= KUBELET_SECONDS:
+            if pod.status.pod not in state.losses and now - pod.since >= KUBELET_SECONDS:
                 return Relaunch(Failure("preempted", "exited, and the group's result never arrived", pod.status.worker))
-        if now - view.expired_at >= _RETRY_SECONDS:
+        if now - state.expired_at >= _RETRY_SECONDS:
             return Relaunch(Failure("preempted", "The workers' lease ran out, as it could not be renewed."))
-        if self._limits.is_indivisible and not view.is_training and (lost := self._vacancies()):
-            return Relaunch(view.losses[lost[0].status.pod].failure)
+        if self._limits.is_indivisible and not state.is_training and (lost := self._vacancies()):
+            return Relaunch(state.losses[lost[0].status.pod].failure)
         return None
 
     def _judge_start(self, now: float) -> Conclude | Relaunch | None:
-        view, limits = self._view, self._limits
-        alive = [pod for pod in view.current.values() if pod.status.phase in ("pending", "running")]
+        state, limits = self._state, self._limits
+        alive = [pod for pod in state.current.values() if pod.status.phase in ("pending", "running")]
         pending = sorted((pod for pod in alive if pod.status.phase == "pending"), key=lambda pod: pod.status.worker)
         unscheduled = [pod for pod in pending if pod.status.reason and not pod.status.node]
-        refusal = view.refusal if len(alive) < (limits.min_workers or view.size) else None
+        refusal = state.refusal if len(alive) < (limits.min_workers or state.size) else None
         if refusal and not refusal.for_now:
             return Conclude(Failure("refused", f"The cluster refuses to make the workers: {refusal.message}"))
         is_unplaced = any(now - it.since > limits.unscheduled for it in unscheduled)
         if (
             self._clocks.startup >= limits.startup
             or is_unplaced
-            or (refusal and now - view.refused_at >= limits.refused)
+            or (refusal and now - state.refused_at >= limits.refused)
         ):
             why = refusal.message if refusal else self._why_not_started(pending, len(alive))
             return Conclude(Failure("startup_timeout", f"The workers did not start within startup_timeout: {why}"))
         # Runs that each hold part of a quota would wait for each other for ever.
-        if refusal and now - view.refused_at >= (_NO_ROOM_SECONDS if view.endings else _QUOTA_SECONDS):
+        if refusal and now - state.refused_at >= (_NO_ROOM_SECONDS if state.attempt_results else _QUOTA_SECONDS):
             return Relaunch(Failure("quota", refusal.message))
         others_would_do = limits.min_workers and len(alive) - len(unscheduled) >= limits.min_workers
         if others_would_do and any(not it.status.worker and now - it.since > _NO_ROOM_SECONDS for it in unscheduled):
             return Relaunch(Failure("quota", "Worker 0 finds no room while other workers hold theirs."))
         return None
 
-    def _why_not_started(self, pending: list[Pod], alive: int) -> str:
-        snapshot, size = self._view.snapshot, self._view.size
+    def _why_not_started(self, pending: list[PodState], alive: int) -> str:
+        group_status, size = self._state.group_status, self._state.size
         if pending:
             status = max((pod.status for pod in pending), key=lambda status: bool(status.reason))
             cure = status.cure or "Raise startup_timeout if the cluster needs longer."
@@ -170,24 +182,30 @@ class Controller:
             )
         if alive < (self._limits.min_workers or size):
             return f"only {alive} of {size} exist. Check the cluster's Job controller."
-        if snapshot and snapshot.notice:
-            return snapshot.notice
-        if snapshot and snapshot.absent:
+        if group_status and group_status.notice:
+            return group_status.notice
+        if group_status and group_status.absent:
             return (
-                f"worker {snapshot.absent[0]} runs but has not reached worker 0. "
+                f"worker {group_status.absent[0]} runs but has not reached worker 0. "
                 "Check that DNS works and that no NetworkPolicy blocks traffic between the workers."
             )
         return "they run, but have not reported. Check that the pipeline root answers in the pods."
 
-    def _vacancies(self) -> list[Pod]:
+    def _vacancies(self) -> list[PodState]:
         """A suspended Job makes its own pods again."""
-        view = self._view
-        ended = (pod for pod in view.current.values() if pod.status.phase == "ended" and pod.status.pod in view.losses)
-        return [pod for pod in ended if view.losses[pod.status.pod].failure.cause != "suspended"]
+        state = self._state
+        ended = (
+            pod for pod in state.current.values() if pod.status.phase == "ended" and pod.status.pod in state.losses
+        )
+        return [pod for pod in ended if state.losses[pod.status.pod].failure.cause != "suspended"]
 
     def _replace(self, now: float) -> list[Replace]:
-        view, wanted = self._view, []
-        if view.queued.waiting or self._limits.is_indivisible or (view.snapshot and view.snapshot.phase == "ended"):
+        state, wanted = self._state, []
+        if (
+            state.queued.waiting
+            or self._limits.is_indivisible
+            or (state.group_status and state.group_status.phase == "ended")
+        ):
             return []
         for pod in self._vacancies():
             worker, name = pod.status.worker, pod.status.pod
@@ -198,11 +216,11 @@ class Controller:
 
     def _back_off(self, worker: int, now: float) -> float:
         """No budget stops a spare that dies again and again."""
-        losses = (loss for loss in self._view.losses.values() if loss.failure.worker == worker and now - loss.at < 600)
+        losses = (loss for loss in self._state.losses.values() if loss.failure.worker == worker and now - loss.at < 600)
         count = sum(loss.failure.cause != "preempted" for loss in losses)
         return min(60.0, 2.0 ** min(count - 2, 10)) if count > 2 else 0.0
 
 
-def bad_nodes(view: View) -> set[str]:
-    losses = view.losses.values()
+def bad_nodes(state: LaunchState) -> set[str]:
+    losses = state.losses.values()
     return {loss.node for loss in losses if loss.node and loss.failure.cause in ("setup", "bad_node")}

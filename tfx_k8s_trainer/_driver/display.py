@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfx_k8s_trainer._config.values import describe_duration
-from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.launch_state import LaunchState
 from tfx_k8s_trainer._history.run_record import RunRecord
 
 _log = logging.getLogger("tfx_k8s_trainer")
@@ -36,43 +36,49 @@ class Display:
         self._line_at = self._drawn_at = 0.0
         self._line_gap = _FIRST_LINE_SECONDS
 
-    def update(self, record: RunRecord, view: View) -> None:
-        now, snapshot = time.monotonic(), view.snapshot
-        self._explain_waiting(view, record)
-        steps = snapshot.steps if snapshot and view.is_training else None
+    def update(self, record: RunRecord, launch_state: LaunchState) -> None:
+        now, group_status = time.monotonic(), launch_state.group_status
+        self._explain_waiting(launch_state, record)
+        steps = group_status.steps if group_status and launch_state.is_training else None
         has_pace = steps is not None and steps.last > steps.first
         self._pace = (steps.last_at - steps.first_at) / (steps.last - steps.first) if steps and has_pace else None
-        if snapshot and view.is_training and self._training_attempt != snapshot.attempt:
-            self._training_attempt, self._line_at = snapshot.attempt, now
-            who = "All" if len(snapshot.workers) == view.size else f"{len(snapshot.workers)} of {view.size}"
-            _log.info("%s workers are up; attempt %d is training.", who, snapshot.attempt)
-        if snapshot and snapshot.notice != self._notice:
-            self._notice = snapshot.notice
-            if snapshot.notice:
-                _log.info("%s", snapshot.notice)
+        if group_status and launch_state.is_training and self._training_attempt != group_status.attempt:
+            self._training_attempt, self._line_at = group_status.attempt, now
+            who = (
+                "All"
+                if len(group_status.workers) == launch_state.size
+                else f"{len(group_status.workers)} of {launch_state.size}"
+            )
+            _log.info("%s workers are up; attempt %d is training.", who, group_status.attempt)
+        if group_status and group_status.notice != self._notice:
+            self._notice = group_status.notice
+            if group_status.notice:
+                _log.info("%s", group_status.notice)
         if self._live:
             if now - self._drawn_at >= 0.25:
                 self._drawn_at = now
-                self._live.update(self._draw(record, view), refresh=True)
+                self._live.update(self._draw(record, launch_state), refresh=True)
         elif now - self._line_at >= self._line_gap and self._line_at:
             self._line_at, self._line_gap = now, min(self._line_gap * 1.5, _RAREST_LINE_SECONDS)
-            _log.info("%s", "; ".join(filter(None, [_phase(view), self._steps(record), describe_metrics(record)])))
+            _log.info(
+                "%s", "; ".join(filter(None, [_phase(launch_state), self._steps(record), describe_metrics(record)]))
+            )
         self._line_at = self._line_at or now
 
-    def _explain_waiting(self, view: View, record: RunRecord) -> None:
-        statuses = [pod.status for pod in view.current.values() if pod.status.phase in ("pending", "running")]
+    def _explain_waiting(self, launch_state: LaunchState, record: RunRecord) -> None:
+        statuses = [pod.status for pod in launch_state.current.values() if pod.status.phase in ("pending", "running")]
         reasons = {status.reason for status in statuses if status.reason}
-        if view.queued.behind:
-            reasons = {f"the older run {view.queued.behind} needs the same nodes, and goes first"}
-        elif view.queued.waiting:
+        if launch_state.queued.behind:
+            reasons = {f"the older run {launch_state.queued.behind} needs the same nodes, and goes first"}
+        elif launch_state.queued.waiting:
             queue = f"the queue {record.args['queue']}" if record.args.get("queue") else "its queue"
             held = f"the Job is suspended until {queue} admits it"
-            reasons = {f"{held}: {view.queued.reason}" if view.queued.reason else held}
-        elif view.refusal and len(statuses) < view.size:
-            reasons = {view.refusal.message}
+            reasons = {f"{held}: {launch_state.queued.reason}" if launch_state.queued.reason else held}
+        elif launch_state.refusal and len(statuses) < launch_state.size:
+            reasons = {launch_state.refusal.message}
         for reason in sorted(reasons - self._reasons)[:_WORKERS_SHOWN]:
             _log.info("Waiting: %s", reason)
-        if reasons or view.is_training:
+        if reasons or launch_state.is_training:
             self._reasons = reasons
 
     def _steps(self, record: RunRecord) -> str:
@@ -84,10 +90,10 @@ class Display:
         remaining = f", {describe_duration(left * self._pace)} left" if self._pace and left > 0 else ""
         return f"step {record.step:,} of {record.train_steps:,}{remaining}"
 
-    def _draw(self, record: RunRecord, view: View) -> Group:
+    def _draw(self, record: RunRecord, launch_state: LaunchState) -> Group:
         elapsed = describe_duration(time.time() - record.started)
-        title = Text.assemble((record.name, "bold"), f"  {_phase(view)}", (f"  {elapsed}", "dim"))
-        states = _states(view)
+        title = Text.assemble((record.name, "bold"), f"  {_phase(launch_state)}", (f"  {elapsed}", "dim"))
+        states = _states(launch_state)
         if len(states) <= _WORKERS_SHOWN:
             cells = [Text(f"worker {index} {state}", _STYLES[state]) for index, state in enumerate(states)]
         else:
@@ -98,22 +104,22 @@ class Display:
         return Group(title, Text("  ").join(cells), steps, Text(describe_metrics(record)))
 
 
-def _phase(view: View) -> str:
-    snapshot = view.snapshot
-    if view.queued.waiting:
+def _phase(launch_state: LaunchState) -> str:
+    group_status = launch_state.group_status
+    if launch_state.queued.waiting:
         return "queued"
-    if snapshot and view.is_training:
-        doing = {"draining": "recovering", "sealing": "finishing"}.get(snapshot.phase, "training")
-        return f"{doing}, attempt {snapshot.attempt}"
-    running = sum(pod.status.phase == "running" for pod in view.current.values())
-    return f"starting, {running} of {view.size} workers running"
+    if group_status and launch_state.is_training:
+        doing = {"draining": "recovering", "sealing": "finishing"}.get(group_status.phase, "training")
+        return f"{doing}, attempt {group_status.attempt}"
+    running = sum(pod.status.phase == "running" for pod in launch_state.current.values())
+    return f"starting, {running} of {launch_state.size} workers running"
 
 
-def _states(view: View) -> list[str]:
-    members = set(view.snapshot.workers if view.snapshot and view.is_training else ())
+def _states(launch_state: LaunchState) -> list[str]:
+    members = set(launch_state.group_status.workers if launch_state.group_status and launch_state.is_training else ())
 
     def state(worker: int) -> str:
-        status = view.current[worker].status if worker in view.current else None
+        status = launch_state.current[worker].status if worker in launch_state.current else None
         if status and status.failure:
             return "lost"
         if worker in members:
@@ -122,7 +128,7 @@ def _states(view: View) -> list[str]:
             return "queued"
         return "spare" if members and status.phase == "running" else "starting"
 
-    return [state(worker) for worker in range(view.size)]
+    return [state(worker) for worker in range(launch_state.size)]
 
 
 def describe_metrics(record: RunRecord) -> str:

@@ -8,8 +8,8 @@ import math
 from tfx_k8s_trainer._backends.events import Event, Expired, Halted, PodStatus, Queued, Refused
 from tfx_k8s_trainer._protocol import policy, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.group_status import Ending, Snapshot
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus
 
 KUBELET_SECONDS = 15.0  # to say how a pod died: usually one, but guessing would charge the wrong budget
 _SUSPENSION_LAG = 5.0  # the pods' watch may be quicker than the Job's
@@ -17,7 +17,7 @@ _SUSPENDED = Failure("suspended", "The Job was suspended by its queue.")
 
 
 @dataclasses.dataclass
-class Pod:
+class PodState:
     status: PodStatus
     since: float  # in this phase
     troubled_since: dict[str, float] = dataclasses.field(default_factory=dict)  # by cure: one for each kind
@@ -36,51 +36,57 @@ class Loss:
     deleted_at: float
 
 
-class View:
-    def __init__(self, ticket: Ticket, size: int) -> None:
-        self.ticket, self.size = ticket, size
-        self.pods: dict[str, Pod] = {}
-        self.current: dict[int, Pod] = {}  # each worker's newest pod
+class LaunchState:
+    def __init__(self, launch_token: LaunchToken, size: int) -> None:
+        self.launch_token, self.size = launch_token, size
+        self.pods: dict[str, PodState] = {}
+        self.current: dict[int, PodState] = {}  # each worker's newest pod
         self.losses: dict[str, Loss] = {}  # by pod
-        self.snapshot: Snapshot | None = None
+        self.group_status: GroupStatus | None = None
         self.heard_at = -math.inf
-        self.hub_silence = 0.0  # seconds for which storage has shown the same snapshot
+        self.coordinator_silence = 0.0  # seconds for which storage has shown the same snapshot
         self.queued: Queued = Queued(waiting=False)
         self.refusal: Refused | None = None
         self.refused_at = self.expired_at = math.inf
         self.halt: Failure | None = None
         self.is_stopping = False  # what goes wrong from now on is our own doing
-        self.endings: dict[int, Ending] = {}  # as the hubs saw them
-        self._ending_heard_at: dict[int, float] = {}
+        self.attempt_results: dict[int, AttemptResult] = {}  # as the hubs saw them
+        self._result_heard_at: dict[int, float] = {}
         self._heard_while_stopping: set[int] = set()
         self._confirmed_at = -math.inf
 
     @property
     def attempt(self) -> int:
-        return self.snapshot.attempt if self.snapshot else self.ticket.attempt
+        return self.group_status.attempt if self.group_status else self.launch_token.attempt
 
     @property
     def is_training(self) -> bool:
         """As far as the hub has said, and its pod is still there."""
-        snapshot = self.snapshot
-        return bool(snapshot and snapshot.is_running and snapshot.started and not self._has_ended(snapshot.pod))
+        group_status = self.group_status
+        return bool(
+            group_status and group_status.is_running and group_status.started and not self._has_ended(group_status.pod)
+        )
 
     @property
     def has_succeeded(self) -> bool:
-        return bool(self.snapshot and self.snapshot.phase == "ended" and self.snapshot.endings[-1].failure is None)
+        return bool(
+            self.group_status
+            and self.group_status.phase == "ended"
+            and self.group_status.attempt_results[-1].failure is None
+        )
 
     @property
     def may_have_succeeded(self) -> bool:
         """Workers exit cleanly only when the run is over, and the hub's last word may not have come through."""
-        if self.snapshot and self.snapshot.phase in ("sealing", "ended"):
-            return self.snapshot.phase == "sealing" or self.has_succeeded
+        if self.group_status and self.group_status.phase in ("sealing", "ended"):
+            return self.group_status.phase == "sealing" or self.has_succeeded
         return any(pod.status.phase == "ended" and name not in self.losses for name, pod in self.pods.items())
 
     def observe(self, event: Event, now: float) -> None:
         if isinstance(event, PodStatus):
             self._observe_pod(event, now)
-        elif isinstance(event, Snapshot):
-            self._observe_hub(event, now)
+        elif isinstance(event, GroupStatus):
+            self._observe_coordinator(event, now)
         elif isinstance(event, Queued):
             if event.waiting and not self.queued.waiting:
                 self.refusal = None
@@ -97,31 +103,36 @@ class View:
         elif isinstance(event, Halted):
             self.halt, self.is_stopping = self.halt or event.failure, True
 
-    def write_off(self, pod: Pod, failure: Failure, now: float) -> None:
+    def write_off(self, pod: PodState, failure: Failure, now: float) -> None:
         """For a pod that Kubernetes still counts as alive."""
         status = pod.status
         self._observe_pod(
             dataclasses.replace(status, phase="ended", failure=failure._replace(worker=status.worker)), now
         )
 
-    def hub_has(self, worker: int, now: float) -> bool:
-        snapshot = self.snapshot
-        if snapshot is None or snapshot.phase in ("left", "ended") or now - self.heard_at >= timeouts.SILENCE:
+    def coordinator_has(self, worker: int, now: float) -> bool:
+        group_status = self.group_status
+        if group_status is None or group_status.phase in ("left", "ended") or now - self.heard_at >= timeouts.SILENCE:
             return False
-        return worker == 0 or worker not in snapshot.absent
+        return worker == 0 or worker not in group_status.absent
 
-    def history(self, now: float) -> list[Ending]:
+    def history(self, now: float) -> list[AttemptResult]:
         """The hubs' endings in the cluster's words, and what no hub can know of."""
-        known = [*self.ticket.endings]
-        endings = dict(self.endings)
-        snapshot = self.snapshot
-        if snapshot and snapshot.is_running and snapshot.attempt not in endings and self._has_ended(snapshot.pod):
-            failure = Failure("lost", "stopped answering", 0, pod=snapshot.pod)
-            endings[snapshot.attempt] = snapshot.cut_off(failure, self.pods[snapshot.pod].since)
-        blamed = {ending.failure.pod for ending in endings.values() if ending.failure}
-        entries = [self._explained(ending, now) for ending in endings.values()]
+        known = [*self.launch_token.attempt_results]
+        attempt_results = dict(self.attempt_results)
+        group_status = self.group_status
+        if (
+            group_status
+            and group_status.is_running
+            and group_status.attempt not in attempt_results
+            and self._has_ended(group_status.pod)
+        ):
+            failure = Failure("lost", "stopped answering", 0, pod=group_status.pod)
+            attempt_results[group_status.attempt] = group_status.cut_off(failure, self.pods[group_status.pod].since)
+        blamed = {attempt_result.failure.pod for attempt_result in attempt_results.values() if attempt_result.failure}
+        entries = [self._explained(attempt_result, now) for attempt_result in attempt_results.values()]
         entries += [
-            Ending(loss.attempt, loss.failure, loss.at)
+            AttemptResult(loss.attempt, loss.failure, loss.at)
             for pod, loss in self.losses.items()
             if pod not in blamed and _counts_by_itself(loss)
         ]
@@ -129,49 +140,58 @@ class View:
             known.append(entry._replace(failure=entry.failure and policy.reconsider(entry.failure, known)))
         return known
 
-    def seconds_since(self, ending: Ending, now: float) -> float:
+    def seconds_since(self, attempt_result: AttemptResult, now: float) -> float:
         """On this machine's clock."""
-        return now - self._ending_heard_at.get(ending.attempt, ending.ended)
+        return now - self._result_heard_at.get(attempt_result.attempt, attempt_result.ended)
 
-    def _explained(self, ending: Ending, now: float) -> Ending:
-        failure = ending.failure
+    def _explained(self, attempt_result: AttemptResult, now: float) -> AttemptResult:
+        failure = attempt_result.failure
         if failure is None or failure.cause not in ("lost", "preempted") or failure.pod not in self.pods:
-            return ending
+            return attempt_result
         loss = self.losses.get(failure.pod)
-        if loss and failure.cause == "lost" and self._came_after(loss, ending):
+        if loss and failure.cause == "lost" and self._came_after(loss, attempt_result):
             loss = None
         if loss and loss.failure.cause != "lost" and (failure.cause == "lost" or loss.failure.category == "preemption"):
             failure = loss.failure
-        elif failure.cause == "lost" and self.seconds_since(ending, now) >= KUBELET_SECONDS:
+        elif failure.cause == "lost" and self.seconds_since(attempt_result, now) >= KUBELET_SECONDS:
             failure = (loss.failure if loss else failure)._replace(cause="preempted")
-        return ending._replace(failure=failure)
+        return attempt_result._replace(failure=failure)
 
-    def _came_after(self, loss: Loss, ending: Ending) -> bool:
+    def _came_after(self, loss: Loss, attempt_result: AttemptResult) -> bool:
         """A dead pod may be deleted before its kubelet has said how it died, and that is not the cause."""
-        if loss.failure.category != "preemption" or ending.attempt not in self.endings:
+        if loss.failure.category != "preemption" or attempt_result.attempt not in self.attempt_results:
             return False
-        is_our_doing = loss.while_stopping and ending.attempt not in self._heard_while_stopping
-        return is_our_doing or loss.deleted_at > ending.ended
+        is_our_doing = loss.while_stopping and attempt_result.attempt not in self._heard_while_stopping
+        return is_our_doing or loss.deleted_at > attempt_result.ended
 
     def _has_ended(self, pod: str) -> bool:
         return pod in self.pods and self.pods[pod].status.phase == "ended"
 
-    def _observe_hub(self, snapshot: Snapshot, now: float) -> None:
-        if snapshot.launch != self.ticket.launch:
+    def _observe_coordinator(self, group_status: GroupStatus, now: float) -> None:
+        if group_status.launch != self.launch_token.launch:
             return
-        for ending in snapshot.endings:
-            is_new = ending.attempt not in self.endings and ending not in self.ticket.endings
-            if is_new and ending.attempt >= self.ticket.attempt:
-                self.endings[ending.attempt], self._ending_heard_at[ending.attempt] = ending, now
+        for attempt_result in group_status.attempt_results:
+            is_new = (
+                attempt_result.attempt not in self.attempt_results
+                and attempt_result not in self.launch_token.attempt_results
+            )
+            if is_new and attempt_result.attempt >= self.launch_token.attempt:
+                self.attempt_results[attempt_result.attempt], self._result_heard_at[attempt_result.attempt] = (
+                    attempt_result,
+                    now,
+                )
                 if self.is_stopping:
-                    self._heard_while_stopping.add(ending.attempt)
-        if self.snapshot and (snapshot.hub, snapshot.sequence) <= (self.snapshot.hub, self.snapshot.sequence):
-            self.hub_silence += min(now - max(self._confirmed_at, self.heard_at), 5)
+                    self._heard_while_stopping.add(attempt_result.attempt)
+        if self.group_status and (group_status.coordinator, group_status.sequence) <= (
+            self.group_status.coordinator,
+            self.group_status.sequence,
+        ):
+            self.coordinator_silence += min(now - max(self._confirmed_at, self.heard_at), 5)
             self._confirmed_at = now
             return
-        self.snapshot, self.heard_at, self.hub_silence = snapshot, now, 0
-        self.refusal = None if snapshot.is_running else self.refusal
-        absent = set(snapshot.absent)
+        self.group_status, self.heard_at, self.coordinator_silence = group_status, now, 0
+        self.refusal = None if group_status.is_running else self.refusal
+        absent = set(group_status.absent)
         for worker, pod in self.current.items():
             if worker not in absent and pod.status.phase == "running":
                 pod.has_joined, pod.absent_since = True, None
@@ -182,7 +202,7 @@ class View:
         pod, was_training = self.pods.get(status.pod), self.is_training
         had_ended = pod is not None and pod.status.phase == "ended"
         if pod is None:
-            pod = self.pods[status.pod] = Pod(status, now)
+            pod = self.pods[status.pod] = PodState(status, now)
             self.refused_at = now  # while new pods still appear, an earlier refusal has not stopped the group
         elif had_ended:
             status = dataclasses.replace(status, phase="ended")

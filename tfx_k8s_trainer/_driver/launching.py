@@ -14,18 +14,20 @@ from tfx_k8s_trainer._backends.plan import Plan, digest
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._driver import access, controller, ownership
 from tfx_k8s_trainer._driver.controller import Limits
-from tfx_k8s_trainer._driver.run_recorder import Journal
-from tfx_k8s_trainer._driver.run_store import FolderLedger, Inbox
-from tfx_k8s_trainer._driver.supervisor import Ledger, Observer, Outcome, Supervisor, new_launch_name
+from tfx_k8s_trainer._driver.run_recorder import RunRecorder
+from tfx_k8s_trainer._driver.run_store import FolderRunStore, QueueInbox
+from tfx_k8s_trainer._driver.supervisor import Observer, RunOutcome, RunStore, Supervisor, new_launch_name
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import codec, folder
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.group_status import Result
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
+from tfx_k8s_trainer._protocol.group_status import RunResult
 
 _log = logging.getLogger(__name__)
 
 
-def supervisor(plan: Plan, backend: Backend, ledger: Ledger, observer: Observer, **other_limits: float) -> Supervisor:
+def supervisor(
+    plan: Plan, backend: Backend, run_store: RunStore, observer: Observer, **other_limits: float
+) -> Supervisor:
     args = plan.args
     limits = Limits(
         budgets=plan.budgets,
@@ -37,8 +39,8 @@ def supervisor(plan: Plan, backend: Backend, ledger: Ledger, observer: Observer,
         is_indivisible=bool(plan.tpu) and plan.size > 1 and args.backend != "local",
     )
     limits = dataclasses.replace(limits, **other_limits)  # type: ignore[arg-type]
-    new_launch, new_inbox = functools.partial(backend.launch, plan), functools.partial(Inbox, plan.size)
-    return Supervisor(plan.size, limits, new_launch, new_inbox, ledger, observer, backend.step_down)
+    new_launch, new_inbox = functools.partial(backend.launch, plan), functools.partial(QueueInbox, plan.size)
+    return Supervisor(plan.size, limits, new_launch, new_inbox, run_store, observer, backend.step_down)
 
 
 def check_neighbours(plan: Plan, found: list[Found]) -> list[str]:
@@ -64,14 +66,14 @@ def check_neighbours(plan: Plan, found: list[Found]) -> list[str]:
 
 
 def train(
-    plan: Plan, code: bytes, backend: Backend, found: list[Found], ledger: FolderLedger, journal: Journal
-) -> Outcome:
+    plan: Plan, code: bytes, backend: Backend, found: list[Found], run_store: FolderRunStore, recorder: RunRecorder
+) -> RunOutcome:
     plan = dataclasses.replace(plan, key=access.key_of(plan.folder))
-    supervising = supervisor(plan, backend, ledger, journal)
+    supervising = supervisor(plan, backend, run_store, recorder)
     arguments = {name: value for name, value in plan.args if name != "resume"}
     shape = digest([__version__, codec.VERSION, arguments, plan.budgets])  # the run's name vouches for its task
-    launches, last = [each for each in found if each.run == plan.name], ledger.last_snapshot()
-    earlier = folder.read(Ticket, plan.folder.ticket) if launches else None
+    launches, last = [each for each in found if each.run == plan.name], run_store.last_group_status()
+    earlier = folder.read(LaunchToken, plan.folder.launch_token) if launches else None
     has_ended = last is not None and earlier is not None and (last.launch, last.phase) == (earlier.launch, "ended")
     if (
         earlier
@@ -84,18 +86,18 @@ def train(
         return supervising.run(earlier, adopt=True)
     for each in launches:
         _log.info("Replacing the earlier workers of %s, which have ended or were made from other arguments.", plan.name)
-        supervising.retire(earlier if earlier and earlier.launch == each.launch else Ticket(each.launch))
-    if launches and (result := folder.read(Result, plan.folder.result)):  # they finished meanwhile
-        return Outcome(result)
-    number = journal.begin_afresh(ledger.last_snapshot() if launches or last else None)
+        supervising.retire(earlier if earlier and earlier.launch == each.launch else LaunchToken(each.launch))
+    if launches and (result := folder.read(RunResult, plan.folder.result)):  # they finished meanwhile
+        return RunOutcome(result)
+    number = recorder.begin_afresh(run_store.last_group_status() if launches or last else None)
     _storage.write(plan.folder.code, code)
     access.open_to_workers(plan, backend.workers_are_this_user)
-    journal.save()
-    where = f"in namespace {journal.record.namespace}" if journal.record.namespace else "on this machine"
+    recorder.save()
+    where = f"in namespace {recorder.record.namespace}" if recorder.record.namespace else "on this machine"
     size = f"{plan.args.min_workers} to {plan.size}" if plan.args.min_workers else plan.size
     _log.info("Starting %s: %s %s worker(s) %s.", plan.name, size, plan.args.framework, where)
     if number > 1:
         _log.info("This work was begun before; resuming it from %s.", plan.checkpoint_dir)
     # Two runs that start together have each found the other absent.
     check_again = (lambda: check_neighbours(plan, backend.find())) if plan.args.checkpoint_dir else None
-    return supervising.run(Ticket(new_launch_name(), number, (), shape), once_started=check_again)
+    return supervising.run(LaunchToken(new_launch_name(), number, (), shape), once_started=check_again)

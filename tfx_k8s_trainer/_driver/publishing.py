@@ -16,7 +16,7 @@ from tfx_k8s_trainer._history import report
 from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._protocol import logfile, signing
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.group_status import Result
+from tfx_k8s_trainer._protocol.group_status import RunResult
 
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
@@ -31,7 +31,7 @@ def optionally(what: str, action: Callable[[], object]) -> None:
         _log.warning("Cannot %s (%s: %s).", what, type(error).__name__, error)
 
 
-def verified_output(folder: RunFolder, result: Result) -> str:
+def verified_output(folder: RunFolder, result: RunResult) -> str:
     """The output's folder, once it is seen to hold what the workers sealed."""
     names = [result.output, *result.folders, *(name for name, _ in result.files)]
     if any(name.startswith("/") or ".." in name.split("/") for name in names):
@@ -46,11 +46,11 @@ def verified_output(folder: RunFolder, result: Result) -> str:
         if differing := [name for name, size in result.files if found.get(name) != size]:
             raise OSError(f"{differing[0]} is {'missing' if differing[0] not in found else 'not as it was written'}")
 
-    insist(f"read the result in {output}", compare)
+    retry(f"read the result in {output}", compare)
     return output
 
 
-def copy_output(output: str, result: Result, target: str) -> None:
+def copy_output(output: str, result: RunResult, target: str) -> None:
     def place(name: str) -> None:
         _storage.link_or_copy(_storage.join(output, name), _storage.join(target, name))
 
@@ -62,7 +62,7 @@ def copy_output(output: str, result: Result, target: str) -> None:
         if _storage.sizes(target) != dict(result.files):
             raise OSError("the copy differs from the original")
 
-    insist(f"copy the result from {output} to {target}", copy)
+    retry(f"copy the result from {output} to {target}", copy)
 
 
 def write_report(folder: RunFolder, record: RunRecord) -> None:
@@ -100,9 +100,9 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
         optionally(f"copy {what} from {folder.path}", action)
 
 
-def insist(what: str, action: Callable[[], _Value]) -> _Value:
+def retry(what: str, action: Callable[[], _Value]) -> _Value:
     try:
-        return run_store.insist(what, action, run_store.PATIENCE)
+        return run_store.retry(what, action, run_store.TIMEOUT_SECONDS)
     except OSError as error:
         raise TrainingError(
             f"Training has succeeded, but this process cannot {what}: {error}.\n"

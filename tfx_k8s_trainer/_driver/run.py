@@ -14,29 +14,29 @@ from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config.values import describe_duration
 from tfx_k8s_trainer._driver import access, display, interruption, launching, publishing
 from tfx_k8s_trainer._driver.ownership import Ownership
-from tfx_k8s_trainer._driver.run_recorder import Journal
-from tfx_k8s_trainer._driver.run_store import FolderLedger
+from tfx_k8s_trainer._driver.run_recorder import RunRecorder
+from tfx_k8s_trainer._driver.run_store import FolderRunStore
 from tfx_k8s_trainer._driver.work import Index, Work
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
 from tfx_k8s_trainer._protocol import causes, folder
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.group_status import Ending, Result
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, RunResult
 from tfx_k8s_trainer._protocol.trials import Trial
 
 _log = logging.getLogger(__name__)
 
 
 class _EndedError(Exception):
-    def __init__(self, failure: Failure, ending: Ending | None = None) -> None:
-        self.failure, self.ending = failure, ending
+    def __init__(self, failure: Failure, attempt_result: AttemptResult | None = None) -> None:
+        self.failure, self.attempt_result = failure, attempt_result
 
 
 class Finished:
     """A run whose result is stored, and waits to be taken."""
 
-    def __init__(self, plan: Plan, journal: Journal, result: Result) -> None:
-        self._plan, self._journal, self._result = plan, journal, result
-        self.record, self.run_dir, self.files = journal.record, plan.run_dir, dict(result.files)
+    def __init__(self, plan: Plan, recorder: RunRecorder, result: RunResult) -> None:
+        self._plan, self._recorder, self._result = plan, recorder, result
+        self.record, self.run_dir, self.files = recorder.record, plan.run_dir, dict(result.files)
         self.output_dir = publishing.verified_output(plan.folder, result)
 
     @property
@@ -44,7 +44,7 @@ class Finished:
         return json.loads(self._result.value)
 
     def trials(self) -> list[Trial]:
-        return publishing.insist("read the trials", self._journal.trials.read)
+        return publishing.retry("read the trials", self._recorder.trials.read)
 
     def reject(self, why: str) -> NoReturn:
         """For a result that is of no use. The next run of the same work trains again."""
@@ -61,7 +61,7 @@ class Finished:
 
     def conclude(self) -> None:
         if self.record.status != "succeeded":
-            self._journal.finish("succeeded")
+            self._recorder.finish("succeeded")
             publishing.write_report(self._plan.folder, self.record)
 
 
@@ -77,19 +77,19 @@ def finished(work: Work) -> Iterator[Finished]:
         shown = resources.enter_context(display.shown())
         resources.enter_context(_stopped_as_an_error())
         resources.enter_context(interruption.interruptible())
-        run = _Run(work, shown, resources)
-        with _recorded(run.plan, run.journal, called):
+        run = _RunDriver(work, shown, resources)
+        with _recorded(run.plan, run.recorder, called):
             result = run.obtain_result()
-            run.journal.note_result(result)
-            done = Finished(run.plan, run.journal, result)
+            run.recorder.note_result(result)
+            done = Finished(run.plan, run.recorder, result)
             yield done
             done.conclude()
-        run.note_delivery()
+        run.note_published()
     took = describe_duration(time.time() - done.record.started)
     _log.info("%s", f"Trained in {took}. {display.describe_metrics(done.record)}".strip())
 
 
-class _Run:
+class _RunDriver:
     """Making one checks the plan and claims a run folder."""
 
     def __init__(self, work: Work, shown: display.Display, resources: contextlib.ExitStack) -> None:
@@ -99,30 +99,30 @@ class _Run:
             while claim is None:
                 self._choice = self._index.choose()
                 self.plan = work.plan(self._choice.number)
-                self.journal = Journal(self.plan, shown)
-                self._result = None if self._choice.is_new else folder.read(Result, self.plan.folder.result)
+                self.recorder = RunRecorder(self.plan, shown)
+                self._result = None if self._choice.is_new else folder.read(RunResult, self.plan.folder.result)
                 if self._result is None:
                     self._prepare()
                 claim = self._index.claim(self._choice)
-            self._ownership, self._ledger = claim, FolderLedger(self.plan, claim)
+            self._ownership, self._run_store = claim, FolderRunStore(self.plan, claim)
             resources.callback(claim.release)
-            self.journal.may_write = claim.holds
+            self.recorder.may_write = claim.holds
             if not self._choice.is_new:
-                self.journal.go_on_from_earlier(self._ledger.last_snapshot())
+                self.recorder.go_on_from_earlier(self._run_store.last_group_status())
         except OSError as error:
             raise ConfigError(f"Cannot use {work.root}: {error}. Check the path, and your access to it.") from error
 
     def _prepare(self) -> None:
-        record, self._backend = self.journal.record, self._connect()
-        record.namespace, record.image = self._backend.prepare(self.journal.warn)
+        record, self._backend = self.recorder.record, self._connect()
+        record.namespace, record.image = self._backend.prepare(self.recorder.warn)
         self._found = self._backend.find()
         for text in launching.check_neighbours(self.plan, self._found):
-            self.journal.warn(text)
+            self.recorder.warn(text)
 
     def _connect(self) -> _backends.Backend:
         return self._resources.enter_context(contextlib.closing(_backends.for_plan(self.plan)))
 
-    def obtain_result(self) -> Result:
+    def obtain_result(self) -> RunResult:
         plan = self.plan
         if self._result:
             _log.info("%s has already trained; delivering its result.", plan.name)
@@ -130,12 +130,12 @@ class _Run:
             return self._result
         try:
             archive = self._work.code.archive
-            outcome = launching.train(plan, archive, self._backend, self._found, self._ledger, self.journal)
+            outcome = launching.train(plan, archive, self._backend, self._found, self._run_store, self.recorder)
         except OSError as error:
             raise TrainingError(f"Cannot use {plan.run_dir}: {error}. Run again when that works.") from error
         if outcome.result is None:
             assert outcome.failure
-            raise _EndedError(outcome.failure, outcome.ending)
+            raise _EndedError(outcome.failure, outcome.attempt_result)
         return outcome.result
 
     def _remove_leftovers(self) -> None:
@@ -143,10 +143,10 @@ class _Run:
         with _debug.swallowed(ConfigError, TrainingError):
             self._connect().remove_all()
 
-    def note_delivery(self) -> None:
+    def note_published(self) -> None:
         """The very last use of storage, as a new execution would train again after it."""
         self._ownership.release()
-        publishing.optionally("note the delivery", lambda: self._index.note_delivery(self._choice))
+        publishing.optionally("note the delivery", lambda: self._index.note_published(self._choice))
 
 
 @contextlib.contextmanager
@@ -158,13 +158,13 @@ def _stopped_as_an_error() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _recorded(plan: Plan, journal: Journal, since: float) -> Iterator[None]:
+def _recorded(plan: Plan, recorder: RunRecorder, since: float) -> Iterator[None]:
     """However the block ends, the record, the report and the debug log say so."""
 
-    def fail(failure: Failure, ending: Ending | None, text: str) -> None:
-        journal.note_failure(failure, ending)
-        journal.finish("stopped" if failure.category == "stop" else "failed", text)
-        _if_ours(journal, lambda: publishing.write_report(plan.folder, journal.record))
+    def fail(failure: Failure, attempt_result: AttemptResult | None, text: str) -> None:
+        recorder.note_failure(failure, attempt_result)
+        recorder.finish("stopped" if failure.category == "stop" else "failed", text)
+        _if_ours(recorder, lambda: publishing.write_report(plan.folder, recorder.record))
 
     try:
         yield
@@ -174,25 +174,26 @@ def _recorded(plan: Plan, journal: Journal, since: float) -> Iterator[None]:
             if isinstance(end, _EndedError)
             else _EndedError(Failure("cancelled", f"Training was stopped by {end}."))
         )
-        text = journal.explain(why.failure, why.ending)
-        fail(why.failure, why.ending, text)
+        text = recorder.explain(why.failure, why.attempt_result)
+        fail(why.failure, why.attempt_result, text)
         raise TrainingError(text) from None
     except (ConfigError, TrainingError) as error:
         fail(Failure("setup", str(error).partition("\n")[0]), None, str(error))
         raise
     except Exception as error:
         failure = causes.internal_error(error, _debug.describe(error))
-        fail(failure, None, journal.explain(failure, None))
+        fail(failure, None, recorder.explain(failure, None))
         raise
     finally:
-        _if_ours(journal, lambda: access.close(plan.folder))
+        _if_ours(recorder, lambda: access.close(plan.folder))
         if lines := _debug.lines_since(since):
             _if_ours(
-                journal, lambda: _storage.write(plan.folder.debug_log, "\n".join([*lines, ""]).encode(errors="replace"))
+                recorder,
+                lambda: _storage.write(plan.folder.debug_log, "\n".join([*lines, ""]).encode(errors="replace")),
             )
 
 
-def _if_ours(journal: Journal, write: Callable[[], None]) -> None:
+def _if_ours(recorder: RunRecorder, write: Callable[[], None]) -> None:
     with _debug.swallowed(OSError):
-        if journal.may_write():
+        if recorder.may_write():
             write()

@@ -12,15 +12,15 @@ from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._backends.events import ClusterNote, Event
 from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._driver.display import Display
-from tfx_k8s_trainer._driver.launch_state import View
-from tfx_k8s_trainer._driver.timeline import Timeline
+from tfx_k8s_trainer._driver.launch_state import LaunchState
+from tfx_k8s_trainer._driver.timeline import TimelineRecorder
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._history import accounting, diagnosis, run_record
 from tfx_k8s_trainer._history.run_record import AttemptRecord, EventRecord, RankRecord, RunRecord, StepsRecord
 from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.group_status import Details, Ending, Result, Snapshot, Steps
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, Details, GroupStatus, RunResult, Steps
 from tfx_k8s_trainer._protocol.trials import Trials
 
 _log = logging.getLogger(__name__)
@@ -36,15 +36,15 @@ _OUTCOMES: dict[str, _Outcome] = {
 }
 
 
-class Journal:
+class RunRecorder:
     def __init__(self, plan: Plan, display: Display, may_write: Callable[[], bool] = lambda: False) -> None:
         self._plan, self._folder, self._display, self.may_write = plan, plan.folder, display, may_write
         self._opened_at = time.time()
         self._saved_at = time.monotonic()
-        self._timeline = Timeline(plan)
+        self._timeline = TimelineRecorder(plan)
         self._ended_by_us: set[int] = set()
-        self._told: dict[tuple[int, str], Ending] = {}
-        self._view: View | None = None
+        self._told: dict[tuple[int, str], AttemptResult] = {}
+        self._state: LaunchState | None = None
         self.trials = Trials(plan.folder)
         tpu = plan.tpu if plan.args.backend != "local" else None
         self.record = RunRecord(
@@ -57,7 +57,7 @@ class Journal:
             train_steps=plan.task.total_steps,
         )
 
-    def go_on_from_earlier(self, last: Snapshot | None) -> None:
+    def go_on_from_earlier(self, last: GroupStatus | None) -> None:
         """Takes over the earlier engines' record, and adds what the workers did with nobody attached."""
         with _debug.swallowed(FileNotFoundError, ConfigError):
             earlier, record = run_record.read(self._folder.record), self.record
@@ -67,13 +67,13 @@ class Journal:
                 setattr(record, field, getattr(record, field) or getattr(earlier, field))
         self._catch_up(last)
 
-    def _catch_up(self, last: Snapshot | None) -> None:
-        for ending in last.endings if last else ():
-            if ending.started is not None and self._entry(ending.attempt).outcome is None:
-                self._close(ending)
-            self._told[_key(ending)] = ending
+    def _catch_up(self, last: GroupStatus | None) -> None:
+        for attempt_result in last.attempt_results if last else ():
+            if attempt_result.started is not None and self._entry(attempt_result.attempt).outcome is None:
+                self._close(attempt_result)
+            self._told[_key(attempt_result)] = attempt_result
 
-    def begin_afresh(self, last: Snapshot | None) -> int:
+    def begin_afresh(self, last: GroupStatus | None) -> int:
         """When no worker of an earlier engine is left. Returns the number of the next attempt."""
         self._catch_up(last)
         if last and last.is_running and self._entry(last.attempt).outcome is None:
@@ -90,29 +90,31 @@ class Journal:
             events.append(EventRecord(time=time.time(), **vars(event)))
             del events[:-_MAX_EVENTS]
 
-    def update(self, view: View, history: list[Ending]) -> None:
-        record, snapshot, self._view = self.record, view.snapshot, view
-        for pod in view.current.values():
+    def update(self, state: LaunchState, history: list[AttemptResult]) -> None:
+        record, group_status, self._state = self.record, state.group_status, state
+        for pod in state.current.values():
             self._timeline.note(pod.status)
             record.image_digest = pod.status.image_digest or record.image_digest
         count = len(record.attempts)
-        if not view.is_stopping:
+        if not state.is_stopping:
             self._ended_by_us.clear()
-        for ending in history:
-            if self._told.get(_key(ending)) != ending:
-                self._take(ending)
-        if snapshot:
-            if snapshot.started is not None and self._entry(snapshot.attempt).outcome is None:
-                self._describe(self._entry(snapshot.attempt), snapshot.started, snapshot.workers, snapshot.steps)
-            record.step = snapshot.steps.last if snapshot.steps else record.step
-            if snapshot.metrics and not record.metrics and not self._plan.is_standalone:
+        for attempt_result in history:
+            if self._told.get(_key(attempt_result)) != attempt_result:
+                self._take(attempt_result)
+        if group_status:
+            if group_status.started is not None and self._entry(group_status.attempt).outcome is None:
+                self._describe(
+                    self._entry(group_status.attempt), group_status.started, group_status.workers, group_status.steps
+                )
+            record.step = group_status.steps.last if group_status.steps else record.step
+            if group_status.metrics and not record.metrics and not self._plan.is_standalone:
                 _log.info("To watch the metrics: tensorboard --logdir %s", shlex.quote(self._folder.notes))
-            record.metrics.update(snapshot.metrics)
-            for text in snapshot.warnings:
+            record.metrics.update(group_status.metrics)
+            for text in group_status.warnings:
                 self.warn(text)
-        if not (snapshot and snapshot.phase == "ended"):
-            self._entry(view.attempt)
-        self._display.update(record, view)
+        if not (group_status and group_status.phase == "ended"):
+            self._entry(state.attempt)
+        self._display.update(record, state)
         if len(record.attempts) != count or time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self.save()
 
@@ -121,18 +123,18 @@ class Journal:
             self.record.warnings.append(text)
             _log.warning("%s", text)
 
-    def note_result(self, result: Result) -> None:
-        self._close(result.ending)
+    def note_result(self, result: RunResult) -> None:
+        self._close(result.attempt_result)
         record = self.record
-        record.attempts = [each for each in record.attempts if each.number <= result.ending.attempt]
+        record.attempts = [each for each in record.attempts if each.number <= result.attempt_result.attempt]
         record.metrics = {**accounting.kept_metrics(record.attempts), **dict(result.metrics)}
-        record.step = result.ending.steps.last if result.ending.steps else record.step
+        record.step = result.attempt_result.steps.last if result.attempt_result.steps else record.step
 
-    def note_failure(self, failure: Failure, ending: Ending | None) -> None:
+    def note_failure(self, failure: Failure, attempt_result: AttemptResult | None) -> None:
         """Whatever the workers made of being stopped, the attempt that ran then has ended for this reason."""
         attempts = self.record.attempts
-        if ending and ending.started is not None:  # nothing came of the attempt after it
-            attempts[:] = [each for each in attempts if each.number <= ending.attempt or each.training_since]
+        if attempt_result and attempt_result.started is not None:  # nothing came of the attempt after it
+            attempts[:] = [each for each in attempts if each.number <= attempt_result.attempt or each.training_since]
         elif len(attempts) > 1 and attempts[-1].training_since is None and attempts[-2].number in self._ended_by_us:
             del attempts[-1]
         for entry in attempts:
@@ -148,10 +150,10 @@ class Journal:
         record, self._saved_at = self.record, time.monotonic()
         for entry in record.attempts:
             if entry.outcome is None:
-                self._timeline.lay_out(entry, self._view, None)
+                self._timeline.lay_out(entry, self._state, None)
         ended = record.attempts[-1].ended if record.attempts and record.status == "succeeded" else record.ended
         record.goodput = accounting.goodput(record.attempts, record.started, ended or time.time())
-        if self._plan.task.is_solo:
+        if self._plan.task.runs_trials:
             record.goodput = None  # its steps are trials, which no lost attempt takes back
             with _debug.swallowed(OSError):
                 record.search = run_record.of_search(self.trials.read())
@@ -161,8 +163,8 @@ class Journal:
         except OSError as error:
             _log.warning("Cannot save the run record: %s", error)
 
-    def explain(self, failure: Failure, ending: Ending | None) -> str:
-        return diagnosis.explain(failure, ending, self._node_of(failure), self._plan)
+    def explain(self, failure: Failure, attempt_result: AttemptResult | None) -> str:
+        return diagnosis.explain(failure, attempt_result, self._node_of(failure), self._plan)
 
     def _entry(self, number: int) -> AttemptRecord:
         attempts = self.record.attempts
@@ -175,29 +177,31 @@ class Journal:
         attempts.insert(len(before), entry)
         return entry
 
-    def _take(self, ending: Ending) -> None:
+    def _take(self, attempt_result: AttemptResult) -> None:
         """An ending is told again when the cluster has explained it."""
-        earlier, self._told[_key(ending)] = self._told.get(_key(ending)), ending
-        failure = ending.failure
-        if ending.started is not None:
-            self._close(ending)
-        view = self._view
-        if failure and view and view.is_stopping and not earlier:
-            self._ended_by_us.update([ending.attempt] if failure.category == "preemption" and ending.started else [])
+        earlier, self._told[_key(attempt_result)] = self._told.get(_key(attempt_result)), attempt_result
+        failure = attempt_result.failure
+        if attempt_result.started is not None:
+            self._close(attempt_result)
+        state = self._state
+        if failure and state and state.is_stopping and not earlier:
+            self._ended_by_us.update(
+                [attempt_result.attempt] if failure.category == "preemption" and attempt_result.started else []
+            )
         elif (
             failure
             and failure.cause not in ("quota", "stepped_down", "overprivileged")
             and not (earlier and earlier.failure == failure)
         ):
-            what = f"Attempt {ending.attempt} {'ended' if ending.started else 'could not start'}"
+            what = f"Attempt {attempt_result.attempt} {'ended' if attempt_result.started else 'could not start'}"
             level = logging.INFO if failure.category == "free" else logging.WARNING
-            _log.log(level, "%s: %s", what, self._cause(failure, ending.workers))
+            _log.log(level, "%s: %s", what, self._cause(failure, attempt_result.workers))
 
-    def _close(self, ending: Ending) -> None:
-        entry = self._entry(ending.attempt)
-        is_new, entry.ended, entry.orderly = entry.ended is None, ending.ended, ending.orderly
-        self._describe(entry, ending.started, ending.workers, ending.steps)
-        self._blame(entry, ending.failure, keep_layout=not is_new)
+    def _close(self, attempt_result: AttemptResult) -> None:
+        entry = self._entry(attempt_result.attempt)
+        is_new, entry.ended, entry.orderly = entry.ended is None, attempt_result.ended, attempt_result.orderly
+        self._describe(entry, attempt_result.started, attempt_result.workers, attempt_result.steps)
+        self._blame(entry, attempt_result.failure, keep_layout=not is_new)
         if not entry.ranks and not entry.curves and not self._plan.is_standalone:
             read_details(self._folder, entry)
             if slow := accounting.straggler(entry):
@@ -217,13 +221,13 @@ class Journal:
         ranks = diagnosis.ranks_of(failure, self._plan.membership(tuple(entry.members))) if failure else range(0)
         entry.failed_rank = ranks[0] if ranks else None
         if not keep_layout:
-            self._timeline.lay_out(entry, self._view, failure)
+            self._timeline.lay_out(entry, self._state, failure)
 
     def _cause(self, failure: Failure, members: tuple[int, ...]) -> str:
         return diagnosis.cause(failure, self._plan.membership(members), self._node_of(failure), self._plan)
 
     def _node_of(self, failure: Failure) -> str:
-        pod = self._view.pods.get(failure.pod) if self._view else None
+        pod = self._state.pods.get(failure.pod) if self._state else None
         return pod.status.node if pod else ""
 
 
@@ -235,5 +239,8 @@ def read_details(run: RunFolder, entry: AttemptRecord) -> None:
         entry.ranks = [RankRecord(**pace._asdict()) for pace in details.ranks]
 
 
-def _key(ending: Ending) -> tuple[int, str]:
-    return ending.attempt, ending.failure.pod if ending.failure and ending.started is None else "trained"
+def _key(attempt_result: AttemptResult) -> tuple[int, str]:
+    return (
+        attempt_result.attempt,
+        attempt_result.failure.pod if attempt_result.failure and attempt_result.started is None else "trained",
+    )

@@ -15,17 +15,17 @@ from tfx_k8s_trainer._backends import Emit, halt_on_error
 from tfx_k8s_trainer._backends.events import Event, Halted
 from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.launch_state import LaunchState
 from tfx_k8s_trainer._driver.ownership import Ownership
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.group_status import Result, Snapshot
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import GroupStatus, RunResult
 
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
-PATIENCE = 90.0  # with storage that is away, or slow to show what a worker wrote; NFS can take a minute
+TIMEOUT_SECONDS = 90.0  # with storage that is away, or slow to show what a worker wrote; NFS can take a minute
 _TELL_SECONDS = 15.0
 _TICK_SECONDS = 0.25
 _REST_PER_WORKER = 0.0005  # a look at the group costs in proportion to its size, so a large one gets fewer
@@ -33,14 +33,14 @@ _REST_PER_WORKER = 0.0005  # a look at the group costs in proportion to its size
 SUPERSEDED = Failure("superseded", "Training was stopped here: a newer run has taken it over.")
 
 
-def insist(what: str, action: Callable[[], _Value], patience: float) -> _Value:
+def retry(what: str, action: Callable[[], _Value], timeout: float) -> _Value:
     """Tries again while storage fails, and says so. Raises the last OSError."""
     started, told_at, pause = time.monotonic(), time.monotonic() - _TELL_SECONDS + 1, 0.1
     while True:
         try:
             return action()
         except OSError as error:
-            if isinstance(error, PermissionError) or time.monotonic() - started + pause > patience:
+            if isinstance(error, PermissionError) or time.monotonic() - started + pause > timeout:
                 raise
             _debug.passed_over(error)
             if time.monotonic() - told_at >= _TELL_SECONDS:
@@ -50,7 +50,7 @@ def insist(what: str, action: Callable[[], _Value], patience: float) -> _Value:
         pause = min(2 * pause, 2)
 
 
-class Inbox:
+class QueueInbox:
     def __init__(self, size: int) -> None:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._rest, self._epoch = size * _REST_PER_WORKER, time.time() - time.monotonic()
@@ -68,47 +68,47 @@ class Inbox:
         return self._epoch + time.monotonic()
 
 
-class FolderLedger:
+class FolderRunStore:
     def __init__(self, plan: Plan, ownership: Ownership) -> None:
         self._folder, self._ownership = plan.folder, ownership
-        self._patience = values.seconds(plan.args.startup_timeout)
+        self._retry_timeout = values.seconds(plan.args.startup_timeout)
 
-    def issue(self, ticket: Ticket) -> None:
+    def issue(self, launch_token: LaunchToken) -> None:
         def write() -> None:
             if not self._ownership.holds():
                 raise TrainingError(SUPERSEDED.summary)
-            numbered = ticket._replace(serial=self._next_serial())
-            folder.write(self._folder.ticket_of(ticket.launch), numbered)
-            folder.write(self._folder.ticket, numbered)
+            numbered = launch_token._replace(serial=self._next_serial())
+            folder.write(self._folder.launch_token_of(launch_token.launch), numbered)
+            folder.write(self._folder.launch_token, numbered)
 
         try:
-            insist(f"write to {self._folder.path}", write, self._patience)
+            retry(f"write to {self._folder.path}", write, self._retry_timeout)
         except OSError as error:
             raise TrainingError(f"Cannot write to {self._folder.path}: {error}. Run again when that works.") from None
 
     def revoke(self) -> None:
         with _debug.swallowed(OSError):
             if self._ownership.holds():
-                folder.write(self._folder.ticket, Ticket(launch="", serial=self._next_serial()))
+                folder.write(self._folder.launch_token, LaunchToken(launch="", serial=self._next_serial()))
 
     def _next_serial(self) -> int:
-        return 1 + (folder.read(Ticket, self._folder.ticket) or Ticket("")).serial
+        return 1 + (folder.read(LaunchToken, self._folder.launch_token) or LaunchToken("")).serial
 
-    def last_snapshot(self) -> Snapshot | None:
+    def last_group_status(self) -> GroupStatus | None:
         with _debug.swallowed(OSError):
-            return folder.read(Snapshot, self._folder.state)
+            return folder.read(GroupStatus, self._folder.state)
         return None
 
-    def result(self, view: View) -> Result | None:
-        def read() -> Result | None:
+    def result(self, state: LaunchState) -> RunResult | None:
+        def read() -> RunResult | None:
             self._ownership.holds()  # a folder that is away is not one without a result
-            result = folder.read(Result, self._folder.result)
-            if result is None and view.has_succeeded:
+            result = folder.read(RunResult, self._folder.result)
+            if result is None and state.has_succeeded:
                 raise FileNotFoundError("it is not to be seen yet")
             return result
 
         with _debug.swallowed(OSError):
-            return insist(f"read {self._folder.result}", read, PATIENCE if view.may_have_succeeded else 1)
+            return retry(f"read {self._folder.result}", read, TIMEOUT_SECONDS if state.may_have_succeeded else 1)
         return None
 
     @contextlib.contextmanager
@@ -119,8 +119,8 @@ class FolderLedger:
             while not done.wait(3 if _storage.is_uri(self._folder.path) else 1):
                 if self._ownership.is_superseded:
                     emit(Halted(SUPERSEDED))
-                elif snapshot := self.last_snapshot():
-                    emit(snapshot)
+                elif group_status := self.last_group_status():
+                    emit(group_status)
 
         _debug.start_thread(keep_reading, halt_on_error(emit))
         try:
@@ -129,22 +129,22 @@ class FolderLedger:
             done.set()
 
 
-class NoLedger:
+class NullRunStore:
     """For a standalone plan, whose workers each have a run folder to themselves."""
 
-    def issue(self, ticket: Ticket) -> None:
+    def issue(self, launch_token: LaunchToken) -> None:
         """It is in the briefing."""
 
     def revoke(self) -> None:
         """There is nothing to protect from a hub that lives on."""
 
-    def last_snapshot(self) -> None:
+    def last_group_status(self) -> None:
         return None
 
-    def result(self, view: View) -> Result | None:
-        if not view.has_succeeded or not view.snapshot:
+    def result(self, state: LaunchState) -> RunResult | None:
+        if not state.has_succeeded or not state.group_status:
             return None
-        return Result(view.snapshot.endings[-1], "", (), value=view.snapshot.value or "null")
+        return RunResult(state.group_status.attempt_results[-1], "", (), value=state.group_status.value or "null")
 
     def following(self, emit: Emit) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -63,7 +63,7 @@ class Choice(NamedTuple):
 class Index:
     def __init__(self, work: Work) -> None:
         self._work, self._folder = work, _storage.join(work.root, _INDEX, work.identity)
-        self._delivered_here = f"delivered-{digest(work.execution)}"
+        self._published_here = f"delivered-{digest(work.execution)}"
 
     def choose(self) -> Choice:
         """This execution's own run, else the latest unfinished one that nobody attends, else a new one."""
@@ -71,7 +71,7 @@ class Index:
         for digits, _, mark in (name.partition(".") for name in _storage.list_files(self._folder)):
             if digits.isdigit() and (not mark or mark.startswith("delivered-")) and not mark.endswith(".tmp"):
                 marks.setdefault(int(digits), set()).update(filter(None, [mark]))
-        numbers = [it for it in sorted(marks, reverse=True) if not marks[it] or self._delivered_here in marks[it]]
+        numbers = [it for it in sorted(marks, reverse=True) if not marks[it] or self._published_here in marks[it]]
         owners = {number: ownership.find(self._work.plan(number).folder) for number in numbers[:_RUNS_CONSIDERED]}
         for number, (_, owner) in owners.items():
             if marks[number] or (owner and owner.execution == digest(self._work.execution)):
@@ -92,8 +92,8 @@ class Index:
         claim = ownership.Ownership(plan.folder, choice.last_owner + 1, digest(self._work.execution))
         return claim if claim.acquire() else None
 
-    def note_delivery(self, choice: Choice) -> None:
-        _storage.write(_storage.join(self._folder, f"{choice.number}.{self._delivered_here}"), b"")
+    def note_published(self, choice: Choice) -> None:
+        _storage.write(_storage.join(self._folder, f"{choice.number}.{self._published_here}"), b"")
 
     def _await_release(self, number: int) -> int:
         """Two engines of one execution would deliver to the same place."""

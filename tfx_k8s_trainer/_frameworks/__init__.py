@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._protocol.job_spec import Briefing
+    from tfx_k8s_trainer._protocol.job_spec import JobSpec
     from tfx_k8s_trainer._protocol.membership import Membership
 
 
@@ -32,7 +32,7 @@ class Framework:
     leaves_alone = False  # a rank may exit before its peers, which then fail if they wait for it
     waiting_in: tuple[str, ...] = ()  # parts of the paths of files in which a rank waits for its peers or its device
 
-    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
+    def environment(self, job_spec: JobSpec, members: Membership, rank: int) -> dict[str, str]:
         """The variables that tell the framework where its peers are."""
         raise NotImplementedError
 
@@ -47,7 +47,7 @@ class Framework:
     def after_fork(self) -> None:
         """Undoes what a rank would otherwise have in common with those of earlier attempts."""
 
-    def start(self, briefing: Briefing, members: Membership, rank: int) -> None:
+    def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
         """Runs once all workers are up, before the user's module is imported."""
 
     def serve(self) -> object:

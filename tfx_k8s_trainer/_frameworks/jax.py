@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._protocol.job_spec import Briefing
+    from tfx_k8s_trainer._protocol.job_spec import JobSpec
     from tfx_k8s_trainer._protocol.membership import Membership
 
 _COORDINATOR_SECONDS = 5.0
@@ -24,11 +24,11 @@ class _Jax(Framework):
     spans_tpu_hosts = True
     waiting_in = ("/jax/_src/array.py", "/jax/_src/api.py", "/pxla.py", "/pjit.py", "/multihost_utils.py")
 
-    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
-        count, (host, port) = str(len(members.ranks)), briefing.endpoint(members, 0)
+    def environment(self, job_spec: JobSpec, members: Membership, rank: int) -> dict[str, str]:
+        count, (host, port) = str(len(members.ranks)), job_spec.endpoint(members, 0)
         return {
             # Kubeflow Trainer's names
-            "JAX_COORDINATOR_ADDRESS": briefing.address(members, 0),
+            "JAX_COORDINATOR_ADDRESS": job_spec.address(members, 0),
             "JAX_NUM_PROCESSES": count,
             "JAX_PROCESS_ID": str(rank),
             # JAXJob's names
@@ -45,17 +45,19 @@ class _Jax(Framework):
         bridge = sys.modules.get("jax._src.xla_bridge")
         return bool(bridge and bridge.backends_are_initialized())
 
-    def start(self, briefing: Briefing, members: Membership, rank: int) -> None:
+    def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
         import jax
 
         if rank:
-            _await_listener(*briefing.endpoint(members, 0))
+            _await_listener(*job_spec.endpoint(members, 0))
         jax.distributed.initialize(
-            coordinator_address=briefing.address(members, 0),
+            coordinator_address=job_spec.address(members, 0),
             num_processes=len(members.ranks),
             process_id=rank,
             cluster_detection_method="deactivate",  # or it asks the Kubernetes API and cloud metadata
-            coordinator_bind_address=briefing.address(members, 0) if briefing.local or briefing.task.is_solo else None,
+            coordinator_bind_address=job_spec.address(members, 0)
+            if job_spec.local or job_spec.task.runs_trials
+            else None,
         )
         jax.distributed.initialize = _already_initialized
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._protocol.job_spec import Briefing
+    from tfx_k8s_trainer._protocol.job_spec import JobSpec
     from tfx_k8s_trainer._protocol.membership import Membership
 
 
@@ -22,14 +22,14 @@ class _PyTorch(Framework):
     leaves_alone = True
     waiting_in = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")
 
-    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
+    def environment(self, job_spec: JobSpec, members: Membership, rank: int) -> dict[str, str]:
         worker, local_rank = members.position(rank), members.local_rank(rank)
-        host, port = briefing.endpoint(members, 0)
+        host, port = job_spec.endpoint(members, 0)
         variables = {
             "RANK": rank,
             "WORLD_SIZE": len(members.ranks),
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": briefing.ranks_per_worker,
+            "LOCAL_WORLD_SIZE": job_spec.ranks_per_worker,
             "GROUP_RANK": worker,
             "NODE_RANK": worker,
             "GROUP_WORLD_SIZE": members.num_workers,
@@ -38,19 +38,19 @@ class _PyTorch(Framework):
             "ROLE_WORLD_SIZE": len(members.ranks),
             "MASTER_ADDR": host,
             "MASTER_PORT": port,
-            "TORCHELASTIC_RUN_ID": briefing.name,  # tells Lightning not to start processes of its own
+            "TORCHELASTIC_RUN_ID": job_spec.name,  # tells Lightning not to start processes of its own
             "TORCHELASTIC_RESTART_COUNT": max(0, members.attempt - 1),
-            "TORCHELASTIC_MAX_RESTARTS": briefing.budgets.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": job_spec.budgets.restarts,
             "TORCHELASTIC_USE_AGENT_STORE": False,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
             "PET_RDZV_CONF": f"is_host={int(worker == 0)}",  # torchrun cannot tell that a Service's name is its own
             "PET_NNODES": members.num_workers,
             "PET_NODE_RANK": worker,
-            "PET_NPROC_PER_NODE": briefing.ranks_per_worker,
+            "PET_NPROC_PER_NODE": job_spec.ranks_per_worker,
             "PET_MASTER_ADDR": host,
             "PET_MASTER_PORT": port,
         }
-        if briefing.local:
+        if job_spec.local:
             variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         return {name: str(value) for name, value in variables.items()}
 

@@ -6,7 +6,7 @@ from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._history.accounting import Straggler
 from tfx_k8s_trainer._history.run_record import AttemptRecord
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.group_status import AttemptResult
 from tfx_k8s_trainer._protocol.membership import Membership
 
 
@@ -29,11 +29,13 @@ def cause(failure: Failure, members: Membership, node: str, plan: Plan) -> str:
     return f"{who}{_where(failure.pod if in_pod else '', node)} {summary}"
 
 
-def explain(failure: Failure, ending: Ending | None, node: str, plan: Plan) -> str:
+def explain(failure: Failure, attempt_result: AttemptResult | None, node: str, plan: Plan) -> str:
     """The text of the error that ends a run."""
-    members, facts = plan.membership(ending.workers if ending else ()), []
-    if ending and ending.started is not None and failure.worker is not None:
-        facts.append(f"This was {ending.ended - ending.started:.0f} s into attempt {ending.attempt}.")
+    members, facts = plan.membership(attempt_result.workers if attempt_result else ()), []
+    if attempt_result and attempt_result.started is not None and failure.worker is not None:
+        facts.append(
+            f"This was {attempt_result.ended - attempt_result.started:.0f} s into attempt {attempt_result.attempt}."
+        )
         if others := len(members.ranks) - len(ranks_of(failure, members)):
             facts.append(f"The other {'rank was' if others == 1 else f'{others} ranks were'} stopped as a result.")
     if failure.category == "preemption":

@@ -21,24 +21,24 @@ _SECRET_FIELD = re.compile(r"(?i)password|passwd|token$|secret$|credentials?$|(a
 WorkerState = Literal["queued", "starting", "training", "lost"]
 
 
-class _Part(pydantic.BaseModel):
+class _RecordPart(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(ser_json_inf_nan="strings")
 
 
-class Span(_Part):
+class Span(_RecordPart):
     state: WorkerState
     start: float
     end: float
 
 
-class WorkerRecord(_Part):
+class WorkerRecord(_RecordPart):
     index: int
     pod: str = ""
     node: str = ""
     spans: list[Span] = []
 
 
-class RankRecord(_Part):
+class RankRecord(_RecordPart):
     rank: int
     step: int | None = None
     seconds_per_step: float | None = None
@@ -46,21 +46,21 @@ class RankRecord(_Part):
     waiting: int = 0
 
 
-class EventRecord(_Part):
+class EventRecord(_RecordPart):
     time: float
     subject: str
     reason: str
     message: str
 
 
-class StepsRecord(_Part):
+class StepsRecord(_RecordPart):
     first: int
     first_at: float
     last: int
     last_at: float
 
 
-class Goodput(_Part):
+class Goodput(_RecordPart):
     """Seconds, which add up to the run's wall clock."""
 
     waiting: float = 0
@@ -74,7 +74,7 @@ class Goodput(_Part):
         return self.kept / (sum(seconds for _, seconds in self) or 1)
 
 
-class AttemptRecord(_Part):
+class AttemptRecord(_RecordPart):
     number: int
     started: float
     ended: float | None = None
@@ -92,7 +92,7 @@ class AttemptRecord(_Part):
     events: list[EventRecord] = []
 
 
-class TrialRecord(_Part):
+class TrialRecord(_RecordPart):
     number: int
     trial_id: str
     worker: int
@@ -107,14 +107,14 @@ class TrialRecord(_Part):
     detail: str = ""
 
 
-class SearchRecord(_Part):
+class SearchRecord(_RecordPart):
     objective: str
     maximize: bool
     best: int | None  # a trial's number
     trials: list[TrialRecord]
 
 
-class RunRecord(_Part):
+class RunRecord(_RecordPart):
     version: int = VERSION
     name: str
     status: Literal["running", "succeeded", "failed", "stopped"] = "running"

@@ -79,11 +79,11 @@ def adapt(job: Mapping[str, Any], root: str, image: str, settings: Mapping[str, 
 def as_yaml(documents: list[dict[str, Any]]) -> str:
     """All text is quoted: PyYAML would leave 1e-3, 08 and 0o7 bare, and the server's reader takes those for numbers."""
 
-    class Dumper(yaml.SafeDumper):
+    class QuotingDumper(yaml.SafeDumper):
         pass
 
-    Dumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
-    return yaml.dump_all(documents, Dumper=Dumper, width=math.inf)
+    QuotingDumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+    return yaml.dump_all(documents, Dumper=QuotingDumper, width=math.inf)
 
 
 def _wrap(name: str, task: dict[str, Any], component: dict[str, Any], container: dict[str, Any], root: str) -> None:

@@ -29,7 +29,7 @@ class _Sender(cloudpickle.Pickler):  # type: ignore[misc]
         return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
 
 
-class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+class _ModuleSurvey(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes the modules that a pickle needs. Its own output is the same for the same code, and is never loaded."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
 
 def pack(function: Callable[..., object], packer: Packer, framework: str) -> tuple[Code, str | None]:
     """Also returns the version of Python that the workers must have, if there is one."""
-    survey, pickled = _Survey(), io.BytesIO()
+    survey, pickled = _ModuleSurvey(), io.BytesIO()
     try:
         _Sender(pickled).dump(function)
         survey.dump(function)

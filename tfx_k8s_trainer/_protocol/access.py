@@ -9,7 +9,7 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
 
 _NETWORK_FILE_SYSTEM_LAG = 3.0
 _CLOUD_CREDENTIALS_LAG = 30.0  # a new pod may not get its identity at once
@@ -31,17 +31,19 @@ def may_pass(error: OSError) -> bool:
     return not is_final and "Forbidden" not in str(error)  # gcsfs has no class for that
 
 
-def read_ticket(run_dir: str, launch: str, local: bool, at_least: float = 0) -> Ticket:
+def read_launch_token(run_dir: str, launch: str, local: bool, at_least: float = 0) -> LaunchToken:
     """The ticket was written for this launch, so an old copy of the folder does not pass for the shared one."""
     lag = _CLOUD_CREDENTIALS_LAG if _storage.is_uri(run_dir) else _NETWORK_FILE_SYSTEM_LAG
     run = RunFolder(run_dir)
     deadline = time.monotonic() + max(lag, at_least)
     while True:
         try:
-            ticket = folder.read(Ticket, run.ticket_of(launch)) or folder.read(Ticket, run.ticket)
-            if ticket and ticket.launch == launch:
-                return ticket
-            raise OSError("it holds another run's files" if ticket else "it is not there")
+            launch_token = folder.read(LaunchToken, run.launch_token_of(launch)) or folder.read(
+                LaunchToken, run.launch_token
+            )
+            if launch_token and launch_token.launch == launch:
+                return launch_token
+            raise OSError("it holds another run's files" if launch_token else "it is not there")
         except ConfigError as error:
             raise TaskError("setup", f"has no library to read {run_dir}", str(error)) from None
         except OSError as error:

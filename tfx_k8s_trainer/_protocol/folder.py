@@ -6,22 +6,22 @@ from typing import NamedTuple, TypeVar
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._protocol import codec
-from tfx_k8s_trainer._protocol.group_status import Ending
+from tfx_k8s_trainer._protocol.group_status import AttemptResult
 
 _Record = TypeVar("_Record")
 
 
-@codec.stored("Ticket", "launch", "attempt", "endings", "shape", "serial")
-class Ticket(NamedTuple):
+@codec.stored("Ticket", "launch", "attempt", "shape", "serial", attempt_results="endings")
+class LaunchToken(NamedTuple):
     """Which launch may train now. Reading it proves that storage is shared; a group that it does not name stops."""
 
     launch: str
     attempt: int = 1  # the first
-    endings: tuple[Ending, ...] = ()  # what earlier launches have charged to the budgets
+    attempt_results: tuple[AttemptResult, ...] = ()  # what earlier launches have charged to the budgets
     shape: str = ""  # a hash of all that the workers were made from
     serial: int = 0  # higher in each new one
 
-    def is_revoked_by(self, current: Ticket) -> bool:
+    def is_revoked_by(self, current: LaunchToken) -> bool:
         """A mounted bucket may go on showing a file that has been replaced, so an older ticket revokes nothing."""
         return current.launch != self.launch and current.serial >= self.serial
 
@@ -37,7 +37,7 @@ class RunFolder:
         self.owners = _storage.join(path, "owners")
         self.key = _storage.join(path, "key")
         self.code = _storage.join(path, "code.zip")
-        self.ticket = _storage.join(path, "ticket.json")
+        self.launch_token = _storage.join(path, "ticket.json")
         # Workers write these.
         self.notes = _storage.join(path, "model_run")  # what a task keeps through all attempts
         self.tensorboard = _storage.join(self.notes, "reported")
@@ -46,7 +46,7 @@ class RunFolder:
         self.result = _storage.join(self.group, "result.json")
         self.trials = _storage.join(self.group, "trials")
 
-    def ticket_of(self, launch: str) -> str:
+    def launch_token_of(self, launch: str) -> str:
         """A copy that is never replaced."""
         return _storage.join(self.path, "tickets", f"{launch}.json")
 
@@ -62,13 +62,13 @@ class RunFolder:
     def details(self, attempt: int) -> str:
         return _storage.join(self.attempt(attempt), "details.json")
 
-    def output(self, attempt: int, launch: str, hub: int) -> str:
+    def output(self, attempt: int, launch: str, coordinator: int) -> str:
         """No two hubs name the same folder, so one that was given up for dead cannot spoil another's output."""
-        return _storage.join(self.attempt(attempt), f"output-{launch}-{hub}")
+        return _storage.join(self.attempt(attempt), f"output-{launch}-{coordinator}")
 
-    def claim(self, launch: str, hub: int) -> str:
+    def claim(self, launch: str, coordinator: int) -> str:
         """A hub leads until the next one's claim exists."""
-        return _storage.join(self.group, f"hub-{launch}-{hub}")
+        return _storage.join(self.group, f"hub-{launch}-{coordinator}")
 
     def proof(self, worker: int) -> str:
         """A worker writes this to show that it can."""

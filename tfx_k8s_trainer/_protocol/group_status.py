@@ -23,7 +23,7 @@ class Steps(NamedTuple):
 
 
 @codec.stored("Ending", "attempt", "failure", "ended", "started", "workers", "steps", "orderly")
-class Ending(NamedTuple):
+class AttemptResult(NamedTuple):
     attempt: int
     failure: Failure | None
     ended: float
@@ -36,7 +36,6 @@ class Ending(NamedTuple):
 @codec.stored(
     "Snapshot",
     "launch",
-    "hub",
     "sequence",
     "phase",
     "attempt",
@@ -50,13 +49,14 @@ class Ending(NamedTuple):
     "warnings",
     "notice",
     "value",
-    "endings",
+    coordinator="hub",
+    attempt_results="endings",
 )
-class Snapshot(NamedTuple):
+class GroupStatus(NamedTuple):
     """The whole group at one moment. Each replaces all earlier ones, so losing some loses nothing."""
 
     launch: str
-    hub: int  # counts the launch's hubs
+    coordinator: int  # counts the launch's hubs
     sequence: int
     phase: Phase
     attempt: int  # the one that runs, or else the next
@@ -70,7 +70,7 @@ class Snapshot(NamedTuple):
     warnings: tuple[str, ...] = ()
     notice: str = ""  # what it waits for
     value: str | None = None  # only where no engine can read the result
-    endings: tuple[Ending, ...] = ()  # all in the run folder; the last few in the log
+    attempt_results: tuple[AttemptResult, ...] = ()  # all in the run folder; the last few in the log
 
     @property
     def is_running(self) -> bool:
@@ -80,9 +80,9 @@ class Snapshot(NamedTuple):
     def next_attempt(self) -> int:
         return self.attempt + self.is_running
 
-    def cut_off(self, failure: Failure, now: float) -> Ending:
+    def cut_off(self, failure: Failure, now: float) -> AttemptResult:
         """The ending of the attempt that ran when its hub was lost."""
-        return Ending(self.attempt, failure, now, self.started or now, self.workers, self.steps)
+        return AttemptResult(self.attempt, failure, now, self.started or now, self.workers, self.steps)
 
 
 @codec.stored("Pace", "rank", "step", "seconds_per_step", "samples", "waiting")
@@ -102,11 +102,11 @@ class Details(NamedTuple):
     curves: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
 
 
-@codec.stored("Result", "ending", "output", "files", "folders", "value", "metrics", "signature")
-class Result(NamedTuple):
+@codec.stored("Result", "output", "files", "folders", "value", "metrics", "signature", attempt_result="ending")
+class RunResult(NamedTuple):
     """Storing this is what makes a run a success."""
 
-    ending: Ending
+    attempt_result: AttemptResult
     output: str  # a folder, relative to the run folder
     files: tuple[tuple[str, int], ...]  # with their sizes
     folders: tuple[str, ...] = ()  # some may be empty

@@ -8,12 +8,12 @@ import zlib
 from typing import NamedTuple
 
 from tfx_k8s_trainer._protocol import codec, timeouts
-from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.folder import LaunchToken
 from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._protocol.policy import Budgets
 
 ARCHIVE_FILE = "agent.zip"
-BRIEFING_FILE = "briefing"
+JOB_SPEC_FILE = "briefing"
 LEASE_FILE = "lease"  # of the local backend: workers end once its modification time has passed
 
 # What differs from worker to worker, or is known only on the node, arrives in the environment.
@@ -23,11 +23,11 @@ POD_VARIABLE = "TFX_K8S_TRAINER_POD"
 CPUS_VARIABLE = "TFX_K8S_TRAINER_CPUS"
 SCRATCH_VARIABLE = "TFX_K8S_TRAINER_SCRATCH"
 TERMINATION_VARIABLE = "TFX_K8S_TRAINER_TERMINATION_LOG"
-SUCCESSOR_VARIABLE = "TFX_K8S_TRAINER_SUCCESSOR"  # set if the worker's earlier pod is known to have ended
+REPLACEMENT_VARIABLE = "TFX_K8S_TRAINER_SUCCESSOR"  # set if the worker's earlier pod is known to have ended
 HOST_ADDRESS_VARIABLE = "TFX_K8S_TRAINER_HOST_ADDRESS"  # set on the node's network
 CACHE_VARIABLE = "TFX_K8S_TRAINER_CACHE"
 
-SCOUT = "tfx-k8s-trainer-scout"  # the init container that names a worker's GPUs, and the archive's argument for it
+GPU_PROBE = "tfx-k8s-trainer-scout"  # the init container that names a worker's GPUs, and the archive's argument for it
 TPU_RESOURCE = "google.com/tpu"
 TPU_PORT = 8471
 MEGASCALE_PORT = 8081
@@ -54,11 +54,11 @@ class Task(NamedTuple):
     total_steps: int | None = None
     log_level: int = 30  # of the caller's root logger
     joins_group: bool = True  # otherwise the framework is not started
-    is_solo: bool = False  # each worker is a group of its own, and runs the task again until it returns True
+    runs_trials: bool = False  # each worker is a group of its own, and runs the task again until it returns True
 
 
 @codec.record
-class Briefing(NamedTuple):
+class JobSpec(NamedTuple):
     name: str
     launch: str
     token: str
@@ -68,7 +68,7 @@ class Briefing(NamedTuple):
     checkpoint_dir: str
     hosts: tuple[str, ...]  # one for each worker, parameter servers last
     ports: tuple[int, ...]  # the ranks' ports, worker by worker; the list repeats when it is shorter than the group
-    hub_port: int
+    coordinator_port: int
     key: str = ""  # signs the result
     packages: tuple[str, ...] = ()
     has_small_disk: bool = False
@@ -96,7 +96,7 @@ class Briefing(NamedTuple):
     quiet_helper: float = timeouts.QUIET_HELPER
     grace_seconds: float = 30.0
     settle_seconds: float = 0.0  # after a new worker is up, for its name to reach DNS
-    ticket: Ticket | None = None  # for workers whose run folders are their own, which no engine can reach
+    launch_token: LaunchToken | None = None  # for workers whose run folders are their own, which no engine can reach
 
     @property
     def num_workers(self) -> int:
@@ -111,7 +111,7 @@ class Briefing(NamedTuple):
     def endpoint(self, membership: Membership, rank: int) -> tuple[str, int]:
         worker = membership.worker_of(rank)
         port = self.ports[(worker * self.ranks_per_worker + membership.local_rank(rank)) % len(self.ports)]
-        return "127.0.0.1" if self.task.is_solo else self.hosts[worker], port
+        return "127.0.0.1" if self.task.runs_trials else self.hosts[worker], port
 
     def encode(self) -> bytes:
         return zlib.compress(codec.encode(self))
@@ -122,6 +122,6 @@ def is_secret_name(variable: str) -> bool:
     return bool(re.search(f"(?i)(^|_)({words})($|_)", variable))
 
 
-def load(folder: str) -> Briefing:
-    with open(os.path.join(folder, BRIEFING_FILE), "rb") as file:
-        return codec.decode_as(Briefing, zlib.decompress(file.read()))
+def load(folder: str) -> JobSpec:
+    with open(os.path.join(folder, JOB_SPEC_FILE), "rb") as file:
+        return codec.decode_as(JobSpec, zlib.decompress(file.read()))

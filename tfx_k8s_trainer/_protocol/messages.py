@@ -97,13 +97,13 @@ class BatchSize(NamedTuple):
 class Tally(NamedTuple):
     """From a solo task. Until the next one, a failure is that of this piece of work, and does not end the run."""
 
-    piece: int | None
+    trial: int | None
     done: int  # pieces, by all workers
     metrics: tuple[tuple[str, float], ...] = ()
 
 
 @record
-class Offer(NamedTuple):
+class AllReduceRequest(NamedTuple):
     """Asks for the least of all ranks' numbers."""
 
     rank: int
@@ -143,10 +143,10 @@ class Welcome(NamedTuple):
 
 
 @record
-class Setback(NamedTuple):
+class TrialFailure(NamedTuple):
     """How a solo worker's last round failed, for the next to record."""
 
-    piece: int
+    trial: int
     failure: Failure
 
 
@@ -154,7 +154,7 @@ class Setback(NamedTuple):
 class Start(NamedTuple):
     membership: Membership
     output_dir: str
-    setback: Setback | None = None
+    trial_failure: TrialFailure | None = None
 
 
 @record
@@ -170,7 +170,7 @@ class StopAt(NamedTuple):
 
 
 @record
-class Least(NamedTuple):
+class AllReduceResult(NamedTuple):
     question: str
     number: int
 
@@ -218,7 +218,7 @@ class Go(NamedTuple):
     membership: Membership
     rank: int
     variables: Variables
-    setback: Setback | None = None
+    trial_failure: TrialFailure | None = None
 
 
 @record

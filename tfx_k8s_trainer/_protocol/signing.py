@@ -5,14 +5,14 @@ from __future__ import annotations
 import hmac
 
 from tfx_k8s_trainer._protocol import codec
-from tfx_k8s_trainer._protocol.group_status import Result
+from tfx_k8s_trainer._protocol.group_status import RunResult
 
 
-def signed(result: Result, key: str) -> Result:
+def signed(result: RunResult, key: str) -> RunResult:
     return result._replace(
         signature=hmac.new(key.encode(), codec.encode(result._replace(signature="")), "sha256").hexdigest()
     )
 
 
-def is_genuine(result: Result, key: str) -> bool:
+def is_genuine(result: RunResult, key: str) -> bool:
     return hmac.compare_digest(signed(result, key).signature.encode(), str(result.signature).encode())

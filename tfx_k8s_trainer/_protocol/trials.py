@@ -29,7 +29,7 @@ class Proposal(NamedTuple):
 @codec.stored(
     "Outcome", "status", "ended", "score", "step", "lows", "cause", "detail", "hyperparameters", "for_oracle", "tries"
 )
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     status: Literal["completed", "stopped", "failed"]
     ended: float
     score: float | None = None
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
     worker: int
     started: float
     proposal: Proposal
-    outcome: Outcome | None = None
+    outcome: TrialOutcome | None = None
 
     @property
     def hyperparameters(self) -> str:
@@ -84,7 +84,7 @@ class Trials:
         if number in self._ended:
             return self._ended[number]
         trial = folder.read(Trial, self.path(f"{number}.started"))
-        if trial and (outcome := folder.read(Outcome, self.path(f"{number}.ended"))):
+        if trial and (outcome := folder.read(TrialOutcome, self.path(f"{number}.ended"))):
             trial = self._ended[number] = trial._replace(outcome=outcome)
             if self._cache:
                 with open(self._cache, "ab") as cache:
@@ -100,7 +100,7 @@ class Trials:
             return _storage.read(path) == content
         return is_ours
 
-    def end(self, number: int, outcome: Outcome) -> None:
+    def end(self, number: int, outcome: TrialOutcome) -> None:
         """Does nothing to a trial that has ended."""
         _storage.create(self.path(f"{number}.ended"), codec.encode(outcome._replace(tries=self.tries(number))))
 

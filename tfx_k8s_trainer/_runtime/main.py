@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from tfx_k8s_trainer._protocol import job_spec as briefings
+from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._runtime.agent import nvidia
 from tfx_k8s_trainer._runtime.rank import fork_server
 from tfx_k8s_trainer._runtime.shared import processes
@@ -15,33 +15,33 @@ from tfx_k8s_trainer._runtime.shared import processes
 
 def main() -> None:
     archive = os.path.abspath(sys.argv[0])
-    briefing = briefings.load(os.path.dirname(archive))
+    job_spec = job_specs.load(os.path.dirname(archive))
     if sys.argv[1:2] == ["parent"]:
-        fork_server.serve(briefing, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
-    if not briefing.local:
+        fork_server.serve(job_spec, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
+    if not job_spec.local:
         _find_the_driver()
         _make_a_home()
-    if sys.argv[1:] == [briefings.SCOUT]:
+    if sys.argv[1:] == [job_specs.GPU_PROBE]:
         from tfx_k8s_trainer._runtime.agent import gpu_probe
 
-        gpu_probe.look(briefing)
+        gpu_probe.look(job_spec)
         return
     may_fork = processes.adopt_orphans()
     # The first parents are forked while this process has no thread, which spares each an interpreter's start.
-    parents: list[tuple[int, socket.socket]] = []
-    for _ in range(briefing.ranks_per_worker if may_fork else 0):
+    fork_servers: list[tuple[int, socket.socket]] = []
+    for _ in range(job_spec.ranks_per_worker if may_fork else 0):
         ours, theirs = socket.socketpair()
         if not (pid := os.fork()):
-            for control in (ours, *(control for _, control in parents)):
+            for control in (ours, *(control for _, control in fork_servers)):
                 control.close()
-            fork_server.serve(briefing, archive, theirs, may_fork)
+            fork_server.serve(job_spec, archive, theirs, may_fork)
         theirs.close()
-        parents.append((pid, ours))
+        fork_servers.append((pid, ours))
     # Process 1 ignores signals that have no handler, and before joining there is nothing to save.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     from tfx_k8s_trainer._runtime.agent import lifetime
 
-    os._exit(lifetime.run_worker(briefing, archive, parents, may_fork))
+    os._exit(lifetime.run_worker(job_spec, archive, fork_servers, may_fork))
 
 
 def _find_the_driver() -> None:
@@ -54,6 +54,6 @@ def _find_the_driver() -> None:
 def _make_a_home() -> None:
     """Keras and PyTorch fail for a user that the image does not know."""
     if not os.access(os.path.expanduser("~"), os.W_OK):
-        os.environ["HOME"] = os.environ[briefings.SCRATCH_VARIABLE]
+        os.environ["HOME"] = os.environ[job_specs.SCRATCH_VARIABLE]
     if os.geteuid():
         os.environ.setdefault("USER", "worker")

@@ -11,7 +11,7 @@ from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._runtime.tasks.trainer import SERVING_FOLDER
 
 
-def deliver_model(done: Finished, model: Any, model_run: Any) -> None:
+def publish_model(done: Finished, model: Any, model_run: Any) -> None:
     if not any(size for name, size in done.files.items() if is_within(name, SERVING_FOLDER)):
         done.reject("run_fn returned without saving a model. Save it to fn_args.serving_model_dir, on rank 0 at least.")
     done.copy_output(model.uri)

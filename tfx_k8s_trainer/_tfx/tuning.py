@@ -59,14 +59,14 @@ def work_of(step: planning.Step, inputs: dict[str, list[types.Artifact]], proper
         entry="tuning",
         data=json.dumps({**json.loads(work.task.data), "search": search}),
         total_steps=len(search["candidates"]) if search else None,
-        is_solo=True,
+        runs_trials=True,
         # Once for each worker and not for each trial; and for a tuner_fn, before any library can choose its Keras.
         imports=(f"import tfx_k8s_trainer._runtime.tasks.tuning.of_{function}", *work.task.imports),
     )
     return dataclasses.replace(work, task=task, purpose=[work.purpose, search])
 
 
-def deliver(done: Finished, best: Any, results: Any) -> None:
+def publish(done: Finished, best: Any, results: Any) -> None:
     trials = done.trials()
     if not (ranked := ranking(trials)):
         _reject(done, trials)
@@ -81,7 +81,7 @@ def deliver(done: Finished, best: Any, results: Any) -> None:
         _storage.write(_storage.join(best.uri, "best_hyperparameters.txt"), winner.hyperparameters.encode())
         _storage.write(_storage.join(results.uri, "tuner_results.json"), text.encode())
 
-    publishing.insist("write the Tuner's outputs", write)
+    publishing.retry("write the Tuner's outputs", write)
     done.record.metrics = {f"best_{winner.proposal.objective}": score}
     done.record.step = sum(trial.outcome is not None for trial in trials)
     done.copy_evidence(results.uri)

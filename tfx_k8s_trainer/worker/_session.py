@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 from tfx_k8s_trainer._protocol import timeouts
 from tfx_k8s_trainer._protocol.group_status import Pace
-from tfx_k8s_trainer._protocol.messages import Least, Offer, Progress, Warn
+from tfx_k8s_trainer._protocol.messages import AllReduceRequest, AllReduceResult, Progress, Warn
 from tfx_k8s_trainer.worker._context import context
 
 MAX_METRICS = 100
@@ -21,7 +21,7 @@ MAX_NAME_LENGTH = 200
 _MAX_UNSENT_POINTS = 64  # of each metric
 
 
-class Leave(BaseException):
+class StopTraining(BaseException):
     """Ends the training function as if it had returned. Not an Exception, so that no handler of the user's stops it."""
 
 
@@ -84,14 +84,14 @@ class Session:
             pace = Pace(rank, last, seconds, self._samples, self._waiting)
             return Progress(pace, first, now - first_at, now - last_at, points, self.polls)
 
-    def least(self, rank: int, question: str, number: int) -> int:
+    def all_reduce_min(self, rank: int, question: str, number: int) -> int:
         """If a rank never answers, the attempt stalls or ends, and this process with it."""
-        self.send(Offer(rank, question, number))
+        self.send(AllReduceRequest(rank, question, number))
         with self._changed:
             self._changed.wait_for(lambda: question in self._answers)
             return self._answers.pop(question)
 
-    def note_answer(self, answer: Least) -> None:
+    def note_answer(self, answer: AllReduceResult) -> None:
         with self._changed:
             self._answers[answer.question] = answer.number
             self._changed.notify_all()
@@ -105,7 +105,7 @@ class Session:
         return self.polls > 0 and self.polls >= self._stop_at
 
     @property
-    def was_asked_to_leave(self) -> bool:
+    def was_asked_to_stop(self) -> bool:
         """Also for code that never calls `preempted`, and may have returned on SIGTERM."""
         return self._agreeing or self._stop_at < math.inf
 
@@ -167,7 +167,7 @@ def preempted() -> bool:
     return _active is not None and _active.preempted()
 
 
-def must_leave() -> bool:
+def must_stop() -> bool:
     """`preempted` for ranks that each work at their own pace: none has to catch up with the fastest first."""
     return _active is not None and _active.preempted(in_step=False)
 
@@ -178,10 +178,12 @@ def note_progress() -> None:
         _active.progressed = True
 
 
-def least(question: str, number: int) -> int:
+def all_reduce_min(question: str, number: int) -> int:
     """The least of the numbers that all ranks give to this question. Any thread may ask."""
     me = context()
-    return int(number) if _active is None or me.world_size == 1 else _active.least(me.rank, question, int(number))
+    return (
+        int(number) if _active is None or me.world_size == 1 else _active.all_reduce_min(me.rank, question, int(number))
+    )
 
 
 def warn(text: str) -> None:

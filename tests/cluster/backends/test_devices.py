@@ -97,7 +97,7 @@ def test_privilege_that_is_insisted_on_is_refused_unless_the_worker_has_the_whol
     assert ([rank["devices"] for rank in ranks], warnings) == ([[0, 1], [0, 1]], [])
 
 
-def test_an_image_without_python_is_not_blamed_on_the_scout(plug_in, train):
+def test_an_image_without_python_is_not_blamed_on_the_gpu_probe(plug_in, train):
     plug_in(Offer())
     with pytest.raises(tfx_k8s_trainer.TrainingError, match=r"(?s)cannot start: .*absent.*3\.9"):
         train(num_gpus_per_worker=1, python="absent")

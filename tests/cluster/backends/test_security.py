@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import cli, pods
-from tests.support.training import PATIENCE, Training
+from tests.support.training import TIMEOUT_SECONDS, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
 
@@ -71,7 +71,7 @@ def test_workers_are_privileged_unless_admission_forbids_it(namespace):
     namespace.assert_empty()
 
 
-def test_an_executor_that_is_not_root_gets_the_files_of_root_workers(namespace, monkeypatch):
+def test_a_driver_that_is_not_root_gets_the_files_of_root_workers(namespace, monkeypatch):
     if os.geteuid():
         pytest.skip("changing user needs root")
     user = 4321
@@ -87,7 +87,7 @@ def test_an_executor_that_is_not_root_gets_the_files_of_root_workers(namespace, 
     monkeypatch.setenv("KUBECONFIG", str(shutil.copy(namespace.kubeconfig, training.root)))
     for path in (training.root, *training.root.rglob("*")):
         os.chown(path, user, user)
-    training.spawn(uid=user).join(PATIENCE)
+    training.spawn(uid=user).join(TIMEOUT_SECONDS)
     assert not (training.control / "error").exists(), (training.control / "error").read_text()
     (model_run,) = training.artifacts("ModelRun")
     files = [Path(training.model().uri, "Format-Serving", "model.json"), Path(model_run.uri, "private", "notes")]

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.support import cli, pods
-from tests.support.training import PATIENCE, Training
+from tests.support.training import TIMEOUT_SECONDS, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.client.api import Api
@@ -40,7 +40,7 @@ def test_a_run_from_list_to_report(namespace, args, tmp_path):
     assert "ranks 0 to 1" in cli.error("logs", name, "--rank", 2)
 
     follower = follow(tmp_path / "followed", name, "--rank", 1)
-    wait_for(lambda: "rank 1 starts" in (tmp_path / "followed").read_text(), "the first line", PATIENCE)
+    wait_for(lambda: "rank 1 starts" in (tmp_path / "followed").read_text(), "the first line", TIMEOUT_SECONDS)
     training.order(1, "print('last words'); raise ValueError('boom')").started(rank=1, attempt=2)
     wait_for(lambda: "starts" in training.log(1, attempt=2), "the second attempt's log")
 
@@ -51,7 +51,7 @@ def test_a_run_from_list_to_report(namespace, args, tmp_path):
     assert cli.data("list") == []
     namespace.assert_empty()
 
-    assert follower.wait(PATIENCE) == 0
+    assert follower.wait(TIMEOUT_SECONDS) == 0
     assert (tmp_path / "followed").read_text() == training.log(1) + training.log(1, attempt=2)
     assert "add --root" in cli.error("logs", name)
     assert "last words" in cli.invoke("logs", name, "--pipeline-root", training.root, "--rank=1", "--attempt=1").stdout
@@ -72,29 +72,29 @@ def test_logs_come_from_the_pod_where_the_run_folder_is_out_of_sight(namespace, 
         assert lines == f"rank {rank} starts at step 0\n"
 
     follower = follow(tmp_path / "followed", name, "--rank", 3)
-    wait_for((tmp_path / "followed").read_text, "the first line", PATIENCE)
+    wait_for((tmp_path / "followed").read_text, "the first line", TIMEOUT_SECONDS)
     training.order(3, "print('later')")
     wait_for(lambda: "later" in (tmp_path / "followed").read_text(), "the second line")
     assert cli.invoke("logs", name, "--rank=3", "--tail=1").stdout == "later\n"
     training.finish().result()
-    assert follower.wait(PATIENCE) == 0
+    assert follower.wait(TIMEOUT_SECONDS) == 0
     assert (tmp_path / "followed").read_text() == "rank 3 starts at step 0\nlater\n"
     assert cli.invoke("logs", training.artifacts("ModelRun")[0].uri, "--rank=3").stdout == training.log(3)
 
 
-def test_render_prints_what_the_executor_creates_and_gc_waits_for_its_death(namespace, args):
+def test_render_prints_what_the_driver_creates_and_gc_waits_for_its_death(namespace, args):
     args |= {"queue": "nobody-admits", "orphan_timeout": 5, "num_gpus_per_worker": 1}
     training = Training(namespace.root, args)
-    executor = training.spawn()
+    driver = training.spawn()
     try:
-        wait_for(lambda: namespace.get("secrets"), "the last object of the launch", PATIENCE)
+        wait_for(lambda: namespace.get("secrets"), "the last object of the launch", TIMEOUT_SECONDS)
         created = namespace.get("jobs,services,secrets")
         first_expiry = int(created[0]["metadata"]["annotations"][labels.EXPIRES])
         wait_for(lambda: time.time() > first_expiry + 1, "the end of the first lease")
         assert cli.data("gc") == []
         assert [run["state"] for run in cli.data("list")] == ["queued"]
     finally:
-        executor.kill()
+        driver.kill()
 
     marks = created[0]["metadata"]["labels"]
     printed = cli.invoke("render", "--pipeline-root", training.root, *cli.settings(args)).stdout
@@ -166,9 +166,9 @@ def test_stop_catches_the_job_of_the_next_attempt(namespace, args):
     namespace.apply(stray("Job", "first", "run", suspend=True), stray("Job", "bystander", "other", suspend=True))
     api = Api()
     stopping = cli.spawn("stop", "run", stdout=subprocess.DEVNULL)
-    wait_for(lambda: len(api.list("jobs")) == 1, "the first Job to go", PATIENCE)
+    wait_for(lambda: len(api.list("jobs")) == 1, "the first Job to go", TIMEOUT_SECONDS)
     api.request("POST", api.path("jobs"), stray("Job", "second", "run", suspend=True))
-    assert stopping.wait(PATIENCE) == 0
+    assert stopping.wait(TIMEOUT_SECONDS) == 0
     assert namespace.kubectl("get", "jobs", "--output=name").split() == ["job.batch/bystander"]
     assert "There is no run run in namespace" in cli.error("stop", "run")
 

@@ -8,7 +8,7 @@ from tfx.examples.penguin import penguin_utils_keras
 
 import tfx_k8s_trainer
 from tests.support import pods, taxi
-from tests.support.training import PATIENCE
+from tests.support.training import TIMEOUT_SECONDS
 from tests.support.tuning import Tuning, choices
 from tests.support.waiting import wait_for
 
@@ -55,20 +55,20 @@ def test_ten_kills_lose_no_finished_trial_and_disturb_no_other_workers_trial(clu
     for kill in range(KILLS):
         worker, is_eviction = kill % WORKERS, kill % 2 == 0  # worker 0 has the hub
         for each in range(WORKERS):
-            wait_for(lambda: running(each) or tuning._check_running(), f"a trial on worker {each}", PATIENCE)  # noqa: B023
+            wait_for(lambda: running(each) or tuning._check_running(), f"a trial on worker {each}", TIMEOUT_SECONDS)  # noqa: B023
         (x,) = running(worker)
         if is_eviction:
             pods.evict(namespace, pods.worker_pod(namespace, worker))
         else:
             (tuning.control / f"kill-the-agent-{x}").touch()
         expected[x] = ["new", "resumed" if is_eviction else "new"]
-        wait_for(lambda: len(starts(x)) == 2 or tuning._check_running(), "the trial's second try", PATIENCE)  # noqa: B023
+        wait_for(lambda: len(starts(x)) == 2 or tuning._check_running(), "the trial's second try", TIMEOUT_SECONDS)  # noqa: B023
         (tuning.control / f"finish-{x}").touch()
-        wait_for(lambda: running(worker, unlike=x), "the next trial", PATIENCE)  # noqa: B023
+        wait_for(lambda: running(worker, unlike=x), "the next trial", TIMEOUT_SECONDS)  # noqa: B023
         finished += [it for it in tuning.trials() if it.outcome and it not in finished]
     (greedy,) = running(1)
     (tuning.control / f"use-up-memory-{greedy}").touch()
-    wait_for(lambda: running(1, unlike=greedy), "the trial after the one that ran out of memory", PATIENCE)
+    wait_for(lambda: running(1, unlike=greedy), "the trial after the one that ran out of memory", TIMEOUT_SECONDS)
     tuning.finish().result()
 
     others = [x for x in range(KILLS + 2 * WORKERS) if x != greedy]

@@ -10,7 +10,7 @@ import pytest
 
 import tfx_k8s_trainer
 from tests.support import cli, pods
-from tests.support.training import PATIENCE, Training
+from tests.support.training import TIMEOUT_SECONDS, Training
 from tests.support.waiting import wait_for
 
 GATED = {"spec": {"schedulingGates": [{"name": "example.com/capacity"}]}}
@@ -23,7 +23,7 @@ def uid(namespace, worker):
 def test_a_crash_keeps_every_pod_and_a_loss_keeps_the_others_and_the_admission(namespace, monkeypatch):
     cli.hold_only_the_role(namespace, monkeypatch)
     training = Training.on(namespace, max_restarts=1, queue="team").start()
-    wait_for(lambda: namespace.get("secrets"), "the launch", PATIENCE)
+    wait_for(lambda: namespace.get("secrets"), "the launch", TIMEOUT_SECONDS)
     (job,) = namespace.get("jobs")
     namespace.kubectl("patch", "job", pods.name_of(job), '--patch={"spec": {"suspend": false}}')
     training.started(0), training.started(1)
@@ -46,10 +46,10 @@ def test_a_crash_keeps_every_pod_and_a_loss_keeps_the_others_and_the_admission(n
 
 def test_with_nobody_attached_the_job_replaces_a_lost_worker_0(namespace):
     training = Training.on(namespace)
-    executor = training.spawn()
+    driver = training.spawn()
     training.started(0), training.started(1)
-    executor.kill()
-    executor.join()
+    driver.kill()
+    driver.join()
     pods.evict(namespace, pods.worker_pod(namespace, 0))
     assert training.started(0, attempt=2)["first_step"] > 0
     training.finish().run()
@@ -64,9 +64,9 @@ def test_a_node_on_which_a_worker_can_no_longer_start_is_avoided(namespace):
     node = pods.worker_pod(namespace, 0)["spec"]["nodeName"]
     broken = "from tfx_k8s_trainer._protocol.causes import TaskError; raise TaskError('setup', 'sees no GPU', '')"
     training.order(0, broken).started(0, attempt=3)
-    successor = pods.worker_pod(namespace, 0)["spec"]
-    assert node != successor["nodeName"]
-    assert node in json.dumps(successor["affinity"])
+    replacement = pods.worker_pod(namespace, 0)["spec"]
+    assert node != replacement["nodeName"]
+    assert node in json.dumps(replacement["affinity"])
     training.finish().result()
     assert [attempt["reason"] for attempt in training.record()["attempts"]] == ["exception", "bad_node", ""]
     namespace.assert_empty()
@@ -88,7 +88,7 @@ def test_from_4_workers_to_2_and_back_reads_no_row_twice_and_ends_like_a_fixed_r
     def run(name, **args):
         (namespace.root / name).mkdir()
         config = {"framework": framework, "data": str(data), "notes": str(namespace.root / name), "pauses": bool(args)}
-        training_args = {**namespace.args, "framework": framework, "timeout": PATIENCE, **args}
+        training_args = {**namespace.args, "framework": framework, "timeout": TIMEOUT_SECONDS, **args}
         return tfx_k8s_trainer.run(train, config, root=namespace.root / name, training_args=training_args)
 
     def admit(*workers):
@@ -104,13 +104,15 @@ def test_from_4_workers_to_2_and_back_reads_no_row_twice_and_ends_like_a_fixed_r
             assert not running.done(), running.exception()
             return len(list((namespace.root / "elastic").glob(f"paused-{step}-{size}-*"))) == size
 
-        wait_for(is_paused, f"{size} workers at step {step}", PATIENCE)
+        wait_for(is_paused, f"{size} workers at step {step}", TIMEOUT_SECONDS)
 
     with ThreadPoolExecutor() as threads:
         running = threads.submit(run, "elastic", num_workers=4, min_workers=2, max_preemptions=2, pod_template=GATED)
         admit(3, 2, 1)
         wait_for(
-            lambda: len(list(namespace.root.glob("elastic/runs/*/group/workers/*"))) == 3, "three workers", PATIENCE
+            lambda: len(list(namespace.root.glob("elastic/runs/*/group/workers/*"))) == 3,
+            "three workers",
+            TIMEOUT_SECONDS,
         )
         admit(0)
         await_pause(10, 4)

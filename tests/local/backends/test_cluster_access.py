@@ -100,15 +100,15 @@ def gives(seconds=None, **status):
     return f"cat <<'END'\n{json.dumps({'kind': 'ExecCredential', 'status': status})}\nEND"
 
 
-def who(api=None, patience=5):
-    return (api or Api()).request("GET", "/", patience=patience)["who"]
+def who(api=None, retry_timeout=5):
+    return (api or Api()).request("GET", "/", retry_timeout=retry_timeout)["who"]
 
 
 def refusal():
     with pytest.raises(ConfigError) as caught:  # noqa: PT012
         api = Api()
         try:
-            who(api, patience=0)
+            who(api, retry_timeout=0)
         except ApiError as error:
             raise api.unreachable(error) from None
     assert "hush" not in "".join(traceback.format_exception(caught.value.with_traceback(None)))
@@ -136,9 +136,9 @@ def test_a_token_is_renewed_before_it_expires_and_serves_while_the_plugin_fails(
     with_plugin(gives(3600, token="hush-1"), FAILS, gives(7200, token="hush-2"))
     api, later = Api(), time.time() + 3570
     monkeypatch.setattr(time, "time", lambda: later)
-    assert who(api, patience=0) == "Bearer hush-1"
+    assert who(api, retry_timeout=0) == "Bearer hush-1"
     assert len((tmp_path / "calls").read_text().splitlines()) == 2
-    wait_for(lambda: who(api, patience=0) == "Bearer hush-2", "the new token", timeout=10)
+    wait_for(lambda: who(api, retry_timeout=0) == "Bearer hush-2", "the new token", timeout=10)
 
 
 def test_a_plugin_that_goes_on_failing_during_a_run_is_announced_as_passing_trouble(with_plugin, door, caplog):
@@ -146,7 +146,7 @@ def test_a_plugin_that_goes_on_failing_during_a_run_is_announced_as_passing_trou
     api = Api()
     door.revoked.add(who(api))
     with pytest.raises(ApiError) as caught:
-        who(api, patience=1)
+        who(api, retry_timeout=1)
     assert caught.value.is_transient
     api.complain(caught.value)
     assert "Cannot renew the credentials (the credential plugin ./login ended with status 3" in caplog.text
@@ -158,7 +158,7 @@ def test_a_token_that_was_rejected_by_mistake_is_tried_again_if_there_is_no_othe
     api = Api()
     door.revoked.add(who(api))
     with pytest.raises(ApiError, match="Unauthorized"):
-        who(api, patience=0)
+        who(api, retry_timeout=0)
     door.revoked.clear()
     assert who(api) == "Bearer hush-1"
 
@@ -195,7 +195,7 @@ def test_a_new_login_is_picked_up_but_not_another_context_or_cluster(configure, 
     door.revoked.add(who(api))
     configure({"token": "hush-elsewhere"}, server="https://127.0.0.1:1")
     with pytest.raises(ApiError):
-        who(api, patience=0.5)
+        who(api, retry_timeout=0.5)
     file = configure({"token": "hush-new"})
     file.write_text(file.read_text().replace('"current-context": "here"', '"current-context": "other"'))
     assert who(api) == "Bearer hush-new"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import cli, direct
-from tests.support.training import PATIENCE, Training
+from tests.support.training import TIMEOUT_SECONDS, Training
 from tests.support.waiting import wait_for
 from tfx_k8s_trainer import ConfigError
 
@@ -56,18 +56,18 @@ def test_cluster_arguments_are_ignored_and_no_process_is_left(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda number: number.name)
-def test_no_process_or_temporary_file_outlives_the_executor_and_orphan_timeout(tmp_path, number):
+def test_no_process_or_temporary_file_outlives_the_driver_and_orphan_timeout(tmp_path, number):
     training = local(tmp_path, orphan_timeout=2)
-    executor = training.spawn()
+    driver = training.spawn()
     processes = processes_of(training)
-    os.kill(executor.pid, number)
-    executor.join(PATIENCE)
+    os.kill(driver.pid, number)
+    driver.join(TIMEOUT_SECONDS)
     wait_until_gone(processes)
     assert not os.path.exists(training.started(0)["env"]["TFX_K8S_TRAINER_SCRATCH"])
 
 
 @pytest.mark.parametrize(("number", "outcome"), [(signal.SIGKILL, "crashed"), (signal.SIGTERM, "preempted")])
-@pytest.mark.parametrize("victim", [0, 1, 3], ids=["hub", "agent", "rank"])
+@pytest.mark.parametrize("victim", [0, 1, 3], ids=["coordinator", "agent", "rank"])
 def test_a_signal_restarts_the_group(tmp_path, victim, number, outcome):
     training = local(tmp_path, max_restarts=1).start()
     processes = processes_of(training)
@@ -96,7 +96,7 @@ def test_a_handler_of_the_users_gets_sigterm_on_every_rank(tmp_path):
     """
     training = local(tmp_path, source, max_preemptions=0).start()
     ready = [training.control / f"ready-{rank}" for rank in (0, 1)]
-    wait_for(lambda: all(path.exists() and path.read_text() for path in ready), "the handlers", PATIENCE)
+    wait_for(lambda: all(path.exists() and path.read_text() for path in ready), "the handlers", TIMEOUT_SECONDS)
     os.kill(int(ready[1].read_text()), signal.SIGTERM)
     assert "rank 1 received SIGTERM" in training.error()
     assert [training.log(rank) for rank in (0, 1)] == ["told\n", "told\n"]
@@ -105,14 +105,14 @@ def test_a_handler_of_the_users_gets_sigterm_on_every_rank(tmp_path):
 def orphaned(tmp_path, **args):
     training = local(tmp_path, **args)
     training.is_new_each_time = True
-    executor = training.spawn()
+    driver = training.spawn()
     processes = processes_of(training)
-    executor.kill()
-    executor.join()
+    driver.kill()
+    driver.join()
     return training, processes
 
 
-def test_the_next_pipeline_run_adopts_the_workers_and_replaces_one_that_died_meanwhile(tmp_path, caplog):
+def test_the_next_driver_adopts_the_workers_and_replaces_one_that_died_meanwhile(tmp_path, caplog):
     training, processes = orphaned(tmp_path, max_restarts=1)
     processes[1].kill()
     training.start().started(1, attempt=2)
@@ -130,7 +130,7 @@ def test_a_run_that_is_not_taken_over_is_named_and_can_be_listed_and_stopped(tmp
     name = training.run_dir.name
     training.args.update(change)
     training.start()
-    wait_for(lambda: f"The earlier run {name} still holds machines" in caplog.text, "the warning", PATIENCE)
+    wait_for(lambda: f"The earlier run {name} still holds machines" in caplog.text, "the warning", TIMEOUT_SECONDS)
     (listed,) = [run for run in cli.data("list") if run["name"] == name]
     assert (listed["attached"], listed["running"]) == (False, 2)
     assert cli.invoke("stop", name).stdout == f"{name} stopped\n"

@@ -165,7 +165,7 @@ def test_logs_and_report_under_a_uri(folder):
     assert b"one\ntwo" in _storage.read(cli.invoke("report", f"{uri}/Trainer/runs/taxi-1").stdout.strip())
 
 
-def test_following_ends_when_the_executor_is_gone(folder, monkeypatch):
+def test_following_ends_when_the_driver_is_gone(folder, monkeypatch):
     (folder / "run.json").write_bytes(run(attempt(), status="running").encode())
     monkeypatch.setattr(rank_logs, "_ABANDONED_SECONDS", 0)
     assert "executor must be gone" in cli.error("logs", folder, "-f")

@@ -44,13 +44,13 @@ def assert_whole_and_trained_once(folder):
 
 @pytest.mark.parametrize("scheme", ["", "local://"], ids=["path", "uri"])
 @pytest.mark.parametrize("fault", ["kill", "fail"])
-def test_after_a_fault_at_any_use_of_storage_a_retry_delivers_the_same_bytes(tmp_path, module, scheme, fault):
-    root, landed, undelivered = tmp_path / "root", tmp_path / "landed", tmp_path / "undelivered"
+def test_after_a_fault_at_any_use_of_storage_a_retry_publishes_the_same_bytes(tmp_path, module, scheme, fault):
+    root, landed, unpublished = tmp_path / "root", tmp_path / "landed", tmp_path / "unpublished"
 
     def strike_and_retry(at, keep_as=None):
         landed.unlink(missing_ok=True)
         process = training.spawn(storage_faults.execute, f"{scheme}{root}", tmp_path, fault, at)
-        process.join(training.PATIENCE)
+        process.join(training.TIMEOUT_SECONDS)
         code = process.exitcode
         assert code in ((0, -signal.SIGKILL) if fault == "kill" else (0, 3))
         if code == 0:
@@ -67,14 +67,14 @@ def test_after_a_fault_at_any_use_of_storage_a_retry_delivers_the_same_bytes(tmp
     # Up to the start of the delivery each try must train. From there on a copy of the trained run will do.
     for at in itertools.count():
         (tmp_path / "trained").unlink(missing_ok=True)
-        shutil.rmtree(undelivered, ignore_errors=True)
-        if "verified_output" in strike_and_retry(at, keep_as=undelivered):
+        shutil.rmtree(unpublished, ignore_errors=True)
+        if "verified_output" in strike_and_retry(at, keep_as=unpublished):
             break
     places = []
     while not places or places[-1]:
-        shutil.copytree(undelivered, root)
+        shutil.copytree(unpublished, root)
         places.append(strike_and_retry(len(places)))
-    parts = ("copy_output", "write_report", "copy_evidence", "note_delivery")
+    parts = ("copy_output", "write_report", "copy_evidence", "note_published")
     assert [part for part in parts if part not in str(places)] == []
 
 
@@ -114,17 +114,17 @@ def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_
 
 
 @pytest.mark.parametrize("forgery", ["link", "escape", "size", "another folder"])
-def test_a_result_that_has_changed_since_it_was_sealed_is_refused(tmp_path, module, monkeypatch, forgery):
-    monkeypatch.setattr(run_store, "PATIENCE", 0)
+def test_a_result_that_has_changed_since_it_was_committed_is_refused(tmp_path, module, monkeypatch, forgery):
+    monkeypatch.setattr(run_store, "TIMEOUT_SECONDS", 0)
     direct.do(tmp_path / "root", LOCAL, module_file=module)
     shutil.rmtree(tmp_path / "root/Trainer/model")
     (result,) = tmp_path.glob("root/Trainer/runs/*/group/result.json")
-    version, sealed = json.loads(result.read_text())
-    graph = Path(result.parents[1], sealed["output"], "Format-Serving/graph")
+    version, committed = json.loads(result.read_text())
+    graph = Path(result.parents[1], committed["output"], "Format-Serving/graph")
     if forgery in ("escape", "another folder"):
         shutil.copytree(graph.parents[1], result.with_name("planted"))
         planted = "group/planted" if forgery == "another folder" else f"../{result.parents[1].name}/group/planted"
-        result.write_text(json.dumps([version, {**sealed, "output": planted}]))
+        result.write_text(json.dumps([version, {**committed, "output": planted}]))
     else:
         graph.unlink()
         graph.symlink_to(tmp_path / "trained") if forgery == "link" else graph.write_text("half")

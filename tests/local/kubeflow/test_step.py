@@ -148,7 +148,7 @@ def test_an_importer_passes_on_only_where_the_files_are(serve, tmp_path, capfd):
     assert "There is nothing to import at 's3://bucket/model'" in capfd.readouterr().err
 
 
-def test_the_retry_of_a_trainer_that_has_its_result_only_delivers_it(serve, tmp_path):
+def test_the_retry_of_a_trainer_that_has_its_result_only_publishes_it(serve, tmp_path):
     (tmp_path / "module.py").write_text(COUNTS_ITS_CALLS.format(calls=str(tmp_path / "calls")))
     source = tfx.dsl.Importer(str(tmp_path), Examples, properties={"split_names": '["train", "eval"]'})
     arguments = {"backend": "local", "num_workers": 1, "framework": "jax"}

@@ -43,7 +43,7 @@ def test_a_restarted_rank_is_fresh_and_finds_no_child_or_port_of_the_last(tmp_pa
     ],
     ids=["copies the environment", "starts a thread"],
 )
-def test_libraries_are_imported_once_unless_that_spoils_the_parent(tmp_path, monkeypatch, library, imports):
+def test_libraries_are_imported_once_unless_that_spoils_the_fork_server(tmp_path, monkeypatch, library, imports):
     def train():
         import heavy  # noqa: F401
 

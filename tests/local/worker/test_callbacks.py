@@ -146,7 +146,7 @@ def test_preempted_within_an_epoch_and_crashed_at_its_end_it_trains_as_if_undist
         weights = fit(file, me.attempt > 1, me.attempt not in (1, 3), after_step)
         if me.attempt == 1:
             Path(notes, f"undisturbed-{me.rank}").write_text(json.dumps(weights))
-            _session.least("written", 0)
+            _session.all_reduce_min("written", 0)
             raise OSError("on purpose")
         return weights
 

@@ -12,8 +12,8 @@ class Launch:
     def __init__(self, world, plan, name, all_pods):
         self._world, self._size, self.name, self.all_pods = world, plan.size, name, all_pods
         hosts = tuple(map(str, range(plan.size)))
-        self.briefing = plan.briefing(name, "token", hosts=hosts, ports=(1,), hub_port=2, grace_seconds=GRACE)
-        self.hub, self.pods, self.listener = None, {}, None
+        self.job_spec = plan.job_spec(name, "token", hosts=hosts, ports=(1,), coordinator_port=2, grace_seconds=GRACE)
+        self.coordinator, self.pods, self.listener = None, {}, None
         self.is_deleted = self.is_suspended = False
         self._statuses, self._told_at = {}, 0
 
@@ -36,14 +36,14 @@ class Launch:
             lost = self.pods[worker]
             self.end(lost, Failure("preempted", "was deleted", worker))
             self._make(worker, lost)
-            self.pods[worker].is_successor = self.pods[worker] is not lost
+            self.pods[worker].is_replacement = self.pods[worker] is not lost
 
-    def terminate(self, patiently):
+    def terminate(self, with_retries):
         self._world.await_api()
         self.delete()
         return True
 
-    def remove(self, patiently):
+    def remove(self, with_retries):
         self._world.await_api()
         self.is_deleted = True
         for pod in list(self.all_pods):

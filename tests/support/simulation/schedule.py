@@ -5,13 +5,13 @@ import random
 
 from tests.support import plans
 from tests.support.simulation.backend import GRACE, Launch
-from tests.support.simulation.world import Inbox, Ledger, Observer, World
+from tests.support.simulation.world import Inbox, Observer, RunStore, World
 from tfx_k8s_trainer._backends.events import CANCELLED, Halted
 from tfx_k8s_trainer._driver.controller import Limits
 from tfx_k8s_trainer._driver.run_store import SUPERSEDED
 from tfx_k8s_trainer._driver.supervisor import Supervisor
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.folder import LaunchToken
 
 STEPS = 8
 FAULTS = ["raise", "memory", "writer", "evict", "evict", "power", "suspend", "storage", "api", "cancel", "detach"]
@@ -39,21 +39,23 @@ class Schedule:
         for moment, kind, worker in self.faults:
             world.after(moment, self._inject, kind, worker)
         limits = Limits(plan.budgets, startup=600, grace=GRACE, min_workers=plan.args.min_workers)
-        ticket, adopt = Ticket("first"), False
+        launch_token, adopt = LaunchToken("first"), False
         while True:
-            supervisor = Supervisor(plan.size, limits, self._launch, lambda: Inbox(world), Ledger(world), self.observer)
-            self.outcome = supervisor.run(ticket, adopt)
+            supervisor = Supervisor(
+                plan.size, limits, self._launch, lambda: Inbox(world), RunStore(world), self.observer
+            )
+            self.outcome = supervisor.run(launch_token, adopt)
             if self.outcome.failure != SUPERSEDED:
                 return self
             world.advance(world.chance.choice([1, 5, 30]))
-            ticket, adopt = world.ticket, True
+            launch_token, adopt = world.launch_token, True
 
     def check(self):
         world, args, landed = self.world, self.plan.args, self.landed
         result, failure = self.outcome.result, self.outcome.failure
         assert self.all_pods == [], "a pod is left"
         if result:
-            whole = dict.fromkeys(range(len(result.ending.workers)), STEPS)
+            whole = dict.fromkeys(range(len(result.attempt_result.workers)), STEPS)
             assert world.outputs.get(result.output) == whole, "the result is partial"
             assert len(self._crashed_attempts) <= args.max_restarts, "a crash went uncounted"
         elif failure.cause == "cancelled":
@@ -87,7 +89,7 @@ class Schedule:
             return
         self.landed[kind] += 1
         if kind == "raise":
-            attempt = pod.hub.group.attempt
+            attempt = pod.coordinator.rendezvous.attempt
             if attempt and attempt.state == "running" and len(self.faults) == 1:
                 self._crashed_attempts.add(pod.start.membership.attempt)
             peers = [each for each in launch.pods.values() if each.start is pod.start and each is not pod]

@@ -2,47 +2,47 @@
 
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.group_status import Pace, Result
-from tfx_k8s_trainer._runtime.coordinator.rendezvous import Group
+from tfx_k8s_trainer._protocol.group_status import Pace, RunResult
+from tfx_k8s_trainer._runtime.coordinator.rendezvous import Rendezvous
 
 TICK = 2.0
 
 
-class Hub:
+class Coordinator:
     def __init__(self, world, launch, pod):
         self._world, self._launch, self.pod = world, launch, pod
-        self.number = world.hubs[launch.name] = world.hubs.get(launch.name, 0) + 1
+        self.number = world.coordinators[launch.name] = world.coordinators.get(launch.name, 0) + 1
         previous = world.state if world.state and world.state.launch == launch.name else None
-        self.group = Group(launch.briefing, self.number, pod.name, world.ticket, previous, world.now)
+        self.rendezvous = Rendezvous(launch.job_spec, self.number, pod.name, world.launch_token, previous, world.now)
         self.agents, self.is_alive, self._stage, self._is_due = {}, True, None, False
         self._keep_ticking()
 
     def join(self, agent):
-        if not self.is_alive or not self.group.admits(agent.worker):
+        if not self.is_alive or not self.rendezvous.admits(agent.worker):
             return False
         self.agents[agent.worker] = agent
-        self.group.join(agent.worker, agent.name, self._world.now)
+        self.rendezvous.join(agent.worker, agent.name, self._world.now)
         self.hear(agent, messages.Warm())
         return True
 
     def hear(self, agent, message):
         if self.is_alive and self.agents.get(agent.worker) is agent:
-            self.group.receive(agent.worker, message, self._world.now)
+            self.rendezvous.receive(agent.worker, message, self._world.now)
             self._wake()
 
     def lose(self, agent):
         if self.is_alive and self.agents.get(agent.worker) is agent:
             del self.agents[agent.worker]
-            self.group.lose(agent.worker, "closed its connection", self._world.now)
+            self.rendezvous.lose(agent.worker, "closed its connection", self._world.now)
             self._wake()
 
     def vanish(self, noticed_after=0):
         self.is_alive = False
         for agent in self.agents.values():
-            self._world.after(noticed_after, agent.lose_hub, self)
+            self._world.after(noticed_after, agent.lose_coordinator, self)
 
     def note_agent_gone(self):
-        self.group.note_own_agent_gone(self._world.now)
+        self.rendezvous.note_own_agent_gone(self._world.now)
         self._wake()
 
     def _wake(self):
@@ -56,54 +56,54 @@ class Hub:
             self._world.after(TICK, self._keep_ticking)
 
     def _serve(self, is_periodic=False):
-        world, group, self._is_due = self._world, self.group, False
+        world, rendezvous, self._is_due = self._world, self.rendezvous, False
         if not self.is_alive:
             return
-        is_revoked = world.ticket.launch != self._launch.name
-        if world.has_storage and (is_revoked or world.hubs[self._launch.name] > self.number):
+        is_revoked = world.launch_token.launch != self._launch.name
+        if world.has_storage and (is_revoked or world.coordinators[self._launch.name] > self.number):
             self._end(messages.Dismiss() if is_revoked else None)
             return
-        group.storage_trouble = "" if world.has_storage else "it is away"
-        group.tick(world.now)
-        while group.outbox:
-            workers, message = group.outbox.pop(0)
+        rendezvous.storage_trouble = "" if world.has_storage else "it is away"
+        rendezvous.tick(world.now)
+        while rendezvous.outbox:
+            workers, message = rendezvous.outbox.pop(0)
             for agent in filter(None, map(self.agents.get, workers)):
                 world.after(0.001, agent.obey, self, message)
-        while group.unresponsive:
-            if agent := self.agents.get(group.unresponsive.pop()):
+        while rendezvous.unresponsive:
+            if agent := self.agents.get(rendezvous.unresponsive.pop()):
                 self.lose(agent)
-                agent.lose_hub(self)
-        if is_periodic or group.stage != self._stage:
-            self._stage = group.stage
+                agent.lose_coordinator(self)
+        if is_periodic or rendezvous.stage != self._stage:
+            self._stage = rendezvous.stage
             self._publish()
 
     def _publish(self):
-        world, group = self._world, self.group
-        snapshot = group.snapshot()
+        world, rendezvous = self._world, self.rendezvous
+        group_status = rendezvous.group_status()
         if world.now >= world.api_back_at:
-            self._launch.emit(snapshot._replace(endings=snapshot.endings[-2:]))
-        elif group.is_over:  # the log can still be read when the API server is back
-            self._launch.tell(snapshot)
+            self._launch.emit(group_status._replace(attempt_results=group_status.attempt_results[-2:]))
+        elif rendezvous.is_over:  # the log can still be read when the API server is back
+            self._launch.tell(group_status)
         if world.has_storage:
-            world.state, self.silent_at = snapshot, world.now + timeouts.SILENCE
-            group.note_stored(snapshot, world.now)
-            if snapshot.phase == "sealing":
-                world.result = Result(group.ending(None, world.now), group.output_dir, ())
-                world.after(0.3, self._note_sealed)
-            self._wake() if group.stage != self._stage else None
-        if group.is_over:
-            self._end(messages.Dismiss() if group.phase == "ended" else None)
+            world.state, self.silent_at = group_status, world.now + timeouts.SILENCE
+            rendezvous.note_stored(group_status, world.now)
+            if group_status.phase == "sealing":
+                world.result = RunResult(rendezvous.attempt_result(None, world.now), rendezvous.output_dir, ())
+                world.after(0.3, self._note_committed)
+            self._wake() if rendezvous.stage != self._stage else None
+        if rendezvous.is_over:
+            self._end(messages.Dismiss() if rendezvous.phase == "ended" else None)
 
-    def _note_sealed(self):
+    def _note_committed(self):
         if self.is_alive:
-            self.group.note_sealed(None, self._world.now)
+            self.rendezvous.note_committed(None, self._world.now)
             self._wake()
 
     def _end(self, dismissal):
         self.is_alive = False
         for agent in list(self.agents.values()):
-            agent.farewell = dismissal or agent.farewell
-        self.pod.farewell = dismissal or self.pod.farewell or messages.Dismiss(Failure("preempted", "gave way", 0))
+            agent.shutdown = dismissal or agent.shutdown
+        self.pod.shutdown = dismissal or self.pod.shutdown or messages.Dismiss(Failure("preempted", "gave way", 0))
         self.vanish()
         self.pod.leave_if_done()
 
@@ -112,26 +112,26 @@ class Agent:
     def __init__(self, world, launch, worker, name):
         self._world, self._launch, self.worker, self.name = world, launch, worker, name
         self.state = "pending"  # then running, and ended or dark
-        self.hub = self.own_hub = self.farewell = self.imposed = None
+        self.coordinator = self.own_coordinator = self.shutdown = self.imposed = None
         self.start = None  # of the attempt that it takes part in
         self.rank_state = None
-        self.has_failing_writer = self.is_successor = False
+        self.has_failing_writer = self.is_replacement = False
 
     def run(self):
         self.state = "running"
         self._join()
 
     def sigterm(self):
-        self.farewell = self.farewell or messages.Dismiss(Failure("preempted", "received SIGTERM", self.worker))
+        self.shutdown = self.shutdown or messages.Dismiss(Failure("preempted", "received SIGTERM", self.worker))
         self._send(messages.Signalled(leaving=True))
         self.leave_if_done()
 
     def die(self, silently=False):
         self.start = self.rank_state = None
-        if self.own_hub and self.own_hub.is_alive:
-            self.own_hub.vanish(timeouts.AGENT_SILENCE if silently else 0)
-        elif self.hub:
-            self._world.after(timeouts.SILENCE if silently else 0.01, self.hub.lose, self)
+        if self.own_coordinator and self.own_coordinator.is_alive:
+            self.own_coordinator.vanish(timeouts.AGENT_SILENCE if silently else 0)
+        elif self.coordinator:
+            self._world.after(timeouts.SILENCE if silently else 0.01, self.coordinator.lose, self)
 
     def fail(self, failure):
         self.rank_state = "failed"
@@ -139,26 +139,26 @@ class Agent:
         self._send(messages.Failed(failure._replace(worker=self.worker, rank=self._rank)))
 
     def leave_if_done(self):
-        if self.state != "running" or not self.farewell or self.start:
+        if self.state != "running" or not self.shutdown or self.start:
             return
-        if self.own_hub and self.own_hub.is_alive:
-            self.own_hub.note_agent_gone()
+        if self.own_coordinator and self.own_coordinator.is_alive:
+            self.own_coordinator.note_agent_gone()
         else:
-            self._launch.end(self, self.farewell.failure)
+            self._launch.end(self, self.shutdown.failure)
 
-    def lose_hub(self, hub):
-        if self.hub is hub and self.state == "running":
-            self.hub = self.start = self.rank_state = None
+    def lose_coordinator(self, coordinator):
+        if self.coordinator is coordinator and self.state == "running":
+            self.coordinator = self.start = self.rank_state = None
             self.leave_if_done()
             self._join()
 
-    def obey(self, hub, message):
-        if self.hub is not hub or self.state != "running":
+    def obey(self, coordinator, message):
+        if self.coordinator is not coordinator or self.state != "running":
             return
         if isinstance(message, messages.Start):
             self._begin(message)
         elif isinstance(message, messages.Dismiss):
-            self.farewell = message
+            self.shutdown = message
             self._idle(self.start)
         elif not self.start:
             return
@@ -179,25 +179,25 @@ class Agent:
         return self.start.membership.ranks_of(self.worker)[0]
 
     def _send(self, message):
-        if self.hub:
-            self.hub.hear(self, message)
+        if self.coordinator:
+            self.coordinator.hear(self, message)
 
     def _join(self):
         world, launch = self._world, self._launch
-        if self.state != "running" or self.hub:
+        if self.state != "running" or self.coordinator:
             return
-        if world.has_storage and (world.ticket.launch != launch.name or world.result):
-            self.farewell = messages.Dismiss()
+        if world.has_storage and (world.launch_token.launch != launch.name or world.result):
+            self.shutdown = messages.Dismiss()
             self.leave_if_done()
             return
         # Unless the engine vouches for its end, a hub that was training gets time to fall silent.
-        earlier = launch.hub
-        waits = earlier and not self.is_successor and world.state.is_running and world.now < earlier.silent_at
-        if self.worker == 0 and not self.own_hub and world.has_storage and not waits:
-            self.own_hub = launch.hub = Hub(world, launch, self)
-        if launch.hub and (self.worker or self.own_hub) and launch.hub.join(self):
-            self.hub = launch.hub
-            self._send(messages.Signalled(leaving=True)) if self.farewell else None
+        earlier = launch.coordinator
+        waits = earlier and not self.is_replacement and world.state.is_running and world.now < earlier.silent_at
+        if self.worker == 0 and not self.own_coordinator and world.has_storage and not waits:
+            self.own_coordinator = launch.coordinator = Coordinator(world, launch, self)
+        if launch.coordinator and (self.worker or self.own_coordinator) and launch.coordinator.join(self):
+            self.coordinator = launch.coordinator
+            self._send(messages.Signalled(leaving=True)) if self.shutdown else None
         else:
             world.after(1, self._join)
 

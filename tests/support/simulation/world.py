@@ -5,7 +5,7 @@ import heapq
 import itertools
 
 from tfx_k8s_trainer._backends.events import Halted
-from tfx_k8s_trainer._protocol.folder import Ticket
+from tfx_k8s_trainer._protocol.folder import LaunchToken
 
 IDLE_TICK = 4.0
 
@@ -22,8 +22,8 @@ class World:
         self.launch = None
         self.checkpoint = 0
         self.outputs = {}  # for each folder, the step at which each rank wrote its part
-        self.ticket = self.state = self.result = None
-        self.hubs = {}  # how many each launch has had
+        self.launch_token = self.state = self.result = None
+        self.coordinators = {}  # how many each launch has had
         self.storage_back_at = self.api_back_at = 0
         self.events = []
 
@@ -69,23 +69,23 @@ class Inbox:
         return self._world.now
 
 
-class Ledger:
+class RunStore:
     def __init__(self, world):
         self._world = world
 
-    def issue(self, ticket):
+    def issue(self, launch_token):
         self._await_storage()
-        self._world.ticket = ticket
+        self._world.launch_token = launch_token
 
     def revoke(self):
         if self._world.has_storage:
-            self._world.ticket = Ticket("")
+            self._world.launch_token = LaunchToken("")
 
-    def last_snapshot(self):
+    def last_group_status(self):
         return self._world.state if self._world.has_storage else None
 
-    def result(self, view):
-        if view.may_have_succeeded:
+    def result(self, state):
+        if state.may_have_succeeded:
             self._await_storage()
         return self._world.result if self._world.has_storage else None
 
@@ -95,8 +95,8 @@ class Ledger:
 
         def read():
             if following:
-                if snapshot := self.last_snapshot():
-                    emit(snapshot)
+                if group_status := self.last_group_status():
+                    emit(group_status)
                 self._world.after(IDLE_TICK, read)
 
         self._world.after(IDLE_TICK, read)
@@ -116,5 +116,5 @@ class Observer:
     def note(self, event):
         self.was_superseded |= isinstance(event, Halted) and event.failure.cause == "superseded"
 
-    def update(self, view, history):
+    def update(self, state, history):
         self.history = history

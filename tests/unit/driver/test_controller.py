@@ -8,12 +8,12 @@ from tests.support import plans
 from tfx_k8s_trainer._backends.events import CANCELLED, Expired, Halted, PodStatus, Queued, Refused
 from tfx_k8s_trainer._driver import controller
 from tfx_k8s_trainer._driver.controller import Clocks, Conclude, Controller, Limits, Relaunch, Replace
-from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.launch_state import LaunchState
 from tfx_k8s_trainer._history import diagnosis
 from tfx_k8s_trainer._protocol import causes, policy
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.group_status import Ending, Snapshot, Steps
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus, Steps
 from tfx_k8s_trainer._protocol.policy import Budgets
 
 SIZE = 3
@@ -29,25 +29,25 @@ def pod(worker, phase, **fields):
     return PodStatus(worker, f"pod-{worker}", phase, **{"node": f"node-{worker}", **fields})
 
 
-def snapshot(sequence=1, phase="training", attempt=1, **fields):
+def group_status(sequence=1, phase="training", attempt=1, **fields):
     usual = {"launch": "ab12", "pod": "pod-0", "started": 0.001 if phase == "training" else None}
-    return Snapshot(hub=1, sequence=sequence, phase=phase, attempt=attempt, **{**usual, **fields})
+    return GroupStatus(coordinator=1, sequence=sequence, phase=phase, attempt=attempt, **{**usual, **fields})
 
 
 def after(failure, phase="ended"):
-    return snapshot(99, phase, 2, endings=(Ending(1, failure, 1, 0.001, (0, 1, 2)),))
+    return group_status(99, phase, 2, attempt_results=(AttemptResult(1, failure, 1, 0.001, (0, 1, 2)),))
 
 
-TRAINING = [*(pod(worker, "running") for worker in range(SIZE)), snapshot()]
+TRAINING = [*(pod(worker, "running") for worker in range(SIZE)), group_status()]
 
 
 def play(events, gap=0.01, then_wait=0, limits=NO_BUDGET, and_again=0):
     """Decides after each event, as the supervisor does, and returns the first decision."""
-    view, now = View(Ticket("ab12"), SIZE), 0.0
-    deciding = Controller(view, limits, Clocks(), now)
+    state, now = LaunchState(LaunchToken("ab12"), SIZE), 0.0
+    deciding = Controller(state, limits, Clocks(), now)
     for event in events:
         now += gap
-        view.observe(event, now)
+        state.observe(event, now)
         if decision := deciding.decide(now):
             return decision
     return deciding.decide(now + then_wait) or deciding.decide(now + then_wait + and_again) or None
@@ -61,7 +61,7 @@ anything_but_success = st.one_of(
     st.builds(pod, workers, st.just("ended"), failure=st.none() | failures),
     st.builds(pod, workers, st.just("terminating"), failure=st.just(EVICTED)),
     st.just(after(None)._replace(launch="old0")),
-    st.builds(snapshot, st.integers(1, 9)),
+    st.builds(group_status, st.integers(1, 9)),
     st.builds(after, failures),
     st.builds(Queued, st.booleans()),
     st.builds(Refused, st.just("no"), st.booleans()),
@@ -78,10 +78,10 @@ def test_nothing_but_the_groups_own_word_is_success(events, gap, wait):
 
 @given(histories)
 def test_a_repeated_event_changes_nothing(events):
-    once, twice = View(Ticket("ab12"), SIZE), View(Ticket("ab12"), SIZE)
+    once, twice = LaunchState(LaunchToken("ab12"), SIZE), LaunchState(LaunchToken("ab12"), SIZE)
     for now, event in enumerate(events):
-        for view in (once, twice, twice):
-            view.observe(event, now)
+        for state in (once, twice, twice):
+            state.observe(event, now)
         assert (once.history(now), once.current) == (twice.history(now), twice.current)
 
 
@@ -98,12 +98,12 @@ def exits(*indices):
     return [pod(worker, "ended") for worker in indices]
 
 
-@given(st.permutations([*exits(0, 1, 2), snapshot(2), snapshot(3, "sealing"), after(None)]))
+@given(st.permutations([*exits(0, 1, 2), group_status(2), group_status(3, "sealing"), after(None)]))
 def test_success_is_found_in_any_order(events):
     assert play([*TRAINING, *events]).failure is None
 
 
-@given(st.permutations([*exits(0, 1, 2), snapshot(2), after(RAISED)]))
+@given(st.permutations([*exits(0, 1, 2), group_status(2), after(RAISED)]))
 def test_the_rank_that_raised_is_blamed_in_any_order(events):
     assert play([*TRAINING, *events]).failure == RAISED
 
@@ -112,10 +112,10 @@ def test_the_rank_that_raised_is_blamed_in_any_order(events):
 @given(order=st.permutations(range(4)))
 def test_the_clusters_word_explains_a_lost_worker_in_any_order(cause, order):
     events = [*exits(0, 2), pod(1, "ended", failure=cause), after(SILENT)]
-    view = View(Ticket("ab12"), SIZE)
+    state = LaunchState(LaunchToken("ab12"), SIZE)
     for event in (*TRAINING, *(events[index] for index in order)):
-        view.observe(event, 1)
-    assert Controller(view, NO_BUDGET, Clocks(), 1).decide(3).failure == cause._replace(pod="pod-1")
+        state.observe(event, 1)
+    assert Controller(state, NO_BUDGET, Clocks(), 1).decide(3).failure == cause._replace(pod="pod-1")
 
 
 @pytest.mark.parametrize(
@@ -128,12 +128,12 @@ def test_the_clusters_word_explains_a_lost_worker_in_any_order(cause, order):
     ],
 )
 def test_a_deletion_that_follows_a_death_is_not_named_as_its_cause(deleted_at, is_stopping, failure, summary):
-    view = View(Ticket("ab12"), SIZE)
+    state = LaunchState(LaunchToken("ab12"), SIZE)
     for event in (*TRAINING, after(SILENT)):
-        view.observe(event, 1)
-    view.is_stopping = is_stopping
-    view.observe(pod(1, "ended", failure=failure, deleted_at=deleted_at), 2)
-    assert [view.history(now)[0].failure.summary for now in (2, 60)] == [summary] * 2
+        state.observe(event, 1)
+    state.is_stopping = is_stopping
+    state.observe(pod(1, "ended", failure=failure, deleted_at=deleted_at), 2)
+    assert [state.history(now)[0].failure.summary for now in (2, 60)] == [summary] * 2
 
 
 def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
@@ -144,17 +144,17 @@ def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
 
 @pytest.mark.parametrize(("is_evicted", "cause"), [(False, "suspended"), (True, "preempted")])
 def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_evicted, cause):
-    view = View(Ticket("ab12"), SIZE)
+    state = LaunchState(LaunchToken("ab12"), SIZE)
     for event in (*TRAINING, pod(1, "ended", failure=EVICTED, is_evicted=is_evicted), after(SILENT), Queued(True)):
-        view.observe(event, 1)
-    assert view.history(1)[0].failure.cause == cause
+        state.observe(event, 1)
+    assert state.history(1)[0].failure.cause == cause
 
 
 def test_a_suspension_does_not_explain_the_loss_of_a_pod_that_has_been_replaced():
-    view, successor = View(Ticket("ab12"), SIZE), PodStatus(1, "successor", "pending")
-    for event in (*TRAINING, pod(1, "ended", failure=EVICTED), after(SILENT), successor, Queued(True)):
-        view.observe(event, 1)
-    assert view.history(1)[0].failure.cause == "preempted"
+    state, replacement = LaunchState(LaunchToken("ab12"), SIZE), PodStatus(1, "successor", "pending")
+    for event in (*TRAINING, pod(1, "ended", failure=EVICTED), after(SILENT), replacement, Queued(True)):
+        state.observe(event, 1)
+    assert state.history(1)[0].failure.cause == "preempted"
 
 
 def test_a_slice_that_loses_a_host_is_launched_afresh():
@@ -162,7 +162,7 @@ def test_a_slice_that_loses_a_host_is_launched_afresh():
     assert isinstance(play(events, limits=Limits(Budgets(), 1800, is_indivisible=True)), Relaunch)
 
 
-def test_a_node_marked_unreachable_is_believed_only_when_the_hub_is_silent_too():
+def test_a_node_marked_unreachable_is_believed_only_when_the_coordinator_is_silent_too():
     events = [*TRAINING, pod(0, "running", unreachable=True)]
     assert play(events, then_wait=10, limits=AMPLE) is None
     assert play(events, then_wait=21, limits=AMPLE) == [Replace(0, "pod-0")]
@@ -180,11 +180,11 @@ def test_a_new_kind_of_trouble_gets_its_own_grace():
 
 
 def test_time_in_the_queue_is_not_counted():
-    view = View(Ticket("ab12"), SIZE)
-    deciding = Controller(view, Limits(Budgets(), startup=10), Clocks(), 0)
-    view.observe(Queued(True), 1)
+    state = LaunchState(LaunchToken("ab12"), SIZE)
+    deciding = Controller(state, Limits(Budgets(), startup=10), Clocks(), 0)
+    state.observe(Queued(True), 1)
     assert deciding.decide(5000) == []
-    view.observe(Queued(False), 5000)
+    state.observe(Queued(False), 5000)
     assert deciding.decide(5009) == []
     assert deciding.decide(5011).failure.cause == "startup_timeout"
 
@@ -192,23 +192,23 @@ def test_time_in_the_queue_is_not_counted():
 def test_a_worker_that_cannot_start_is_fatal_until_the_set_up_is_proven_and_then_its_node_is_avoided():
     broken = pod(1, "ended", failure=Failure("setup", "sees no GPU", 1))
     assert play([broken], limits=AMPLE).failure.cause == "setup"
-    view = View(Ticket("ab12"), SIZE)
+    state = LaunchState(LaunchToken("ab12"), SIZE)
     for event in (*TRAINING, after(RAISED, "gathering"), broken):
-        view.observe(event, 1)
-    assert Controller(view, AMPLE, Clocks(), 1).decide(1) == [Replace(1, "pod-1")]
-    assert controller.bad_nodes(view) == {"node-1"}
+        state.observe(event, 1)
+    assert Controller(state, AMPLE, Clocks(), 1).decide(1) == [Replace(1, "pod-1")]
+    assert controller.bad_nodes(state) == {"node-1"}
 
 
 def history_of(*kinds, progress=False):
     steps = [Steps(0, 0, number if progress else 0, 0) for number in range(len(kinds))]
-    return [Ending(number, Failure(kind, ""), 1, 0, steps=steps[number]) for number, kind in enumerate(kinds)]
+    return [AttemptResult(number, Failure(kind, ""), 1, 0, steps=steps[number]) for number, kind in enumerate(kinds)]
 
 
 @given(st.lists(st.sampled_from(["exception", "preempted", "resized"]), min_size=1), st.integers(0, 5))
 def test_each_budget_counts_only_its_own_kind(kinds, budget):
     decision = policy.decide(history_of(*kinds), Budgets(budget, budget + 2))
     fits = kinds.count("exception") <= budget and kinds.count("preempted") <= budget + 2
-    assert (decision.last_straw is None) == fits
+    assert (decision.terminal_failure is None) == fits
     assert 0 <= decision.pause <= 60
 
 
@@ -223,7 +223,7 @@ def test_the_first_restart_is_at_once_and_later_ones_back_off_unless_there_is_pr
 def test_a_week_on_spot_nodes_ends_only_by_a_budget_that_the_user_has_set():
     week = history_of(*["preempted"] * 500, progress=True)
     assert policy.decide(week, plans.plan().budgets) == (None, 0)
-    assert policy.decide(week, plans.plan(max_preemptions=10).budgets).last_straw == week[10]
+    assert policy.decide(week, plans.plan(max_preemptions=10).budgets).terminal_failure == week[10]
 
 
 def test_an_internal_error_is_never_a_preemption():

@@ -8,10 +8,10 @@ from rich.live import Live
 
 from tfx_k8s_trainer._backends.events import PodStatus, Queued
 from tfx_k8s_trainer._driver import display
-from tfx_k8s_trainer._driver.launch_state import View
+from tfx_k8s_trainer._driver.launch_state import LaunchState
 from tfx_k8s_trainer._history.run_record import RunRecord
-from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.group_status import Snapshot, Steps
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import GroupStatus, Steps
 
 
 @pytest.fixture
@@ -27,12 +27,12 @@ def new_record():
 
 def train(shown, clock, seconds, size=2):
     """One step a second."""
-    record, view, members = new_record(), View(Ticket("ab12"), size), tuple(range(size))
+    record, state, members = new_record(), LaunchState(LaunchToken("ab12"), size), tuple(range(size))
     for step in range(1, seconds + 1):
         clock.now, record.step, record.metrics = float(step), step, {"[bold]loss": 0.25}
         steps = Steps(1, 1, step, step)
-        view.observe(Snapshot("ab12", 1, step, "training", 1, workers=members, started=1, steps=steps), clock.now)
-        shown.update(record, view)
+        state.observe(GroupStatus("ab12", 1, step, "training", 1, workers=members, started=1, steps=steps), clock.now)
+        shown.update(record, state)
 
 
 @pytest.mark.parametrize(("size", "workers"), [(2, "worker 0 training  worker 1 training"), (1000, "1000 training")])
@@ -56,16 +56,16 @@ def test_no_time_left_is_promised_while_the_next_attempt_waits(clock, caplog):
     shown = display.Display()
     train(shown, clock, seconds=5)
     clock.now += 100
-    view = View(Ticket("cd34", attempt=2), 2)
-    view.observe(Queued(True), clock.now)
-    shown.update(new_record().model_copy(update={"step": 5}), view)
+    state = LaunchState(LaunchToken("cd34", attempt=2), 2)
+    state.observe(Queued(True), clock.now)
+    shown.update(new_record().model_copy(update={"step": 5}), state)
     assert caplog.messages[-1] == "queued; step 5 of 10,000"
 
 
 def test_each_change_in_why_workers_wait_is_said_once(clock, caplog):
     caplog.set_level(logging.INFO, "tfx_k8s_trainer")
-    shown, view = display.Display(), View(Ticket("ab12"), 2)
+    shown, state = display.Display(), LaunchState(LaunchToken("ab12"), 2)
     for worker, reason in [(0, "no node"), (1, "no node"), (0, "no node"), (0, "pulling"), (1, "pulling")]:
-        view.observe(PodStatus(worker, f"pod-{worker}", "pending", reason=reason), clock.now)
-        shown.update(new_record(), view)
+        state.observe(PodStatus(worker, f"pod-{worker}", "pending", reason=reason), clock.now)
+        shown.update(new_record(), state)
     assert caplog.messages == ["Waiting: no node", "Waiting: pulling"]

@@ -50,10 +50,13 @@ def test_the_simulation_finds_a_planted_defect(monkeypatch, owner, name, defect,
         list(play(range(1000)))
 
 
-def endings(faults, **args):
+def attempt_results(faults, **args):
     schedule = Schedule(0, plans.plan(**args), faults)
     history = schedule.play().check().observer.history
-    return schedule, [(ending.failure and ending.failure.cause, len(ending.workers)) for ending in history]
+    return schedule, [
+        (attempt_result.failure and attempt_result.failure.cause, len(attempt_result.workers))
+        for attempt_result in history
+    ]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,6 @@ def endings(faults, **args):
 )
 @pytest.mark.parametrize("worker", [0, 1])
 def test_one_fault_costs_one_attempt_and_no_new_launch(fault, cause, worker):
-    schedule, history = endings([(6, fault, worker)], num_workers=2, max_restarts=1)
+    schedule, history = attempt_results([(6, fault, worker)], num_workers=2, max_restarts=1)
     assert history == [(cause, 2), (None, 2)]
     assert schedule.world.launch.name == "first"

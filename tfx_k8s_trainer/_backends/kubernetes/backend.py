@@ -17,7 +17,7 @@ from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol.causes import Failure
 
-_PATIENCE = 60.0
+_TIMEOUT_SECONDS = 60.0
 
 
 class KubernetesBackend:
@@ -46,7 +46,7 @@ class KubernetesBackend:
         """Pods that write this run's checkpoints count too, as they outlast their Job by a grace period."""
         selectors = labels.selector(), f"{labels.CHECKPOINTS}={self._plan.checkpoint_key}"
         try:
-            jobs, pods = self._threads.map(self._api.list, ("jobs", "pods"), selectors, (_PATIENCE,) * 2)
+            jobs, pods = self._threads.map(self._api.list, ("jobs", "pods"), selectors, (_TIMEOUT_SECONDS,) * 2)
         except ApiError as error:
             raise self._api.unreachable(error) from None
         launches: dict[Found, list[Object]] = {_found(each): [] for each in pods if status.may_be_training(each)}

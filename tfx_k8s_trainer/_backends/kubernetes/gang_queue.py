@@ -26,7 +26,7 @@ def goes_first(own: Object, jobs: list[Object], now: float) -> str | None:
         notes, ours, theirs = job["metadata"].get("annotations", {}), _selector(own), _selector(job)
         is_attended = now < int(notes.get(labels.ATTENDED_UNTIL, "0")) and not status.makes_no_more_pods(job)
         may_share_nodes = all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
-        return labels.IN_LINE in notes and is_attended and may_share_nodes and age(job)[1] != age(own)[1]
+        return labels.IN_GANG_QUEUE in notes and is_attended and may_share_nodes and age(job)[1] != age(own)[1]
 
     oldest = min(map(age, filter(is_rival, jobs)), default=None)
     return oldest[1] if oldest and oldest < age(own) else None
@@ -36,13 +36,13 @@ def _selector(job: Object) -> dict[str, str]:
     return dict(job["spec"]["template"]["spec"].get("nodeSelector", {}))
 
 
-class Line:
+class GangQueue:
     """Lives until the launch has had nodes for `needed` workers once."""
 
     def __init__(self, api: Api, tracker: Tracker, needed: int) -> None:
         self._api, self._tracker, self._needed = api, tracker, needed
         self._ended = threading.Event()
-        self._is_in_line, self._behind = False, ""
+        self._is_in_gang_queue, self._behind = False, ""
 
     def close(self) -> None:
         self._ended.set()
@@ -62,18 +62,21 @@ class Line:
         elif unplaced or self._behind:
             own = min(self._tracker.jobs.values(), key=lambda job: job["metadata"]["creationTimestamp"])
             behind = goes_first(own, self._api.list("jobs", labels.selector()), self._api.now()) or ""
-            self._declare(self._is_in_line or bool(placed or behind), behind)
+            self._declare(self._is_in_gang_queue or bool(placed or behind), behind)
 
-    def _declare(self, is_in_line: bool, behind: str) -> None:
-        if (is_in_line, behind) == (self._is_in_line, self._behind):
+    def _declare(self, is_in_gang_queue: bool, behind: str) -> None:
+        if (is_in_gang_queue, behind) == (self._is_in_gang_queue, self._behind):
             return
         jobs = list(self._tracker.jobs.values())
         # Without its count of Jobs, a launch that is held here is not adopted, as nobody would let it go on.
-        notes = {labels.IN_LINE: behind if is_in_line else None, labels.JOBS: None if behind else str(len(jobs))}
+        notes = {
+            labels.IN_GANG_QUEUE: behind if is_in_gang_queue else None,
+            labels.JOBS: None if behind else str(len(jobs)),
+        }
         for job in jobs:
             change = {
                 "metadata": {"annotations": notes},
                 "spec": {"parallelism": 0 if behind else job["spec"]["completions"]},
             }
             self._api.request("PATCH", self._api.path("jobs", job["metadata"]["name"]), change)
-        self._is_in_line, self._behind = is_in_line, behind
+        self._is_in_gang_queue, self._behind = is_in_gang_queue, behind

@@ -18,7 +18,7 @@ RANKS_PER_WORKER = "tfx-k8s-trainer/ranks-per-worker"
 # On Jobs: when the lease runs out, in seconds since the epoch. A suspended Job has no deadline, so `gc` needs this.
 EXPIRES = "tfx-k8s-trainer/expires"
 ATTENDED_UNTIL = "tfx-k8s-trainer/attended-until"  # on Jobs: an engine that lives renews the lease before this
-IN_LINE = "tfx-k8s-trainer/in-line"  # on Jobs that wait for nodes: the run that they wait behind, if any
+IN_GANG_QUEUE = "tfx-k8s-trainer/in-line"  # on Jobs that wait for nodes: the run that they wait behind, if any
 JOBS = "tfx-k8s-trainer/jobs"  # on Jobs: how many the launch has; set once all of its objects exist
 
 

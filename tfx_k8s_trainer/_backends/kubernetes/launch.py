@@ -15,7 +15,7 @@ from tfx_k8s_trainer._backends import Emit, halt_on_error
 from tfx_k8s_trainer._backends.events import Expired
 from tfx_k8s_trainer._backends.kubernetes import labels, status
 from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
-from tfx_k8s_trainer._backends.kubernetes.gang_queue import Line
+from tfx_k8s_trainer._backends.kubernetes.gang_queue import GangQueue
 from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
 from tfx_k8s_trainer._backends.kubernetes.manifests import LeaseTerms, Manifests, owned_by, replacement
 from tfx_k8s_trainer._backends.kubernetes.manifests.pod import Placement
@@ -26,7 +26,7 @@ from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._errors import TrainingError
 
 _log = logging.getLogger(__name__)
-_FINAL_PATIENCE = 10.0
+_FINAL_TIMEOUT_SECONDS = 10.0
 _CONFLICTS = 30
 
 
@@ -34,11 +34,11 @@ class KubernetesLaunch:
     def __init__(self, plan: Plan, placement: Placement, api: Api, threads: Executor, name: str, emit: Emit) -> None:
         self._plan, self._placement, self._api, self._threads, self._emit = plan, placement, api, threads, emit
         self._manifests, self._lease = Manifests(plan, placement, name), LeaseTerms(plan)
-        self._patience = max(values.seconds(plan.args.startup_timeout), self._lease.ahead)  # with the API server
+        self._retry_timeout = max(values.seconds(plan.args.startup_timeout), self._lease.ahead)  # with the API server
         self._selector = labels.selector(plan.name, name)
         self._tracker = Tracker(api, self._manifests.prefix, self._selector, emit, self._lease.kept_after_finish)
         self._renewer = Renewer(api, self._tracker, self._lease)
-        self._line = Line(api, self._tracker, plan.args.min_workers or plan.size)
+        self._gang_queue = GangQueue(api, self._tracker, plan.args.min_workers or plan.size)
         self._is_terminated = self._is_out_of_reach = False
 
     def start(self, pause: float, bad_nodes: Collection[str]) -> None:
@@ -54,7 +54,7 @@ class KubernetesLaunch:
 
     def adopt(self) -> None:
         try:
-            jobs = self._api.list("jobs", self._selector, self._patience)
+            jobs = self._api.list("jobs", self._selector, self._retry_timeout)
             for job in jobs:
                 self._tracker.on_job(job, gone=False)
                 # The pod that made it may be collected at any time, and would take the Job along.
@@ -77,22 +77,22 @@ class KubernetesLaunch:
         replacing = self._threads.submit(self._replace, worker, pod, set(bad_nodes))
         replacing.add_done_callback(lambda done: None if done.cancelled() else report(done.exception()))
 
-    def terminate(self, patiently: bool) -> bool:
+    def terminate(self, with_retries: bool) -> bool:
         self._is_terminated = True
-        return self._delete(None, patiently)
+        return self._delete(None, with_retries)
 
-    def remove(self, patiently: bool) -> None:
+    def remove(self, with_retries: bool) -> None:
         """No rank is left, or it is fenced out. Without force, a pod on a dead node would stay for ever."""
         try:
             if not self._is_terminated:
                 self._tracker.relay.complete.wait(1.5)  # the verdict may have come through storage, ahead of the log
             if not self._is_out_of_reach:
-                self._delete(0, patiently)
+                self._delete(0, with_retries)
         finally:
             self.detach()
 
     def detach(self) -> None:
-        self._line.close()
+        self._gang_queue.close()
         self._renewer.close()
         self._tracker.close()
 
@@ -123,15 +123,17 @@ class KubernetesLaunch:
             release = {} if is_queued else {"spec": {"parallelism": job["spec"]["parallelism"]}}
             self._patch(job, {"metadata": {"annotations": {labels.JOBS: str(len(wanted))}}, **release})
         if not is_queued:
-            _debug.start_thread(self._line.run, halt_on_error(self._emit))
+            _debug.start_thread(self._gang_queue.run, halt_on_error(self._emit))
 
     def _patch(self, job: Object, change: Object) -> None:
-        self._api.request("PATCH", self._api.path("jobs", job["metadata"]["name"]), change, patience=self._patience)
+        self._api.request(
+            "PATCH", self._api.path("jobs", job["metadata"]["name"]), change, retry_timeout=self._retry_timeout
+        )
 
     def _create_job(self, manifest: Object) -> Object:
         job = self._create("jobs", merge(manifest, {"metadata": expiry(self._api.now(), self._lease)}))
         if job is None:
-            found = self._api.list("jobs", f"{labels.POOL}={manifest['metadata']['name']}", self._patience)
+            found = self._api.list("jobs", f"{labels.POOL}={manifest['metadata']['name']}", self._retry_timeout)
             if not found:
                 raise ApiError(409, f"the Job {manifest['metadata']['name']} vanished as it was made")
             job = found[0]
@@ -143,7 +145,7 @@ class KubernetesLaunch:
         """None if it exists: the name is this launch's own, so that was a try whose reply got lost."""
         for tries_left in reversed(range(_CONFLICTS)):
             try:
-                return self._api.request("POST", self._api.path(resource), manifest, patience=self._patience)
+                return self._api.request("POST", self._api.path(resource), manifest, retry_timeout=self._retry_timeout)
             except ApiError as error:
                 if error.status == 409 and "already exists" in str(error):
                     break
@@ -163,26 +165,26 @@ class KubernetesLaunch:
             api.delete_all("pods", self._selector, grace=0, name=lost)
             api.request("POST", api.path("pods"), replacement.of(lost, jobs[0], worker - pool.first, bad_nodes))
 
-    def _delete(self, grace: int | None, patiently: bool) -> bool:
+    def _delete(self, grace: int | None, with_retries: bool) -> bool:
         api, tracker = self._api, self._tracker
-        patience = self._patience if patiently else _FINAL_PATIENCE + self._plan.size / 10
+        retry_timeout = self._retry_timeout if with_retries else _FINAL_TIMEOUT_SECONDS + self._plan.size / 10
         self._renewer.close()
         try:
             if not tracker.is_leaving:
                 # Asked apart from deleting, since a delete whose reply was lost also finds nothing the second time.
                 known = list(tracker.jobs.values())
-                if patiently and len(api.list("jobs", self._selector, patience)) < len(known):
+                if with_retries and len(api.list("jobs", self._selector, retry_timeout)) < len(known):
                     tracker.note_job_missing(known[0])
                 tracker.is_leaving = True
-            api.delete_all("jobs", self._selector, patience=patience)
-            delete_pods = functools.partial(api.delete_all, "pods", self._selector, grace, patience)
+            api.delete_all("jobs", self._selector, retry_timeout=retry_timeout)
+            delete_pods = functools.partial(api.delete_all, "pods", self._selector, grace, retry_timeout)
             if self._is_terminated or tracker.has_stuck_pods():
                 delete_pods()
             else:  # the garbage collector would remove these too, only more slowly, so a large group is not waited for
                 _debug.start_thread(delete_pods, lambda error: None).join(0.2)
         except ApiError as error:
             self._is_out_of_reach = True
-            if patiently:
+            if with_retries:
                 raise TrainingError(f"Cannot restart the workers: the Kubernetes API is away ({error}).") from None
             _log.warning("Cannot remove the workers (%s). Kubernetes will, after orphan_timeout.", error)
         return not self._is_out_of_reach

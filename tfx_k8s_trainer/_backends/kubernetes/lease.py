@@ -65,7 +65,7 @@ class Renewer:
         now, ahead = self._api.now(), self._lease.ahead
         patch = {"metadata": expiry(now, self._lease), "spec": {"activeDeadlineSeconds": deadline(job, now, ahead)}}
         try:
-            current = self._api.request("PATCH", path, patch, patience=1)
+            current = self._api.request("PATCH", path, patch, retry_timeout=1)
         except ApiError as error:
             if error.status == 404 and not self._ended:
                 self._tracker.note_job_missing(job)

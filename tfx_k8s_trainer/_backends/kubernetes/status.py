@@ -13,7 +13,7 @@ from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.client.api import Object
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.job_spec import SCOUT
+from tfx_k8s_trainer._protocol.job_spec import GPU_PROBE
 
 _IMAGE_CURE = "Check image, and imagePullSecrets in pod_template."
 _PYTHON_CURE = "The image needs python3, version 3.9 or newer, on its PATH. Or name its command in python."
@@ -154,7 +154,9 @@ def _explain_failed_init(worker: int, status: Object) -> Failure:
     for container in status.get("initContainerStatuses") or []:
         end = container["state"].get("terminated", {})
         if end.get("exitCode"):
-            if container["name"] == SCOUT and (failure := _explain_end(worker, end)):  # it starts as the worker would
+            if container["name"] == GPU_PROBE and (
+                failure := _explain_end(worker, end)
+            ):  # it starts as the worker would
                 return failure
             summary = f"cannot start: its init container {container['name']} exited with code {end['exitCode']}"
             return Failure("exit", summary, worker, detail=end.get("message", ""), cure="Check it in pod_template.")

@@ -113,7 +113,7 @@ class Tracker:
 
     def _emit_queued(self) -> None:
         notes = (job["metadata"].get("annotations", {}) for job in self.jobs.values())
-        behind = max((each.get(labels.IN_LINE, "") for each in notes), default="")
+        behind = max((each.get(labels.IN_GANG_QUEUE, "") for each in notes), default="")
         self._emit(Queued(self._is_suspended() or bool(behind), "; ".join(self._queue_reasons.values()), behind))
 
     def _on_event(self, event: Object, gone: bool) -> None:

@@ -19,7 +19,7 @@ import psutil
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit, halt_on_error, relay
 from tfx_k8s_trainer._backends.events import CANCELLED, Expired, Halted, PodStatus
-from tfx_k8s_trainer._backends.local.registry import Entry, LaunchFolder, Pod
+from tfx_k8s_trainer._backends.local.registry import LaunchFolder, LocalPod, RegistryEntry
 from tfx_k8s_trainer._backends.plan import Plan, digest
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._packaging import bundle
@@ -42,18 +42,18 @@ class LocalLaunch:
 
     def start(self, pause: float, bad_nodes: Collection[str]) -> None:
         plan, folder = self._plan, self._folder
-        entry = Entry(
+        entry = RegistryEntry(
             plan.name, self._name, plan.run_dir, plan.checkpoint_key, plan.args.framework, plan.size, time.time()
         )
         self._hold(folder.create(entry))
         time.sleep(pause)
-        hub_port, *ports = self._reserve_ports(1 + plan.size * plan.ranks_per_worker)
-        brief = plan.briefing(
+        coordinator_port, *ports = self._reserve_ports(1 + plan.size * plan.ranks_per_worker)
+        spec = plan.job_spec(
             self._name,
             secrets.token_hex(16),
             hosts=(_LOOPBACK,) * plan.size,
             ports=tuple(ports),
-            hub_port=hub_port,
+            coordinator_port=coordinator_port,
             local=True,
             user_variables=tuple(self._literal),
             secret_variables=(*plan.args.env.keys() - self._literal.keys(), *plan.args.secrets()),
@@ -61,9 +61,9 @@ class LocalLaunch:
             grace_seconds=GRACE_SECONDS,
         )
         (folder.path / job_spec.ARCHIVE_FILE).write_bytes(bundle.build())
-        (folder.path / job_spec.BRIEFING_FILE).write_bytes(brief.encode())
+        (folder.path / job_spec.JOB_SPEC_FILE).write_bytes(spec.encode())
         for worker in range(plan.size):
-            self._spawn(Pod(folder.path / f"worker-{worker}"), {})
+            self._spawn(LocalPod(folder.path / f"worker-{worker}"), {})
         folder.ready.touch()
 
     def adopt(self) -> None:
@@ -75,13 +75,13 @@ class LocalLaunch:
             self._follow(pod, None, self._open_output(pod) if pod.worker == 0 and pod.process() else None)
 
     def replace(self, worker: int, pod: str, bad_nodes: Collection[str]) -> None:
-        earlier, successor = (Pod(self._folder.path / it) for it in (pod, f"worker-{worker}-{digest(pod)[:6]}"))
-        if self._renew() and not successor.folder.exists():
+        earlier, replacement = (LocalPod(self._folder.path / it) for it in (pod, f"worker-{worker}-{digest(pod)[:6]}"))
+        if self._renew() and not replacement.folder.exists():
             if earlier.process():
                 self._folder.kill(earlier)
-            self._spawn(successor, {job_spec.SUCCESSOR_VARIABLE: "1"})
+            self._spawn(replacement, {job_spec.REPLACEMENT_VARIABLE: "1"})
 
-    def terminate(self, patiently: bool) -> bool:
+    def terminate(self, with_retries: bool) -> bool:
         self._is_terminated = True
         for pod in self._folder.pods():
             with _debug.swallowed(psutil.NoSuchProcess):
@@ -89,7 +89,7 @@ class LocalLaunch:
                     agent.terminate()
         return True
 
-    def remove(self, patiently: bool) -> None:
+    def remove(self, with_retries: bool) -> None:
         if not self._is_terminated:
             self._relay.complete.wait(2)  # the verdict may have come through storage, ahead of the last lines
         self._detached.set()
@@ -127,7 +127,7 @@ class LocalLaunch:
                 reserved.bind((_LOOPBACK, 0))
             return [reserved.getsockname()[1] for reserved in sockets]
 
-    def _environment(self, pod: Pod) -> dict[str, str]:
+    def _environment(self, pod: LocalPod) -> dict[str, str]:
         plan, args, count, worker = self._plan, self._plan.args, self._plan.args.num_gpus_per_worker, pod.worker
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         own_gpus = self._gpus[worker * count : (worker + 1) * count] if worker < args.num_workers else []
@@ -145,7 +145,7 @@ class LocalLaunch:
             devices.VISIBLE: ",".join(own_gpus) if count else str(args.env.get(devices.VISIBLE, "")),
         }
 
-    def _spawn(self, pod: Pod, variables: dict[str, str]) -> None:
+    def _spawn(self, pod: LocalPod, variables: dict[str, str]) -> None:
         pod.folder.mkdir()
         if pod.worker == 0:
             os.mkfifo(pod.folder / "output")  # a file would grow for days, and a pipe could not be adopted
@@ -165,15 +165,15 @@ class LocalLaunch:
         pod.note_process(agent.pid)
         self._follow(pod, agent, output)
 
-    def _open_output(self, pod: Pod) -> int:
+    def _open_output(self, pod: LocalPod) -> int:
         return os.open(pod.folder / "output", os.O_RDONLY | os.O_NONBLOCK)
 
-    def _follow(self, pod: Pod, child: subprocess.Popen[bytes] | None, output: int | None) -> None:
+    def _follow(self, pod: LocalPod, child: subprocess.Popen[bytes] | None, output: int | None) -> None:
         if child or pod.process():
             self._emit(PodStatus(pod.worker, pod.folder.name, "running"))
         _debug.start_thread(functools.partial(self._watch, pod, child, output), halt_on_error(self._emit))
 
-    def _watch(self, pod: Pod, child: subprocess.Popen[bytes] | None, output: int | None) -> None:
+    def _watch(self, pod: LocalPod, child: subprocess.Popen[bytes] | None, output: int | None) -> None:
         for line in relay.split_lines(self._chunks(pod, output)) if output is not None else ():
             self._relay.take(line)
         while not child and pod.process() and not self._detached.wait(_POLL_SECONDS):
@@ -190,7 +190,7 @@ class LocalLaunch:
         failure = relay.explain_exit(pod.worker, code, message or _text_of(pod, "errors") or "")
         self._emit(PodStatus(pod.worker, pod.folder.name, "ended", failure=failure))
 
-    def _chunks(self, pod: Pod, output: int) -> Iterator[bytes]:
+    def _chunks(self, pod: LocalPod, output: int) -> Iterator[bytes]:
         waiting = select.poll()
         waiting.register(output, select.POLLIN)
         try:
@@ -206,7 +206,7 @@ class LocalLaunch:
             os.close(output)
 
 
-def _text_of(pod: Pod, name: str) -> str | None:
+def _text_of(pod: LocalPod, name: str) -> str | None:
     try:
         return (pod.folder / name).read_text(errors="replace")[-8000:]
     except FileNotFoundError:

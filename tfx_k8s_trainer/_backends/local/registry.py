@@ -21,8 +21,8 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import codec, job_spec
 
 
-@codec.record
-class Entry(NamedTuple):
+@codec.stored("Entry", "run", "launch", "run_dir", "checkpoint_key", "framework", "workers", "created")
+class RegistryEntry(NamedTuple):
     run: str
     launch: str
     run_dir: str
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     created: float
 
 
-class Pod(NamedTuple):
+class LocalPod(NamedTuple):
     """An agent, and its scratch folder."""
 
     folder: Path
@@ -62,7 +62,7 @@ class LaunchFolder:
     def of(cls, run: str, launch: str) -> LaunchFolder:
         return cls(_home() / f"{run}-{launch}")
 
-    def create(self, entry: Entry) -> int:
+    def create(self, entry: RegistryEntry) -> int:
         """Returns the lock."""
         draft = LaunchFolder(Path(tempfile.mkdtemp(prefix=".", dir=self.path.parent)))
         lock = draft.hold()
@@ -83,10 +83,10 @@ class LaunchFolder:
     def stop(self) -> None:
         self.lease.unlink(missing_ok=True)
 
-    def pods(self) -> list[Pod]:
-        return [Pod(folder) for folder in sorted(self.path.glob("worker-*"))]
+    def pods(self) -> list[LocalPod]:
+        return [LocalPod(folder) for folder in sorted(self.path.glob("worker-*"))]
 
-    def kill(self, pod: Pod | None = None) -> None:
+    def kill(self, pod: LocalPod | None = None) -> None:
         """One worker or all, with whatever they have started, also in a session of its own."""
         agents = [agent for each in ([pod] if pod else self.pods()) if (agent := each.process())]
         below = f"{pod.folder if pod else self.path}/"
@@ -107,13 +107,13 @@ class LaunchFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def live() -> dict[Entry, LaunchFolder]:
+def live() -> dict[RegistryEntry, LaunchFolder]:
     """Also removes what dead launches have left."""
     found = {}
     for folder in map(LaunchFolder, _home().glob("[!.]*")):
         with swallowed(FileNotFoundError, codec.ProtocolError):
             if _is_held(folder.path):
-                found[codec.decode_as(Entry, (folder.path / "entry").read_bytes())] = folder
+                found[codec.decode_as(RegistryEntry, (folder.path / "entry").read_bytes())] = folder
             else:
                 folder.remove()
     return found

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
 
 if TYPE_CHECKING:
-    from tfx_k8s_trainer._protocol.job_spec import Briefing
+    from tfx_k8s_trainer._protocol.job_spec import JobSpec
     from tfx_k8s_trainer._protocol.membership import Membership
 
 
@@ -22,10 +22,10 @@ class _TensorFlow(Framework):
     has_parameter_servers = True
     waiting_in = ("/tensorflow/python/eager/execute.py", "/gen_collective_ops.py")
 
-    def environment(self, briefing: Briefing, members: Membership, rank: int) -> dict[str, str]:
-        addresses = [briefing.address(members, peer) for peer in members.ranks]
+    def environment(self, job_spec: JobSpec, members: Membership, rank: int) -> dict[str, str]:
+        addresses = [job_spec.address(members, peer) for peer in members.ranks]
         cluster, variables = {"worker": addresses}, {}
-        if briefing.num_ps:
+        if job_spec.num_ps:
             workers = members.num_workers
             cluster = {"chief": addresses[:1], "worker": addresses[1:workers], "ps": addresses[workers:]}
             variables["GRPC_FAIL_FAST"] = "use_caller"  # ParameterServerStrategy asks for it

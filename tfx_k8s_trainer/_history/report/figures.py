@@ -21,7 +21,7 @@ class Usage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pace:
+class PaceSummary:
     attempt: int
     slowest: list[tuple[int, float]]  # rank and seconds per step, the slowest first
     timed: int
@@ -75,11 +75,11 @@ def straggler(record: RunRecord) -> accounting.Straggler | None:
     return next((accounting.straggler(it) for it in record.attempts if timed and it.number == timed.attempt), None)
 
 
-def pace(record: RunRecord) -> Pace | None:
+def pace(record: RunRecord) -> PaceSummary | None:
     """Of the last attempt in which any rank reported two steps."""
     for attempt in reversed(record.attempts):
         timed = [(each.rank, took) for each in attempt.ranks if 0 < (took := each.seconds_per_step or 0) < math.inf]
         if timed:
             timed.sort(key=lambda pair: -pair[1])
-            return Pace(attempt.number, timed[:_RANKS_SHOWN], len(timed), statistics.median(t for _, t in timed))
+            return PaceSummary(attempt.number, timed[:_RANKS_SHOWN], len(timed), statistics.median(t for _, t in timed))
     return None

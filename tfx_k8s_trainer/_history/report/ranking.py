@@ -13,7 +13,7 @@ _ORDER = ("completed", "stopped", "unfinished", "failed")
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class TrialRow:
     trial: TrialRecord
     values: list[tuple[str, str]]
     left: float  # where it lies in the time of the search, in per cent
@@ -22,7 +22,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Ranking:
-    rows: list[Row]
+    rows: list[TrialRow]
     counts: dict[str, int]
     left_out: int
 
@@ -34,14 +34,14 @@ def of_search(search: SearchRecord) -> Ranking:
     first = min((trial.started for trial in search.trials), default=0)
     last = max((max(trial.started, trial.ended or 0) for trial in search.trials), default=0)
     scale = 100 / ((last - first) or 1)
-    rows: list[Row] = []
+    rows: list[TrialRow] = []
     counts: collections.Counter[str] = collections.Counter()
     for trial in sorted(search.trials, key=merit):
         counts[trial.status] += 1
         if counts[trial.status] <= MAX_ROWS:
             values = [(name, _text(value)) for name, value in trial.hyperparameters.items()]
             left, width = trial.started - first, max(0, (trial.ended or last) - trial.started)
-            rows.append(Row(trial, values, round(left * scale, 2), round(width * scale, 2)))
+            rows.append(TrialRow(trial, values, round(left * scale, 2), round(width * scale, 2)))
     return Ranking(rows, dict(counts), len(search.trials) - len(rows))
 
 

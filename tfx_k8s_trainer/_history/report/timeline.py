@@ -23,7 +23,7 @@ class Bar:
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class WorkerRow:
     label: str
     detail: str
     bars: list[Bar]
@@ -33,7 +33,7 @@ class Row:
 class Timeline:
     attempt: AttemptRecord
     seconds: float
-    rows: list[Row]
+    rows: list[WorkerRow]
     left_out: int  # workers
 
 
@@ -68,7 +68,7 @@ def _group(attempt: AttemptRecord, seconds: float, culprit: int | None) -> list[
     return groups
 
 
-def _row(group: list[WorkerRecord], started: float, seconds: float) -> Row:
+def _row(group: list[WorkerRecord], started: float, seconds: float) -> WorkerRow:
     def bar(span: Span) -> Bar:
         left, right = (min(100, max(0, (at - started) / seconds * 100)) for at in (span.start, span.end))
         return Bar(span.state, round(left, 2), round(max(0, right - left), 2), max(0, span.end - span.start))
@@ -76,8 +76,8 @@ def _row(group: list[WorkerRecord], started: float, seconds: float) -> Row:
     first = group[0]
     bars = [bar(span) for span in first.spans[-_MAX_BARS:]]
     if len(group) == 1:
-        return Row(f"worker {first.index}", first.node, bars)
-    return Row(f"{len(group):,} workers", _ranges([worker.index for worker in group]), bars)
+        return WorkerRow(f"worker {first.index}", first.node, bars)
+    return WorkerRow(f"{len(group):,} workers", _ranges([worker.index for worker in group]), bars)
 
 
 def _ranges(indexes: list[int]) -> str:

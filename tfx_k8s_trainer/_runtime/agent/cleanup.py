@@ -7,24 +7,24 @@ import os
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 
 _MAX_FOLDERS = 100
 _SHARED_MEMORY = "/dev/shm"
 
 
-def refresh_checkpoints(briefing: Briefing) -> None:
+def refresh_checkpoints(job_spec: JobSpec) -> None:
     """A rank that looked for a checkpoint before another wrote it must not go on believing that there is none."""
-    if not _storage.is_uri(briefing.checkpoint_dir):
-        for folder, _, _ in itertools.islice(os.walk(briefing.checkpoint_dir), _MAX_FOLDERS):
+    if not _storage.is_uri(job_spec.checkpoint_dir):
+        for folder, _, _ in itertools.islice(os.walk(job_spec.checkpoint_dir), _MAX_FOLDERS):
             _storage.refresh(folder)
 
 
 class SharedMemory:
     """Killed loaders leave their batches there, where they count against the pod's memory."""
 
-    def __init__(self, briefing: Briefing) -> None:
-        is_ours = briefing.owns_shared_memory and os.path.isdir(_SHARED_MEMORY)
+    def __init__(self, job_spec: JobSpec) -> None:
+        is_ours = job_spec.owns_shared_memory and os.path.isdir(_SHARED_MEMORY)
         self._before = set(os.listdir(_SHARED_MEMORY)) if is_ours else None
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from tfx_k8s_trainer import _frameworks
-from tfx_k8s_trainer._protocol.job_spec import CACHE_VARIABLE, CPUS_VARIABLE, MEGASCALE_PORT, TPU_PORT, Briefing
+from tfx_k8s_trainer._protocol.job_spec import CACHE_VARIABLE, CPUS_VARIABLE, MEGASCALE_PORT, TPU_PORT, JobSpec
 from tfx_k8s_trainer._protocol.messages import Start
 from tfx_k8s_trainer._runtime.rank.rank import SLOT_VARIABLE
 from tfx_k8s_trainer._runtime.shared import devices
@@ -17,67 +17,67 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 
 def for_rank(
-    briefing: Briefing, start: Start, rank: int, inherited: Mapping[str, str], gpus: list[str] | None
+    job_spec: JobSpec, start: Start, rank: int, inherited: Mapping[str, str], gpus: list[str] | None
 ) -> dict[str, str]:
-    framework, members = _frameworks.load(briefing.framework), start.membership
+    framework, members = _frameworks.load(job_spec.framework), start.membership
     local_rank = members.local_rank(rank)
-    ours = {"PYTHONUNBUFFERED": "1", **framework.environment(briefing, members, rank)}
-    ours.update(_tpu(briefing, members.worker_of(rank)))
-    variables = {name: value for name, value in ours.items() if name not in briefing.user_variables}
-    defaults = {**_threads(briefing, inherited), **({CACHE_VARIABLE: briefing.cache_dir} if briefing.cache_dir else {})}
+    ours = {"PYTHONUNBUFFERED": "1", **framework.environment(job_spec, members, rank)}
+    ours.update(_tpu(job_spec, members.worker_of(rank)))
+    variables = {name: value for name, value in ours.items() if name not in job_spec.user_variables}
+    defaults = {**_threads(job_spec, inherited), **({CACHE_VARIABLE: job_spec.cache_dir} if job_spec.cache_dir else {})}
     variables.update({name: value for name, value in defaults.items() if name not in inherited})
     if gpus is not None:
-        share = len(gpus) // briefing.ranks_per_worker
+        share = len(gpus) // job_spec.ranks_per_worker
         own = gpus if framework.rank_per_gpu or not share else gpus[local_rank * share : (local_rank + 1) * share]
         variables[devices.VISIBLE] = ",".join(own)
-    if gpus == [] and briefing.privileged:
+    if gpus == [] and job_spec.privileged:
         variables["ROCR_VISIBLE_DEVICES"] = ""  # some versions of HIP take an empty list of CUDA's for no list
-    variables.update(_past_the_proxy(briefing, inherited))
-    return {**variables, SLOT_VARIABLE: str(local_rank), CONTEXT_VARIABLE: _context(briefing, start, rank)}
+    variables.update(_past_the_proxy(job_spec, inherited))
+    return {**variables, SLOT_VARIABLE: str(local_rank), CONTEXT_VARIABLE: _context(job_spec, start, rank)}
 
 
-def _context(briefing: Briefing, start: Start, rank: int) -> str:
+def _context(job_spec: JobSpec, start: Start, rank: int) -> str:
     members = start.membership
     world_size = 1 if members.num_ps and not rank else len(members.ranks)  # the chief reads for itself alone
-    fields = Context(rank, world_size, members.local_rank(rank), members.attempt, briefing.checkpoint_dir)._asdict()
+    fields = Context(rank, world_size, members.local_rank(rank), members.attempt, job_spec.checkpoint_dir)._asdict()
     sizes = {"num_workers": members.num_workers, "ranks_per_worker": members.ranks_per_worker}
     return json.dumps({**fields, **sizes, "output_dir": start.output_dir})
 
 
-def _threads(briefing: Briefing, inherited: Mapping[str, str]) -> dict[str, str]:
+def _threads(job_spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """Libraries size their pools by the node's cores, and are then throttled to the pod's share."""
     if CPUS_VARIABLE not in inherited:
         return {}
-    threads = max(1, int(inherited[CPUS_VARIABLE]) // briefing.ranks_per_worker)
+    threads = max(1, int(inherited[CPUS_VARIABLE]) // job_spec.ranks_per_worker)
     if threads >= (os.cpu_count() or 1) or "OMP_NUM_THREADS" in inherited:  # the libraries, or the user, know best
         return {}
     return dict.fromkeys(_THREAD_VARIABLES, str(threads))
 
 
-def _tpu(briefing: Briefing, worker: int) -> dict[str, str]:
-    size = briefing.hosts_per_slice
+def _tpu(job_spec: JobSpec, worker: int) -> dict[str, str]:
+    size = job_spec.hosts_per_slice
     if not size:
         return {}
     slice_id, host = divmod(worker, size)
-    peers = briefing.hosts[slice_id * size : (slice_id + 1) * size]
+    peers = job_spec.hosts[slice_id * size : (slice_id + 1) * size]
     variables = {"TPU_WORKER_ID": str(host), "TPU_WORKER_HOSTNAMES": ",".join(peers)}
     if size > 1:  # on a lone host they would override how PyTorch/XLA divides the chips among its processes
         variables["TPU_PROCESS_ADDRESSES"] = ",".join(f"{peer}:{TPU_PORT}" for peer in peers)
         variables["TPU_PROCESS_PORT"] = str(TPU_PORT)
-        variables["TPU_NAME"] = f"{briefing.name}-{slice_id}"
-    if len(briefing.hosts) > size:
-        variables["MEGASCALE_NUM_SLICES"] = str(len(briefing.hosts) // size)
+        variables["TPU_NAME"] = f"{job_spec.name}-{slice_id}"
+    if len(job_spec.hosts) > size:
+        variables["MEGASCALE_NUM_SLICES"] = str(len(job_spec.hosts) // size)
         variables["MEGASCALE_SLICE_ID"] = str(slice_id)
-        variables["MEGASCALE_COORDINATOR_ADDRESS"] = briefing.hosts[0]
+        variables["MEGASCALE_COORDINATOR_ADDRESS"] = job_spec.hosts[0]
         variables["MEGASCALE_PORT"] = str(MEGASCALE_PORT)
     return variables
 
 
-def _past_the_proxy(briefing: Briefing, environment: Mapping[str, str]) -> dict[str, str]:
+def _past_the_proxy(job_spec: JobSpec, environment: Mapping[str, str]) -> dict[str, str]:
     """gRPC would send the ranks' own traffic to a proxy."""
     if not any(name.lower() in ("http_proxy", "https_proxy", "grpc_proxy", "all_proxy") for name in environment):
         return {}
-    peers = "127.0.0.1,localhost" if briefing.local else ".svc,127.0.0.1,localhost"
+    peers = "127.0.0.1,localhost" if job_spec.local else ".svc,127.0.0.1,localhost"
     listed = environment.get("no_proxy") or environment.get("NO_PROXY") or ""
     names = ["no_proxy", "NO_PROXY", *(["no_grpc_proxy"] if "no_grpc_proxy" in environment else [])]
     return {name: f"{environment.get(name, listed)},{peers}".lstrip(",") for name in names}

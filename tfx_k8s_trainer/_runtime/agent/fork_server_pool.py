@@ -7,42 +7,45 @@ from collections.abc import Callable
 
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._protocol import messages
-from tfx_k8s_trainer._runtime.agent.rank_process import Parent, RankProcess
+from tfx_k8s_trainer._runtime.agent.rank_process import ForkServerHandle, RankProcess
 from tfx_k8s_trainer._runtime.shared import processes
 
 
-class Nursery:
+class ForkServerPool:
     def __init__(
-        self, parents: list[Parent], spawn: Callable[[], Parent], listen: Callable[[RankProcess], None]
+        self,
+        fork_servers: list[ForkServerHandle],
+        spawn: Callable[[], ForkServerHandle],
+        listen: Callable[[RankProcess], None],
     ) -> None:
-        self._parents, self._spawn, self._listen = dict(enumerate(parents)), spawn, listen
+        self._fork_servers, self._spawn, self._listen = dict(enumerate(fork_servers)), spawn, listen
         self._safe_imports: int | None = None
         self.ranks: dict[int, RankProcess] = {}  # by local rank
 
     @property
-    def idle_parents(self) -> list[int]:
-        return [parent.pid for parent in self._parents.values()]
+    def idle_fork_servers(self) -> list[int]:
+        return [fork_server.pid for fork_server in self._fork_servers.values()]
 
     def prepare(self, slot: int, variables: dict[str, str]) -> None:
-        if slot not in self._parents:
-            self._parents[slot] = self._spawn()
-        self.ranks[slot] = RankProcess(self._parents[slot], variables, self._safe_imports)
+        if slot not in self._fork_servers:
+            self._fork_servers[slot] = self._spawn()
+        self.ranks[slot] = RankProcess(self._fork_servers[slot], variables, self._safe_imports)
         self._listen(self.ranks[slot])
 
     def note_fork(self, slot: int, news: messages.Forked) -> None:
         rank = self.ranks[slot]
         if news.safe_imports is not None:
             self._safe_imports = news.safe_imports
-            self._retire(rank.parent)
+            self._retire(rank.fork_server)
         if news.pid is None:
-            self.start_cold(slot, rank.parent.variables or {})
+            self.start_cold(slot, rank.fork_server.variables or {})
             return
         rank.pid, rank.variables_read, rank.state = news.pid, news.variables_read, "forked"
 
     def suits(self, slot: int, variables: dict[str, str]) -> bool:
         """Whether its libraries would have been imported in the same way under these variables."""
         rank = self.ranks[slot]
-        known = rank.parent.variables or {}
+        known = rank.fork_server.variables or {}
         changed = [name for name in rank.variables_read if variables.get(name) != known.get(name)]
         if changed:
             _debug.note(f"A rank starts cold, as a library read {', '.join(changed)} when it was imported.")
@@ -52,9 +55,9 @@ class Nursery:
         rank = self.ranks.pop(slot)
         rank.kill()
         rank.close()
-        if rank.parent in self._parents.values():
-            processes.kill(rank.parent.pid)
-            self._retire(rank.parent)
+        if rank.fork_server in self._fork_servers.values():
+            processes.kill(rank.fork_server.pid)
+            self._retire(rank.fork_server)
         self.prepare(slot, variables)
 
     def reap(self) -> dict[int, int]:
@@ -65,9 +68,9 @@ class Nursery:
                 ended[child[0]] = os.waitstatus_to_exitcode(child[1])
         except ChildProcessError:
             pass  # there is none
-        for parent in list(self._parents.values()):
-            if parent.pid in ended:
-                self._retire(parent)
+        for fork_server in list(self._fork_servers.values()):
+            if fork_server.pid in ended:
+                self._retire(fork_server)
         return ended
 
     def clear(self) -> None:
@@ -75,6 +78,6 @@ class Nursery:
             rank.close()
         self.ranks = {}
 
-    def _retire(self, parent: Parent) -> None:
-        self._parents = {slot: other for slot, other in self._parents.items() if other is not parent}
-        parent.control.close()
+    def _retire(self, fork_server: ForkServerHandle) -> None:
+        self._fork_servers = {slot: other for slot, other in self._fork_servers.items() if other is not fork_server}
+        fork_server.control.close()

@@ -8,18 +8,18 @@ import subprocess
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec
-from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE, Briefing
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE, JobSpec
 from tfx_k8s_trainer._runtime.shared import devices
 
-_PATIENCE = 60.0  # GPUs that nothing keeps awake take seconds each to answer
+_TIMEOUT_SECONDS = 60.0  # GPUs that nothing keeps awake take seconds each to answer
 
 
-def look(briefing: Briefing) -> None:
+def look(job_spec: JobSpec) -> None:
     """It never fails: a worker that learns nothing steps down."""
     with swallowed(OSError, subprocess.SubprocessError):
-        gpus, names = devices.find_hardware(devices.resource_of(briefing)).gpus, []
+        gpus, names = devices.find_hardware(devices.resource_of(job_spec)).gpus, []
         if gpus:
-            smi = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_PATIENCE, check=True)
+            smi = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_TIMEOUT_SECONDS, check=True)
             names = names_in(smi.stdout.decode(errors="replace"))
         with open(_path(), "wb") as file:
             file.write(codec.encode(devices.Sighting(gpus, tuple(names))))

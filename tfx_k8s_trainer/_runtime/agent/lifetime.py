@@ -9,72 +9,72 @@ from collections.abc import Callable
 
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._protocol import causes, codec
-from tfx_k8s_trainer._protocol import job_spec as briefings
+from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.agent import gpu_probe, nvidia, output
 from tfx_k8s_trainer._runtime.agent.agent import Agent
-from tfx_k8s_trainer._runtime.agent.rank_process import Parent
+from tfx_k8s_trainer._runtime.agent.rank_process import ForkServerHandle
 from tfx_k8s_trainer._runtime.shared import bootstrap, devices
 from tfx_k8s_trainer._runtime.shared.console import Console
 
 
-def run_worker(briefing: Briefing, archive: str, parents: list[tuple[int, socket.socket]], may_fork: bool) -> int:
+def run_worker(job_spec: JobSpec, archive: str, fork_servers: list[tuple[int, socket.socket]], may_fork: bool) -> int:
     """Exit code 0 means that the run is over, however it went. After any other, the Job makes a new pod."""
-    worker = int(os.environ[briefings.OFFSET_VARIABLE]) + int(os.environ[briefings.INDEX_VARIABLE])
-    console, spawn = Console(), functools.partial(Parent.spawn, archive, may_fork)
-    agent = Agent(briefing, worker, console, [Parent(*each) for each in parents], spawn)
+    worker = int(os.environ[job_specs.OFFSET_VARIABLE]) + int(os.environ[job_specs.INDEX_VARIABLE])
+    console, spawn = Console(), functools.partial(ForkServerHandle.spawn, archive, may_fork)
+    agent = Agent(job_spec, worker, console, [ForkServerHandle(*each) for each in fork_servers], spawn)
     release_lease: Callable[[], None] | None = None
-    if briefing.local:
+    if job_spec.local:
         from tfx_k8s_trainer._runtime.agent import local_lease
 
-        release_lease = local_lease.keep(os.path.dirname(archive), briefing.grace_seconds, agent.end_children)
+        release_lease = local_lease.keep(os.path.dirname(archive), job_spec.grace_seconds, agent.end_children)
     try:
-        failure = _serve(briefing, worker, agent, console)
+        failure = _serve(job_spec, worker, agent, console)
     except TaskError as error:
-        told = output.Mask(os.environ, briefing.secret_variables).text(error.failure.detail)
+        told = output.Mask(os.environ, job_spec.secret_variables).text(error.failure.detail)
         failure = error.failure._replace(worker=worker, detail=told)
     except Exception as error:
-        told = output.Mask(os.environ, briefing.secret_variables).text(_debug.describe(error))
+        told = output.Mask(os.environ, job_spec.secret_variables).text(_debug.describe(error))
         failure = causes.internal_error(error, told, worker)
     agent.end_children()
-    with _debug.swallowed(OSError), open(os.environ[briefings.TERMINATION_VARIABLE], "wb") as message:
+    with _debug.swallowed(OSError), open(os.environ[job_specs.TERMINATION_VARIABLE], "wb") as message:
         if failure:
             console.write(f"Worker {worker} {failure.summary}. {failure.cure}".strip())
-            brief = failure._replace(summary=failure.summary[:600], detail=causes.shorten(failure.detail, 1500))
-            message.write(codec.encode(brief))  # Kubernetes keeps 4 KB
+            shortened = failure._replace(summary=failure.summary[:600], detail=causes.shorten(failure.detail, 1500))
+            message.write(codec.encode(shortened))  # Kubernetes keeps 4 KB
         else:
-            message.write(briefings.DISMISSED.encode())
+            message.write(job_specs.DISMISSED.encode())
     console.drain(timeout=5)
     if release_lease:
         release_lease()
     return 1 if failure else 0
 
 
-def _serve(briefing: Briefing, worker: int, agent: Agent, console: Console) -> Failure | None:
-    gpus, warnings = _allocate_devices(briefing, worker)
-    ticket = bootstrap.read_ticket(briefing)
-    bootstrap.unpack_code(briefing, os.path.join(os.environ[briefings.SCRATCH_VARIABLE], "code"), console.write)
-    if not briefing.local and (unseen := bootstrap.unseen_input(briefing)):
+def _serve(job_spec: JobSpec, worker: int, agent: Agent, console: Console) -> Failure | None:
+    gpus, warnings = _allocate_devices(job_spec, worker)
+    launch_token = bootstrap.read_launch_token(job_spec)
+    bootstrap.unpack_code(job_spec, os.path.join(os.environ[job_specs.SCRATCH_VARIABLE], "code"), console.write)
+    if not job_spec.local and (unseen := bootstrap.unseen_input(job_spec)):
         warnings.append(f"Workers cannot see the input {unseen}. If training reads it, mount it through volumes.")
-    if briefing.packages:
+    if job_spec.packages:
         from tfx_k8s_trainer._runtime.agent import packages
 
-        packages.provide(briefing, os.environ[briefings.SCRATCH_VARIABLE], console.write)
+        packages.provide(job_spec, os.environ[job_specs.SCRATCH_VARIABLE], console.write)
     agent.prepare(gpus, warnings)
-    bootstrap.prove_writing(briefing, worker, console.write)
+    bootstrap.prove_writing(job_spec, worker, console.write)
     if worker:
         return agent.run()
     from tfx_k8s_trainer._runtime.coordinator import coordinator
 
-    return coordinator.serve_beside(agent.run, briefing, ticket, console)
+    return coordinator.serve_beside(agent.run, job_spec, launch_token, console)
 
 
-def _allocate_devices(briefing: Briefing, worker: int) -> tuple[list[str] | None, list[str]]:
-    hardware = devices.find_hardware(devices.resource_of(briefing))._replace(sighting=gpu_probe.recall())
-    gpus, warning = devices.allocate(briefing, worker, os.environ, hardware)
-    kind = devices.promised(briefing, worker, {**os.environ, devices.VISIBLE: ",".join(gpus or ())})
-    if kind and not briefing.local:
+def _allocate_devices(job_spec: JobSpec, worker: int) -> tuple[list[str] | None, list[str]]:
+    hardware = devices.find_hardware(devices.resource_of(job_spec))._replace(sighting=gpu_probe.recall())
+    gpus, warning = devices.allocate(job_spec, worker, os.environ, hardware)
+    kind = devices.promised(job_spec, worker, {**os.environ, devices.VISIBLE: ",".join(gpus or ())})
+    if kind and not job_spec.local:
         devices.check_presence(kind, hardware)
         if kind == "gpu" and hardware.is_nvidia:
             nvidia.check_library()

@@ -16,26 +16,26 @@ from collections.abc import Callable
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol.causes import TaskError, shorten
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 
 FOLDER = "packages"
 _VERSION = 1
 _BEAT_SECONDS, _DEAD_SECONDS = 2.0, 20.0
 
 
-def provide(briefing: Briefing, scratch: str, say: Callable[[str], None]) -> None:
+def provide(job_spec: JobSpec, scratch: str, say: Callable[[str], None]) -> None:
     """Leaves them in `FOLDER` of `scratch`."""
-    target, key = os.path.join(scratch, FOLDER), _key(briefing.packages)
-    stored = _storage.join(briefing.cache_dir, f"packages-{_VERSION}", f"{key}.tar")
+    target, key = os.path.join(scratch, FOLDER), _key(job_spec.packages)
+    stored = _storage.join(job_spec.cache_dir, f"packages-{_VERSION}", f"{key}.tar")
     with swallowed(OSError, tarfile.TarError):  # without shared storage, each worker installs for itself
         if _await_turn(stored, say):
             with _storage.open_file(stored) as file, tarfile.open(fileobj=file, mode="r|") as archive:
                 archive.extraction_filter = getattr(tarfile, "tar_filter", None)
                 return archive.extractall(target)
     shutil.rmtree(target, ignore_errors=True)
-    say(f"Installing {', '.join(briefing.packages)}.")
+    say(f"Installing {', '.join(job_spec.packages)}.")
     try:
-        _install(briefing.packages, target, lambda: _beat(stored))
+        _install(job_spec.packages, target, lambda: _beat(stored))
         with swallowed(OSError):
             _store(target, stored)
     finally:

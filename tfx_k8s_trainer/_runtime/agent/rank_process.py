@@ -15,13 +15,13 @@ from tfx_k8s_trainer._runtime.rank.rank import Files
 from tfx_k8s_trainer._runtime.shared import processes
 
 
-class Parent:
+class ForkServerHandle:
     def __init__(self, pid: int, control: socket.socket) -> None:
         self.pid, self.control = pid, control
         self.variables: dict[str, str] | None = None  # those under which it imports
 
     @classmethod
-    def spawn(cls, archive: str, may_fork: bool) -> Parent:
+    def spawn(cls, archive: str, may_fork: bool) -> ForkServerHandle:
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
@@ -30,11 +30,11 @@ class Parent:
 
 
 class RankProcess:
-    def __init__(self, parent: Parent, variables: dict[str, str], safe_imports: int | None) -> None:
-        self.parent, self.files = parent, Files.of({**os.environ, **variables})
-        parent.variables = parent.variables or variables
+    def __init__(self, fork_server: ForkServerHandle, variables: dict[str, str], safe_imports: int | None) -> None:
+        self.fork_server, self.files = fork_server, Files.of({**os.environ, **variables})
+        fork_server.variables = fork_server.variables or variables
         self.state: Literal["importing", "forked", "running", "returned", "settled", "done", "failed"] = "importing"
-        self.pid = parent.pid  # until it is forked
+        self.pid = fork_server.pid  # until it is forked
         self.variables_read: tuple[str, ...] = ()
         self.exit_code: int | None = None  # set once all that it said has been heard
         self.was_killed = False
@@ -45,8 +45,8 @@ class RankProcess:
         self.pipe, sink = os.pipe()
         request = wire.encode(messages.Prepare(tuple(variables.items()), safe_imports))
         with _debug.swallowed(OSError):  # the parent has died, which its exit will tell
-            sent = socket.send_fds(parent.control, [request], [theirs.fileno(), sink])
-            parent.control.sendall(request[sent:])
+            sent = socket.send_fds(fork_server.control, [request], [theirs.fileno(), sink])
+            fork_server.control.sendall(request[sent:])
         theirs.close()
         os.close(sink)
         self.link = wire.Link(ours)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from tfx_k8s_trainer._protocol import messages
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
 _NO_WORK_LEFT = "true"  # as the task's value
@@ -19,16 +19,16 @@ _MAX_MISHAPS = 3  # rounds in a row that were killed before they took any work
 Send = Callable[[object], None]
 
 
-class Solo:
-    def __init__(self, briefing: Briefing, worker: int, tell_agent: Send, tell_hub: Send) -> None:
-        self._briefing = briefing._replace(task=briefing.task._replace(is_solo=False))
-        self._worker, self._tell_agent, self._tell_hub = worker, tell_agent, tell_hub
-        self.ranks = briefing.membership(0).ranks_of(worker)  # as the hub counts them
+class TrialRunner:
+    def __init__(self, job_spec: JobSpec, worker: int, tell_agent: Send, tell_coordinator: Send) -> None:
+        self._job_spec = job_spec._replace(task=job_spec.task._replace(runs_trials=False))
+        self._worker, self._tell_agent, self._tell_coordinator = worker, tell_agent, tell_coordinator
+        self.ranks = job_spec.membership(0).ranks_of(worker)  # as the hub counts them
         self._start: messages.Start | None = None  # the hub's latest
         self._is_awaited = False  # the hub's attempt counts this worker as busy
-        self._round: Attempt | None = None
-        self._piece: int | None = None  # of this round
-        self._setback: messages.Setback | None = None
+        self._attempt: Attempt | None = None
+        self._trial: int | None = None  # of this round
+        self._trial_failure: messages.TrialFailure | None = None
         self._mishaps = 0
         self._tally: list[object] = []  # with the last words, what each new attempt must be told again
         self._last_words: list[object] = []
@@ -43,46 +43,46 @@ class Solo:
             self._answer_hold()
         elif isinstance(message, messages.Dismiss):
             self._is_leaving, self._is_awaited = True, False
-            if self._round:
-                self._round.abandon(Failure("cancelled", "The run is over."), now)
+            if self._attempt:
+                self._attempt.abandon(Failure("cancelled", "The run is over."), now)
         elif isinstance(message, (messages.Abort, messages.Release)) and not self._is_leaving:
             self._stand_down()
         self.tick(now)
 
-    def lose_hub(self) -> None:
+    def lose_coordinator(self) -> None:
         self._is_awaited = False
 
     def hear(self, message: object, now: float) -> None:
         """From the agent, or from one of its ranks."""
         if isinstance(message, (messages.Warm, messages.Warn, messages.Notice)):
-            self._tell_hub(message)
+            self._tell_coordinator(message)
         elif isinstance(message, messages.Tally):
-            self._piece, self._setback, self._mishaps, self._tally = message.piece, None, 0, [message]
+            self._trial, self._trial_failure, self._mishaps, self._tally = message.trial, None, 0, [message]
             self._report(self._tally)
         else:
             if isinstance(message, messages.Signalled) and message.leaving:
                 self._is_leaving = True
-                self._tell_hub(message)
-            if self._round:
-                self._round.receive(self._worker, message, now)
+                self._tell_coordinator(message)
+            if self._attempt:
+                self._attempt.receive(self._worker, message, now)
         self.tick(now)
 
     def tick(self, now: float) -> None:
-        if self._round:
-            self._round.tick(now)
-            while self._round.watchdog.findings:
-                self._tell_hub(self._round.watchdog.findings.pop(0))
-            if self._round.busy:
+        if self._attempt:
+            self._attempt.tick(now)
+            while self._attempt.watchdog.findings:
+                self._tell_coordinator(self._attempt.watchdog.findings.pop(0))
+            if self._attempt.busy:
                 return
-            self._conclude(self._round)
-            self._round = None
+            self._conclude(self._attempt)
+            self._attempt = None
         if self._is_leaving:
             self._answer_hold()
             self._stand_down()
         elif self._start and not self._last_words:
             members = self._start.membership._replace(workers=(self._worker,))
-            self._round, self._piece = Attempt(self._briefing, members, self._order, now), None
-            self._tell_agent(messages.Start(members, self._start.output_dir, self._setback))
+            self._attempt, self._trial = Attempt(self._job_spec, members, self._order, now), None
+            self._tell_agent(messages.Start(members, self._start.output_dir, self._trial_failure))
 
     def _conclude(self, ended: Attempt) -> None:
         failure = ended.failure
@@ -92,8 +92,8 @@ class Solo:
             return
         elif failure.cause in ("setup", "internal"):
             self._give_up(failure)
-        elif self._piece is not None:
-            self._setback = messages.Setback(self._piece, failure)
+        elif self._trial is not None:
+            self._trial_failure = messages.TrialFailure(self._trial, failure)
         elif failure.cause in ("signal", "preempted") and self._mishaps < _MAX_MISHAPS:
             self._mishaps += 1
         else:  # no piece of work is to blame, so every round would end like this
@@ -110,7 +110,7 @@ class Solo:
 
     def _answer_hold(self) -> None:
         """Only a worker that is leaving has anything to save."""
-        self._report(messages.Polls(rank, 0, self._is_leaving and self._round is not None) for rank in self.ranks)
+        self._report(messages.Polls(rank, 0, self._is_leaving and self._attempt is not None) for rank in self.ranks)
 
     def _stand_down(self) -> None:
         self._report([messages.Idle()])
@@ -118,4 +118,4 @@ class Solo:
 
     def _report(self, news: Iterable[object]) -> None:
         for message in news if self._is_awaited else ():
-            self._tell_hub(message)
+            self._tell_coordinator(message)

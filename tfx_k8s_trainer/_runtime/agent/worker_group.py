@@ -12,9 +12,9 @@ from typing import Literal
 from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.agent import output
-from tfx_k8s_trainer._runtime.agent.fork_server_pool import Nursery
+from tfx_k8s_trainer._runtime.agent.fork_server_pool import ForkServerPool
 from tfx_k8s_trainer._runtime.agent.rank_process import RankProcess
 from tfx_k8s_trainer._runtime.rank.fork_server import STACKS_SIGNAL
 from tfx_k8s_trainer._runtime.shared import background_writes, blame, processes
@@ -24,54 +24,54 @@ _MACHINERY = ("/tfx_k8s_trainer/_", "/agent.zip/__main__.py", "<frozen ")
 _ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE)
 
 
-class Crew:
+class LocalWorkerGroup:
     def __init__(
         self,
-        briefing: Briefing,
+        job_spec: JobSpec,
         worker: int,
         start: messages.Start,
-        nursery: Nursery,
+        pool: ForkServerPool,
         mask: output.Mask,
         send: Callable[[object], None],
     ) -> None:
-        self._briefing, self._worker, self._nursery, self._mask, self._send = briefing, worker, nursery, mask, send
-        self.members, self.output_dir, self._setback = start
+        self._job_spec, self._worker, self._pool, self._mask, self._send = job_spec, worker, pool, mask, send
+        self.members, self.output_dir, self._trial_failure = start
         self.state: Literal["running", "exiting", "aborting", "stuck", "idle"] = "running"
         self._variables: list[dict[str, str]] = []
         self._orders: list[object] = []  # for ranks that are still importing
         self._signal_after_polls = False
         self._helpers: dict[int, tuple[str, bool]] = {}  # their commands, and whether they are known to write
         self._output_at_return: dict[str, int] | None = None
-        self._vigil: background_writes.Vigil | None = None
+        self._write_monitor: background_writes.BackgroundWriteMonitor | None = None
         self._abort_by = 0.0
 
     @property
     def _ranks(self) -> list[RankProcess]:
-        return list(self._nursery.ranks.values())
+        return list(self._pool.ranks.values())
 
     def start(self, variables: list[dict[str, str]], pump: Callable[[int, int], output.Pump]) -> None:
         """`pump` takes a rank and its pipe."""
         self._variables, self._pump = variables, pump
         for slot, own in enumerate(variables):
-            if slot not in self._nursery.ranks:
-                self._nursery.prepare(slot, own)
+            if slot not in self._pool.ranks:
+                self._pool.prepare(slot, own)
             self.advance(slot)
-            if self._nursery.ranks[slot].is_gone:
-                self.on_exit(self._nursery.ranks[slot])
+            if self._pool.ranks[slot].is_gone:
+                self.on_exit(self._pool.ranks[slot])
 
     def advance(self, slot: int) -> None:
         """Lets the rank go as soon as it has been forked."""
-        nursery, variables = self._nursery, self._variables[slot]
-        if nursery.ranks[slot].state == "forked" and not nursery.suits(slot, variables):
-            nursery.start_cold(slot, variables)
-        rank = nursery.ranks[slot]
+        pool, variables = self._pool, self._variables[slot]
+        if pool.ranks[slot].state == "forked" and not pool.suits(slot, variables):
+            pool.start_cold(slot, variables)
+        rank = pool.ranks[slot]
         rank.rank = self.members.ranks_of(self._worker)[slot]
         rank.pump = rank.pump or self._pump(rank.rank, rank.pipe)
         if rank.state == "forked" and self.state == "running":
             shutil.rmtree(rank.files.scratch, ignore_errors=True)
             _storage.make_folder(rank.files.scratch)
             rank.state = "running"
-            go = messages.Go(self.members, rank.rank, tuple(variables.items()), self._setback)
+            go = messages.Go(self.members, rank.rank, tuple(variables.items()), self._trial_failure)
             for message in (go, *self._orders):
                 rank.link.send(message)
 
@@ -80,7 +80,7 @@ class Crew:
             self.abort()
         elif isinstance(message, messages.DumpStacks):
             self._send_stacks(message.occasion)
-        elif isinstance(message, messages.Least):
+        elif isinstance(message, messages.AllReduceResult):
             for rank in self._ranks:
                 rank.link.send(message)
         elif isinstance(message, (messages.Hold, messages.StopAt, messages.Release)):
@@ -157,25 +157,27 @@ class Crew:
         elif self.state == "exiting" and ranks_are_gone and not self._leftovers():
             self._finish()
         elif self.state == "exiting":
-            self._keep_vigil("a child process" if ranks_are_gone else "a rank's exit handler")
+            self._monitor_writes("a child process" if ranks_are_gone else "a rank's exit handler")
 
     def _await_exits(self) -> None:
         if self.state == "running" and all(rank.state in ("settled", "done") for rank in self._ranks):
             self.state = "exiting"
-            self._vigil = background_writes.Vigil(self.output_dir, self._briefing.quiet_helper, self._send)
+            self._write_monitor = background_writes.BackgroundWriteMonitor(
+                self.output_dir, self._job_spec.quiet_helper, self._send
+            )
 
-    def _keep_vigil(self, what: str) -> None:
-        assert self._vigil
+    def _monitor_writes(self, what: str) -> None:
+        assert self._write_monitor
         try:
-            if self._vigil.has_run_out(what, self._leftovers):
-                self._vigil.give_up(what, background_writes.open_outputs(self.output_dir, self._leftovers()))
+            if self._write_monitor.has_run_out(what, self._leftovers):
+                self._write_monitor.give_up(what, background_writes.open_outputs(self.output_dir, self._leftovers()))
                 self.abort()
         except TaskError as error:
             self._report(None, error.failure)
             self.abort()
 
     def _leftovers(self) -> list[int]:
-        return processes.descendants(os.getpid(), leaving_out=self._nursery.idle_parents)
+        return processes.descendants(os.getpid(), leaving_out=self._pool.idle_fork_servers)
 
     def _note_helpers(self) -> None:
         ranks = [rank.pid for rank in self._ranks]

@@ -18,9 +18,9 @@ from typing import Literal
 from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.membership import Membership
-from tfx_k8s_trainer._runtime.coordinator.progress import Progress
+from tfx_k8s_trainer._runtime.coordinator.progress import ProgressTracker
 from tfx_k8s_trainer._runtime.coordinator.watchdog import Watchdog
 from tfx_k8s_trainer._runtime.shared import blame
 
@@ -33,11 +33,11 @@ Send = Callable[[Iterable[int], object], None]
 
 
 class Attempt:
-    def __init__(self, briefing: Briefing, members: Membership, send: Send, now: float) -> None:
-        self._briefing, self.members, self._send, self.started = briefing, members, send, now
+    def __init__(self, job_spec: JobSpec, members: Membership, send: Send, now: float) -> None:
+        self._job_spec, self.members, self._send, self.started = job_spec, members, send, now
         self.state: State = "running"
-        self.progress = Progress()
-        self.watchdog = Watchdog(briefing, members, _frameworks.load(briefing.framework), self._tell, now)
+        self.progress = ProgressTracker()
+        self.watchdog = Watchdog(job_spec, members, _frameworks.load(job_spec.framework), self._tell, now)
         self.value = "null"
         self.busy = set(members.workers)  # those on which something of the attempt may be left
         self._returned: dict[int, None] = {}  # in order
@@ -47,7 +47,7 @@ class Attempt:
         self._imposed: Failure | None = None  # it is the reason, whatever else goes wrong afterwards
         self._growth: Failure | None = None
         self._polls: dict[int, messages.Polls] = {}
-        self._offers: dict[str, list[int]] = {}
+        self._all_reduces: dict[str, list[int]] = {}
         self._was_interrupted = self._has_agreed = False
         self._agree_by = self._deadline = math.inf
 
@@ -95,11 +95,11 @@ class Attempt:
             self._preempt(worker, now)
         elif isinstance(message, messages.Polls):
             self._polls[message.rank] = message
-        elif isinstance(message, messages.Offer):
-            offers = self._offers.setdefault(message.question, [])
-            offers.append(message.number)
-            if len(offers) == len(self.members.ranks):
-                self._tell(messages.Least(message.question, min(self._offers.pop(message.question))))
+        elif isinstance(message, messages.AllReduceRequest):
+            numbers = self._all_reduces.setdefault(message.question, [])
+            numbers.append(message.number)
+            if len(numbers) == len(self.members.ranks):
+                self._tell(messages.AllReduceResult(message.question, min(self._all_reduces.pop(message.question))))
         elif isinstance(message, messages.Stack):
             self.watchdog.note_stack(message)
         elif isinstance(message, messages.Idle):
@@ -123,7 +123,7 @@ class Attempt:
         """Gives the ranks their grace period to checkpoint."""
         if self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned:
             self._imposed = reason
-            self._deadline = now + max(1.0, self._briefing.grace_seconds - _SAVE_LOGS_SECONDS)
+            self._deadline = now + max(1.0, self._job_spec.grace_seconds - _SAVE_LOGS_SECONDS)
             self._hold(signal=True, now=now)
 
     def abandon(self, reason: Failure, now: float) -> None:
@@ -135,7 +135,7 @@ class Attempt:
         if self.state == "interrupting":
             self._reach_agreement(now)
         is_at_work = self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned
-        if is_at_work and not self._briefing.task.is_solo:  # a solo worker watches its own rounds
+        if is_at_work and not self._job_spec.task.runs_trials:  # a solo worker watches its own rounds
             steps = {rank: pace.step or 0 for rank, pace in self.progress.ranks.items()}
             if stall := self.watchdog.tick(list(self._returned), steps, now):
                 self._fail(stall, now)

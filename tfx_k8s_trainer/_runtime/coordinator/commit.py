@@ -14,7 +14,7 @@ from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 
-def seal(output_dir: str) -> tuple[dict[str, int], list[str]]:
+def commit(output_dir: str) -> tuple[dict[str, int], list[str]]:
     """The files with their sizes, and the folders. Raises TaskError if the output is not whole."""
     folders = []
     if not _storage.is_uri(output_dir):
@@ -85,11 +85,11 @@ def hand_over(folder: RunFolder) -> None:
     if _storage.is_uri(folder.path):
         return
     with swallowed(OSError):
-        engine = os.stat(folder.ticket)
-        for base, _, names in os.walk(folder.path) if engine.st_uid != os.geteuid() else ():
+        driver = os.stat(folder.launch_token)
+        for base, _, names in os.walk(folder.path) if driver.st_uid != os.geteuid() else ():
             for path in (base, *(os.path.join(base, name) for name in names)):
                 with swallowed(OSError):
-                    _give(path, engine)
+                    _give(path, driver)
 
 
 def _give(path: str, owner: os.stat_result) -> None:

@@ -11,90 +11,92 @@ from collections.abc import Callable
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._protocol import causes, codec, messages, timeouts, wire
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import Ticket
-from tfx_k8s_trainer._protocol.group_status import Result, Snapshot
-from tfx_k8s_trainer._protocol.job_spec import POD_VARIABLE, Briefing
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import GroupStatus, RunResult
+from tfx_k8s_trainer._protocol.job_spec import POD_VARIABLE, JobSpec
 from tfx_k8s_trainer._runtime.coordinator import state_writer
-from tfx_k8s_trainer._runtime.coordinator.rendezvous import Group
-from tfx_k8s_trainer._runtime.coordinator.server import Switchboard
+from tfx_k8s_trainer._runtime.coordinator.rendezvous import Rendezvous
+from tfx_k8s_trainer._runtime.coordinator.server import CoordinatorServer
 from tfx_k8s_trainer._runtime.shared import bootstrap
 from tfx_k8s_trainer._runtime.shared.console import Console
 
 _TICK_SECONDS = 0.1
 _PRINT_SECONDS = 1.0
 _DETAILS_SECONDS = 15.0
-_ENDINGS_PRINTED = 2
+_RESULTS_PRINTED = 2
 
 
 def serve_beside(
-    agent: Callable[[], Failure | None], briefing: Briefing, ticket: Ticket, console: Console
+    agent: Callable[[], Failure | None], job_spec: JobSpec, launch_token: LaunchToken, console: Console
 ) -> Failure | None:
     """Runs worker 0's agent, and returns its answer once the hub has ended too."""
-    lead: list[tuple[int, Snapshot | None]] = []
+    lead: list[tuple[int, GroupStatus | None]] = []
 
     def take_the_lead() -> None:
-        lead.append(state_writer.take_the_lead(briefing, console.write))
+        lead.append(state_writer.take_the_lead(job_spec, console.write))
 
-    bootstrap.insist(briefing, "write to the pipeline root at", briefing.run_dir, take_the_lead, console.write)
+    bootstrap.retry(job_spec, "write to the pipeline root at", job_spec.run_dir, take_the_lead, console.write)
     number, previous = lead[0]
-    if number > 1 and bootstrap.is_over(briefing):
+    if number > 1 and bootstrap.is_over(job_spec):
         return None
-    hub = Hub(briefing, number, ticket, previous, console)
-    thread = _debug.start_thread(hub.serve, hub.break_down)
-    farewell = agent()
-    hub.note_agent_gone()
+    coordinator = Coordinator(job_spec, number, launch_token, previous, console)
+    thread = _debug.start_thread(coordinator.serve, coordinator.break_down)
+    shutdown = agent()
+    coordinator.note_agent_gone()
     thread.join()  # the grace period bounds this after a SIGTERM; otherwise the hub has ended, or is about to
-    return None if hub.has_ended_the_run else farewell
+    return None if coordinator.has_ended_the_run else shutdown
 
 
-class Hub:
+class Coordinator:
     def __init__(
-        self, briefing: Briefing, number: int, ticket: Ticket, previous: Snapshot | None, console: Console
+        self, job_spec: JobSpec, number: int, launch_token: LaunchToken, previous: GroupStatus | None, console: Console
     ) -> None:
-        self._briefing, self._console = briefing, console
+        self._job_spec, self._console = job_spec, console
         self._epoch = time.time() - time.monotonic()
-        self._group = group = Group(briefing, number, os.environ[POD_VARIABLE], ticket, previous, self._now())
-        self._board = Switchboard(briefing, group, console, self._now)
+        self._rendezvous = rendezvous = Rendezvous(
+            job_spec, number, os.environ[POD_VARIABLE], launch_token, previous, self._now()
+        )
+        self._server = CoordinatorServer(job_spec, rendezvous, console, self._now)
         self._work: queue.SimpleQueue[Callable[[float], None]] = queue.SimpleQueue()
-        self._scribe = state_writer.Scribe(
-            briefing,
+        self._state_writer = state_writer.StateWriter(
+            job_spec,
             number,
-            ticket,
-            stored=functools.partial(self._post, group.note_stored),
-            sealed=functools.partial(self._post, group.note_sealed),
+            launch_token,
+            stored=functools.partial(self._post, rendezvous.note_stored),
+            committed=functools.partial(self._post, rendezvous.note_committed),
             fenced=functools.partial(self._post, self._on_fenced),
         )
         self._is_fenced = self._is_revoked = False
-        self._printed: Snapshot | None = None
+        self._printed: GroupStatus | None = None
         self._stage: object = None
         self._value = "null"
         self._printed_at = self._offered_at = self._details_at = 0.0
 
     def serve(self) -> None:
-        _debug.start_thread(self._scribe.run, functools.partial(self._post, self._on_internal_error))
-        while not self._group.is_over and not self._is_fenced:
+        _debug.start_thread(self._state_writer.run, functools.partial(self._post, self._on_internal_error))
+        while not self._rendezvous.is_over and not self._is_fenced:
             self._serve_a_moment()
-            if not self._group.is_over:
+            if not self._rendezvous.is_over:
                 self._publish(self._now())
         if not self._is_fenced:
             self._finish()
-        if self._is_revoked or self._group.phase == "ended":
-            self._board.send(range(len(self._briefing.hosts)), messages.Dismiss())
+        if self._is_revoked or self._rendezvous.phase == "ended":
+            self._server.send(range(len(self._job_spec.hosts)), messages.Dismiss())
         elif self._is_fenced:
-            self._board.send([0], messages.Dismiss(Failure("preempted", "has given way to a newer pod", 0)))
-        self._board.close()
+            self._server.send([0], messages.Dismiss(Failure("preempted", "has given way to a newer pod", 0)))
+        self._server.close()
 
     def break_down(self, error: Exception) -> None:
         """Worker 0's termination message then tells the engine."""
-        self._board.send([0], messages.Dismiss(causes.internal_error(error, _debug.describe(error), 0)))
-        self._board.close()
+        self._server.send([0], messages.Dismiss(causes.internal_error(error, _debug.describe(error), 0)))
+        self._server.close()
 
     @property
     def has_ended_the_run(self) -> bool:
-        return self._group.phase == "ended"
+        return self._rendezvous.phase == "ended"
 
     def note_agent_gone(self) -> None:
-        self._post(self._group.note_own_agent_gone)
+        self._post(self._rendezvous.note_own_agent_gone)
 
     def _now(self) -> float:
         """Seconds since the epoch, on a clock that never jumps."""
@@ -102,7 +104,7 @@ class Hub:
 
     def _post(self, function: Callable[..., None], *arguments: object) -> None:
         self._work.put(functools.partial(function, *arguments))
-        self._board.wake()
+        self._server.wake()
 
     def _on_fenced(self, is_revoked: bool, now: float) -> None:
         self._is_fenced, self._is_revoked = True, is_revoked
@@ -111,50 +113,52 @@ class Hub:
         raise error
 
     def _serve_a_moment(self) -> None:
-        group = self._group
-        self._board.serve(_TICK_SECONDS)
+        rendezvous = self._rendezvous
+        self._server.serve(_TICK_SECONDS)
         while not self._work.empty():
             self._work.get()(self._now())
-        group.storage_trouble = self._scribe.trouble
-        group.tick(self._now())
-        while group.outbox:
-            self._board.send(*group.outbox.pop(0))
-        while group.unresponsive:
-            self._board.hang_up(group.unresponsive.pop(), "does not end its ranks")
+        rendezvous.storage_trouble = self._state_writer.trouble
+        rendezvous.tick(self._now())
+        while rendezvous.outbox:
+            self._server.send(*rendezvous.outbox.pop(0))
+        while rendezvous.unresponsive:
+            self._server.hang_up(rendezvous.unresponsive.pop(), "does not end its ranks")
 
     def _publish(self, now: float) -> None:
-        group, attempt = self._group, self._group.attempt
-        is_new_stage = group.stage != self._stage
+        rendezvous, attempt = self._rendezvous, self._rendezvous.attempt
+        is_new_stage = rendezvous.stage != self._stage
         if not is_new_stage and now - self._offered_at < _PRINT_SECONDS:
             return
-        self._stage, self._offered_at = group.stage, now
-        self._scribe.details.update(group.details)
-        group.details.clear()
-        is_sealing = is_new_stage and group.phase == "sealing"
-        if attempt and (is_sealing or (attempt.progress.ranks and now - self._details_at >= _DETAILS_SECONDS)):
-            self._details_at, self._scribe.details[attempt.members.attempt] = now, attempt.progress.details()
-        self._scribe.snapshot = snapshot = group.snapshot()
-        if attempt and is_sealing:
-            output = group.output_dir.removeprefix(self._briefing.run_dir).lstrip("/")
+        self._stage, self._offered_at = rendezvous.stage, now
+        self._state_writer.details.update(rendezvous.details)
+        rendezvous.details.clear()
+        is_committing = is_new_stage and rendezvous.phase == "sealing"
+        if attempt and (is_committing or (attempt.progress.ranks and now - self._details_at >= _DETAILS_SECONDS)):
+            self._details_at, self._state_writer.details[attempt.members.attempt] = now, attempt.progress.details()
+        self._state_writer.group_status = group_status = rendezvous.group_status()
+        if attempt and is_committing:
+            output = rendezvous.output_dir.removeprefix(self._job_spec.run_dir).lstrip("/")
             self._value = attempt.value
-            self._scribe.unsealed = Result(group.ending(None, now), output, (), (), attempt.value, snapshot.metrics)
-        if is_new_stage and group.phase not in ("training", "draining"):
-            self._scribe.hurry.set()
-        self._print(snapshot, now)
+            self._state_writer.uncommitted = RunResult(
+                rendezvous.attempt_result(None, now), output, (), (), attempt.value, group_status.metrics
+            )
+        if is_new_stage and rendezvous.phase not in ("training", "draining"):
+            self._state_writer.hurry.set()
+        self._print(group_status, now)
 
-    def _print(self, snapshot: Snapshot, now: float) -> None:
-        snapshot = snapshot._replace(endings=snapshot.endings[-_ENDINGS_PRINTED:])
-        is_news = not self._printed or snapshot._replace(sequence=0) != self._printed._replace(sequence=0)
+    def _print(self, group_status: GroupStatus, now: float) -> None:
+        group_status = group_status._replace(attempt_results=group_status.attempt_results[-_RESULTS_PRINTED:])
+        is_news = not self._printed or group_status._replace(sequence=0) != self._printed._replace(sequence=0)
         if is_news or now - self._printed_at >= timeouts.REPEAT:
-            self._printed, self._printed_at = snapshot, now
-            self._console.write(wire.STATE_PREFIX + codec.encode(snapshot).decode())
+            self._printed, self._printed_at = group_status, now
+            self._console.write(wire.STATE_PREFIX + codec.encode(group_status).decode())
 
     def _finish(self) -> None:
         """The last snapshot is printed only when everything that it vouches for is in place."""
-        last = self._group.snapshot()._replace(value=self._value if self._briefing.ticket else None)
-        self._scribe.details.update(self._group.details)
-        storing = _debug.start_thread(lambda: self._scribe.finish(last), lambda error: None)
+        last = self._rendezvous.group_status()._replace(value=self._value if self._job_spec.launch_token else None)
+        self._state_writer.details.update(self._rendezvous.details)
+        storing = _debug.start_thread(lambda: self._state_writer.finish(last), lambda error: None)
         storing.join(_TICK_SECONDS)
         while storing.is_alive():
-            self._board.serve(_TICK_SECONDS / 10)
+            self._server.serve(_TICK_SECONDS / 10)
         self._print(last, self._now())

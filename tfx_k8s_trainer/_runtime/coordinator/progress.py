@@ -34,7 +34,7 @@ class _Curve:
         return self._points + self._last
 
 
-class Progress:
+class ProgressTracker:
     """Where several ranks report the same metric, the lowest rank's value counts."""
 
     def __init__(self) -> None:

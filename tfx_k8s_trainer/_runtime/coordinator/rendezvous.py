@@ -7,40 +7,46 @@ from collections.abc import Iterable
 
 from tfx_k8s_trainer._protocol import messages, policy
 from tfx_k8s_trainer._protocol.causes import Failure
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
-from tfx_k8s_trainer._protocol.group_status import Details, Ending, Phase, Snapshot
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, Details, GroupStatus, Phase
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
 _STRAGGLER_SECONDS = 2.0  # an elastic group waits this long for more workers, rather than start or grow twice
-_ENGINE_FIRST_SECONDS = 60.0  # an engine that is attached can say more about a time-out than the hub can
+_DRIVER_FIRST_SECONDS = 60.0  # an engine that is attached can say more about a time-out than the hub can
 _MAX_WARNINGS = 20
 
 
-def sizes(briefing: Briefing, batch_sizes: Iterable[int]) -> list[int]:
+def sizes(job_spec: JobSpec, batch_sizes: Iterable[int]) -> list[int]:
     """The numbers of workers that the group may have."""
-    if briefing.min_workers is None:
-        return [len(briefing.hosts)]
+    if job_spec.min_workers is None:
+        return [len(job_spec.hosts)]
     rows = math.gcd(*batch_sizes)
-    possible = range(briefing.min_workers, briefing.num_workers + 1)
-    return [size for size in possible if rows % (size * briefing.shares_per_worker) == 0]
+    possible = range(job_spec.min_workers, job_spec.num_workers + 1)
+    return [size for size in possible if rows % (size * job_spec.shares_per_worker) == 0]
 
 
-class Group:
+class Rendezvous:
     def __init__(
-        self, briefing: Briefing, hub: int, pod: str, ticket: Ticket, previous: Snapshot | None, now: float
+        self,
+        job_spec: JobSpec,
+        coordinator: int,
+        pod: str,
+        launch_token: LaunchToken,
+        previous: GroupStatus | None,
+        now: float,
     ) -> None:
         """`previous` is the last that an earlier hub of this launch stored."""
-        self._briefing, self._hub, self._pod = briefing, hub, pod
+        self._job_spec, self._coordinator, self._pod = job_spec, coordinator, pod
         self.outbox: list[tuple[tuple[int, ...], object]] = []
         self.unresponsive: list[int] = []  # the hub must close their connections
         self.details: dict[int, Details] = {}  # of ended attempts, until the hub takes them
         self.attempt: Attempt | None = None
         self.phase: Phase = "gathering"
-        self._history = list(previous.endings if previous else ticket.endings)
-        self._number = previous.next_attempt if previous else ticket.attempt
+        self._history = list(previous.attempt_results if previous else launch_token.attempt_results)
+        self._number = previous.next_attempt if previous else launch_token.attempt
         self._batch_sizes = set(previous.batch_sizes if previous else ())
-        self._sizes = sizes(briefing, self._batch_sizes)
+        self._sizes = sizes(job_spec, self._batch_sizes)
         self._warnings = list(previous.warnings if previous else ())
         self._pods: dict[int, str] = {}  # of the workers that are connected
         self._warm: set[int] = set()
@@ -56,7 +62,7 @@ class Group:
 
     @property
     def output_dir(self) -> str:
-        return RunFolder(self._briefing.run_dir).output(self._number, self._briefing.launch, self._hub)
+        return RunFolder(self._job_spec.run_dir).output(self._number, self._job_spec.launch, self._coordinator)
 
     @property
     def is_over(self) -> bool:
@@ -74,7 +80,7 @@ class Group:
         self._is_leaving = True
 
     def admits(self, worker: object) -> bool:
-        return not self.is_over and worker in range(len(self._briefing.hosts)) and worker not in self._pods
+        return not self.is_over and worker in range(len(self._job_spec.hosts)) and worker not in self._pods
 
     def join(self, worker: int, pod: str, now: float) -> None:
         self._pods[worker], self._joined_at = pod, now
@@ -101,21 +107,21 @@ class Group:
         if self.phase == "opening" and worker in self._members:
             self.phase = "gathering"
 
-    def note_stored(self, snapshot: Snapshot, now: float) -> None:
+    def note_stored(self, group_status: GroupStatus, now: float) -> None:
         """An attempt starts only once a successor would know of it, so no number is used twice."""
-        if self.phase == "opening" and snapshot.sequence > self._opened_at:
+        if self.phase == "opening" and group_status.sequence > self._opened_at:
             self._start(now)
 
-    def ending(self, failure: Failure | None, now: float) -> Ending:
+    def attempt_result(self, failure: Failure | None, now: float) -> AttemptResult:
         attempt = self.attempt
         if failure and failure.worker is not None:
             failure = failure._replace(pod=self._members.get(failure.worker, ""))
         if attempt is None:
-            return Ending(self._number, failure, now)
+            return AttemptResult(self._number, failure, now)
         workers, steps = attempt.members.workers, attempt.progress.steps
-        return Ending(self._number, failure, now, attempt.started, workers, steps, attempt.is_orderly)
+        return AttemptResult(self._number, failure, now, attempt.started, workers, steps, attempt.is_orderly)
 
-    def note_sealed(self, failure: Failure | None, now: float) -> None:
+    def note_committed(self, failure: Failure | None, now: float) -> None:
         if self.phase == "sealing":
             self._end_attempt(failure, now)
 
@@ -136,33 +142,33 @@ class Group:
             self.phase = "gathering"
         if self.phase == "gathering":
             self._gather(now)
-        waited = now - self._since - self._briefing.startup_timeout
+        waited = now - self._since - self._job_spec.startup_timeout
         if self.phase in ("opening", "sealing") and self.storage_trouble and waited > 0:
             self.give_up(
                 Failure("storage", f"Storage did not work within startup_timeout: {self.storage_trouble}"), now
             )
-        elif self.phase == "gathering" and waited > _ENGINE_FIRST_SECONDS:
+        elif self.phase == "gathering" and waited > _DRIVER_FIRST_SECONDS:
             self.give_up(Failure("startup_timeout", "The workers did not gather within startup_timeout."), now)
 
-    def snapshot(self) -> Snapshot:
+    def group_status(self) -> GroupStatus:
         self._sequence += 1
         attempt = self.attempt
-        return Snapshot(
-            launch=self._briefing.launch,
-            hub=self._hub,
+        return GroupStatus(
+            launch=self._job_spec.launch,
+            coordinator=self._coordinator,
             sequence=self._sequence,
             phase=self.phase,
             attempt=self._number,
             pod=self._pod,
             workers=tuple(self._members) if attempt or self.phase == "opening" else (),
             started=attempt.started if attempt else None,
-            absent=tuple(worker for worker in range(len(self._briefing.hosts)) if worker not in self._pods),
+            absent=tuple(worker for worker in range(len(self._job_spec.hosts)) if worker not in self._pods),
             steps=attempt.progress.steps if attempt else None,
             metrics=attempt.progress.metrics() if attempt else (),
             batch_sizes=tuple(self._batch_sizes),
             warnings=tuple(self._warnings),
             notice=f"Waiting for storage: {self.storage_trouble}" if self.storage_trouble else self._notice,
-            endings=tuple(self._history),
+            attempt_results=tuple(self._history),
         )
 
     def _send(self, workers: Iterable[int], message: object) -> None:
@@ -180,24 +186,24 @@ class Group:
     def _gather(self, now: float) -> None:
         ready = self._pods.keys() - self._leaving
         size = self._largest_size(len(ready))
-        patience = _STRAGGLER_SECONDS if self._is_first and size < self._sizes[-1] else 0
+        timeout = _STRAGGLER_SECONDS if self._is_first and size < self._sizes[-1] else 0
         has_new_name = self._is_first or any(self._members.get(worker) != self._pods[worker] for worker in ready)
-        patience = max(patience, self._briefing.settle_seconds if has_new_name else 0)
-        if size and 0 in ready and now - self._joined_at >= patience:
+        timeout = max(timeout, self._job_spec.settle_seconds if has_new_name else 0)
+        if size and 0 in ready and now - self._joined_at >= timeout:
             chosen = sorted(ready, key=lambda worker: (worker != 0, worker not in self._warm, worker))[:size]
             self._members = {worker: self._pods[worker] for worker in sorted(chosen)}
             self.phase, self._opened_at = "opening", self._sequence
 
     def _start(self, now: float) -> None:
-        members = self._briefing.membership(self._number, tuple(self._members))
+        members = self._job_spec.membership(self._number, tuple(self._members))
         self.phase, self._is_first, self._notice = "training", False, ""
-        self.attempt = Attempt(self._briefing, members, self._send, now)
+        self.attempt = Attempt(self._job_spec, members, self._send, now)
         self._send(members.workers, messages.Start(members, self.output_dir))
         for worker in self._leaving & self._members.keys():
             self.attempt.receive(worker, messages.Signalled(leaving=True), now)
 
     def _tend_attempt(self, now: float) -> None:
-        attempt, timeout = self.attempt, self._briefing.timeout
+        attempt, timeout = self.attempt, self._job_spec.timeout
         assert attempt
         if self._sizes and len(self._members) < self._sizes[-1]:
             size = self._largest_size(len((self._warm | self._members.keys()) - self._leaving))
@@ -219,38 +225,40 @@ class Group:
             self.phase = "draining"
 
     def _fit_batch(self, rows: int, now: float) -> None:
-        briefing, attempt = self._briefing, self.attempt
+        job_spec, attempt = self._job_spec, self.attempt
         self._batch_sizes.add(rows)
-        self._sizes = sizes(briefing, self._batch_sizes)
+        self._sizes = sizes(job_spec, self._batch_sizes)
         if not attempt or len(self._members) in self._sizes:
             return
         if self._sizes:
             reason = Failure("resized", f"A batch of {rows} does not divide among {len(self._members)} workers.")
         else:
-            between = f"from min_workers ({briefing.min_workers}) to num_workers ({briefing.num_workers})"
+            between = f"from min_workers ({job_spec.min_workers}) to num_workers ({job_spec.num_workers})"
             batches = " and ".join(map(str, sorted(self._batch_sizes)))
             reason = Failure("invalid", f"No number of workers {between} divides a batch of {batches}. Change either.")
         attempt.abandon(reason, now)
 
     def _end_attempt(self, failure: Failure | None, now: float) -> None:
-        ending = self.ending(failure and policy.reconsider(failure, self._history), now)
+        attempt_result = self.attempt_result(failure and policy.reconsider(failure, self._history), now)
         if self.attempt:
             self.details[self._number] = self.attempt.progress.details()
         # Only the last ending is shown in full, and every snapshot carries them all.
         self._history[-1:] = [_without_detail(earlier) for earlier in self._history[-1:]]
-        self._history.append(ending)
+        self._history.append(attempt_result)
         self.attempt, self._number, self._notice = None, self._number + 1, ""
-        if (cause := ending.failure) and cause.cause == "bad_node" and cause.worker in self._pods:
+        if (cause := attempt_result.failure) and cause.cause == "bad_node" and cause.worker in self._pods:
             assert cause.worker is not None
             self._leaving.add(cause.worker)
             self._send([cause.worker], messages.Dismiss(cause))
         self._decide(now)
 
     def _decide(self, now: float) -> None:
-        decision = policy.decide(self._history, self._briefing.budgets)
+        decision = policy.decide(self._history, self._job_spec.budgets)
         self._since, self._pause_until = now, now + decision.pause
-        self.phase = "ended" if decision.last_straw or not self._sizes else "pausing" if decision.pause else "gathering"
+        self.phase = (
+            "ended" if decision.terminal_failure or not self._sizes else "pausing" if decision.pause else "gathering"
+        )
 
 
-def _without_detail(ending: Ending) -> Ending:
-    return ending._replace(failure=ending.failure and ending.failure._replace(detail=""))
+def _without_detail(attempt_result: AttemptResult) -> AttemptResult:
+    return attempt_result._replace(failure=attempt_result.failure and attempt_result.failure._replace(detail=""))

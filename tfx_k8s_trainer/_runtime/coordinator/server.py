@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec, messages, timeouts, wire
-from tfx_k8s_trainer._protocol.job_spec import Briefing
-from tfx_k8s_trainer._runtime.coordinator.rendezvous import Group
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
+from tfx_k8s_trainer._runtime.coordinator.rendezvous import Rendezvous
 from tfx_k8s_trainer._runtime.shared.console import Console
 
 _MAX_UNKNOWN_PEERS = 512
@@ -26,17 +26,17 @@ class _Peer:
         self.heard_at = now
 
 
-class Switchboard:
-    def __init__(self, briefing: Briefing, group: Group, console: Console, now: Callable[[], float]) -> None:
-        self._token, self._group, self._console, self._now = briefing.token.encode(), group, console, now
+class CoordinatorServer:
+    def __init__(self, job_spec: JobSpec, rendezvous: Rendezvous, console: Console, now: Callable[[], float]) -> None:
+        self._token, self._rendezvous, self._console, self._now = job_spec.token.encode(), rendezvous, console, now
         self._peers: dict[socket.socket, _Peer] = {}
         self._workers: dict[int, _Peer] = {}
-        self._listener = _listen(briefing)
+        self._listener = _listen(job_spec)
         self._bell, self._rope = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._bell, selectors.EVENT_READ)
-        self._capacity = len(briefing.hosts) + _MAX_UNKNOWN_PEERS
+        self._capacity = len(job_spec.hosts) + _MAX_UNKNOWN_PEERS
         self._pinged_at = now()
         _allow_open_files(self._capacity + 256)
 
@@ -105,19 +105,19 @@ class Switchboard:
                 if isinstance(message, messages.Output):
                     self._console.write(*message.lines)
                 else:
-                    self._group.receive(peer.worker, message, peer.heard_at)
+                    self._rendezvous.receive(peer.worker, message, peer.heard_at)
 
     def _greet(self, peer: _Peer, hello: object) -> None:
         if (
             not isinstance(hello, messages.Hello)
             or not hmac.compare_digest(str(hello.token).encode(errors="replace"), self._token)
-            or not self._group.admits(hello.worker)
+            or not self._rendezvous.admits(hello.worker)
         ):
             self._drop(peer, "")
             return
         peer.worker, peer.decoder.limit = hello.worker, wire.MAX_MESSAGE_BYTES
         self._workers[hello.worker] = peer
-        self._group.join(hello.worker, hello.pod, self._now())
+        self._rendezvous.join(hello.worker, hello.pod, self._now())
         self.send([hello.worker], messages.Welcome())
 
     def _drop_the_silent(self, now: float, stood_still: float) -> None:
@@ -132,14 +132,14 @@ class Switchboard:
         peer.connection.close()
         if peer.worker is not None:
             del self._workers[peer.worker]
-            self._group.lose(peer.worker, how, self._now())
+            self._rendezvous.lose(peer.worker, how, self._now())
 
 
-def _listen(briefing: Briefing) -> socket.socket:
-    if not briefing.local and socket.has_dualstack_ipv6():
-        listener = socket.create_server(("", briefing.hub_port), family=socket.AF_INET6, dualstack_ipv6=True)
+def _listen(job_spec: JobSpec) -> socket.socket:
+    if not job_spec.local and socket.has_dualstack_ipv6():
+        listener = socket.create_server(("", job_spec.coordinator_port), family=socket.AF_INET6, dualstack_ipv6=True)
     else:
-        listener = socket.create_server(("127.0.0.1" if briefing.local else "", briefing.hub_port))
+        listener = socket.create_server(("127.0.0.1" if job_spec.local else "", job_spec.coordinator_port))
     listener.listen(2048)
     listener.setblocking(False)
     return listener

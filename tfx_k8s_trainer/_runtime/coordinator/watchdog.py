@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from tfx_k8s_trainer._frameworks import Framework
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure, shorten
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._runtime.shared import blame
 
@@ -27,12 +27,12 @@ class _Inquiry(NamedTuple):
 
 class Watchdog:
     def __init__(
-        self, briefing: Briefing, members: Membership, framework: Framework, tell: Callable[[object], None], now: float
+        self, job_spec: JobSpec, members: Membership, framework: Framework, tell: Callable[[object], None], now: float
     ) -> None:
-        self._briefing, self._members, self._framework, self._tell = briefing, members, framework, tell
+        self._job_spec, self._members, self._framework, self._tell = job_spec, members, framework, tell
         self._active_at = now
-        self._limits: dict[_Purpose, float] = {"stall": briefing.stall_timeout or float("inf")}
-        self._limits.update({"warning": briefing.stall_warning, "return": _AFTER_A_RETURN_SECONDS})
+        self._limits: dict[_Purpose, float] = {"stall": job_spec.stall_timeout or float("inf")}
+        self._limits.update({"warning": job_spec.stall_warning, "return": _AFTER_A_RETURN_SECONDS})
         self._inquiry: _Inquiry | None = None
         self.findings: list[object] = []  # warnings and notices
 

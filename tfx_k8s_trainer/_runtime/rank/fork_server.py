@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from tfx_k8s_trainer import _debug, _frameworks
 from tfx_k8s_trainer._protocol import codec, messages, wire
-from tfx_k8s_trainer._protocol import job_spec as briefings
+from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._runtime.rank import container_setup, rank
 from tfx_k8s_trainer._runtime.shared import processes
 
@@ -26,19 +26,19 @@ STACKS_SIGNAL = signal.SIGUSR2
 _DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfio", "/dev/dxg")
 
 
-def serve(briefing: briefings.Briefing, archive: str, control: socket.socket, may_fork: bool) -> NoReturn:
+def serve(job_spec: job_specs.JobSpec, archive: str, control: socket.socket, may_fork: bool) -> NoReturn:
     del sys.argv[1:]  # the user's module may parse it
     os.setpgid(0, 0)
     control.set_inheritable(False)
     atexit.register(rank.last_exit_handler)
-    _Parent(briefing, archive, control, may_fork).serve()
+    _ForkServer(job_spec, archive, control, may_fork).serve()
 
 
-class _Parent:
-    def __init__(self, briefing: briefings.Briefing, archive: str, control: socket.socket, may_fork: bool) -> None:
-        self._briefing, self._archive, self._control, self._may_fork = briefing, archive, control, may_fork
-        self._framework = _frameworks.load(briefing.framework)
-        self._imports = list(briefing.task.imports)
+class _ForkServer:
+    def __init__(self, job_spec: job_specs.JobSpec, archive: str, control: socket.socket, may_fork: bool) -> None:
+        self._job_spec, self._archive, self._control, self._may_fork = job_spec, archive, control, may_fork
+        self._framework = _frameworks.load(job_spec.framework)
+        self._imports = list(job_spec.task.imports)
         self._done = 0
         self._variables_read: set[str] = set()
         self._files: rank.Files | None = None
@@ -55,7 +55,7 @@ class _Parent:
             if not fit or self._fork():
                 self._control.close()
                 link.send(messages.Forked(os.getpid(), read, safe_imports))
-                rank.Rank(self._briefing, self._framework, link, connection, files).run()
+                rank.Rank(self._job_spec, self._framework, link, connection, files).run()
             connection.close()
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), 1)
@@ -81,13 +81,13 @@ class _Parent:
         files = rank.Files.of(os.environ)
         faulthandler.enable()
         faulthandler.register(STACKS_SIGNAL, os.open(files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        installed = [os.path.join(os.environ[briefings.SCRATCH_VARIABLE], "packages")] * bool(self._briefing.packages)
+        installed = [os.path.join(os.environ[job_specs.SCRATCH_VARIABLE], "packages")] * bool(self._job_spec.packages)
         sys.path[1:1] = [files.project, *installed]
         for folder in installed:
             os.environ["PATH"] = os.pathsep.join([f"{folder}/bin", os.environ.get("PATH", os.defpath)])
-        sys.path += [files.beside, *(entry for entry in self._briefing.search_path if entry not in sys.path)]
-        if not self._briefing.local:
-            container_setup.settle(os.path.join(os.path.dirname(files.project), briefings.WORKING))
+        sys.path += [files.beside, *(entry for entry in self._job_spec.search_path if entry not in sys.path)]
+        if not self._job_spec.local:
+            container_setup.settle(os.path.join(os.path.dirname(files.project), job_specs.WORKING))
         inherited = os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self._archive, files.project, *installed, inherited]))
         return files

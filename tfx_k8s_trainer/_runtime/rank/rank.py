@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 from tfx_k8s_trainer import _debug, _frameworks, _storage
 from tfx_k8s_trainer._protocol import causes, messages, wire
-from tfx_k8s_trainer._protocol import job_spec as briefings
+from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._runtime import tasks
 from tfx_k8s_trainer._runtime.shared import background_writes, blame, devices, processes
@@ -41,8 +41,8 @@ class Files(NamedTuple):
 
     @classmethod
     def of(cls, variables: Mapping[str, str]) -> Files:
-        folder, slot = variables[briefings.SCRATCH_VARIABLE], variables[SLOT_VARIABLE]
-        code = (os.path.join(folder, "code", name) for name in (briefings.PROJECT, briefings.BESIDE))
+        folder, slot = variables[job_specs.SCRATCH_VARIABLE], variables[SLOT_VARIABLE]
+        code = (os.path.join(folder, "code", name) for name in (job_specs.PROJECT, job_specs.BESIDE))
         return cls(*code, *(os.path.join(folder, f"{name}-{slot}") for name in ("stacks", "imports", "rank")))
 
 
@@ -58,18 +58,18 @@ def last_exit_handler() -> None:
 class Rank:
     def __init__(
         self,
-        briefing: briefings.Briefing,
+        job_spec: job_specs.JobSpec,
         framework: _frameworks.Framework,
         link: wire.Link,
         connection: socket.socket,
         files: Files,
     ) -> None:
-        self._briefing, self._framework, self._link, self._files = briefing, framework, link, files
+        self._job_spec, self._framework, self._link, self._files = job_spec, framework, link, files
         self._connection, self._pid = connection, os.getpid()
         self._session = _session.Session(self._on_batch_size, link.send)
         self._go, self._released = threading.Event(), threading.Event()
-        self._members, self._rank = briefing.membership(0), 0
-        self._setback: messages.Setback | None = None
+        self._members, self._rank = job_spec.membership(0), 0
+        self._trial_failure: messages.TrialFailure | None = None
         self._sending_progress = threading.Lock()
         self._batch_sizes: set[int] = set()
         self._modules = set(sys.modules)
@@ -81,7 +81,7 @@ class Rank:
         _session.activate(self._session)
         _debug.start_thread(self._keep_in_touch, self._on_internal_error)
         self._go.wait()
-        threads = background_writes.Threads(_context.context().output_dir, self._briefing.quiet_helper, self._link.send)
+        threads = background_writes.Threads(_context.context().output_dir, self._job_spec.quiet_helper, self._link.send)
         try:
             value = self._run_task()
             self._flush()
@@ -90,7 +90,7 @@ class Rank:
         except BaseException as error:
             if os.getpid() != self._pid:  # a forked child on its way out
                 raise
-            self._fail(blame.of_exception(error, self._framework, self._briefing.local))
+            self._fail(blame.of_exception(error, self._framework, self._job_spec.local))
         if self._has_failed:
             self._wait_to_be_killed()  # exiting would close our sockets, and the peers' errors would hide the cause
         self._link.send(messages.Settled(self._rank))
@@ -110,24 +110,26 @@ class Rank:
         self._flush()
         written = [path for path in processes.open_paths(self._pid, for_writing=True) if path != self._files.stacks]
         files = [path for path in written if os.path.isfile(path) and not path.startswith(("/dev/", "/proc/"))]
-        if not background_writes.below(self._briefing.run_dir, files):
+        if not background_writes.below(self._job_spec.run_dir, files):
             self._link.send(messages.Done())
-        if not files and sys.platform == "linux" and not _storage.is_uri(self._briefing.run_dir):
+        if not files and sys.platform == "linux" and not _storage.is_uri(self._job_spec.run_dir):
             os._exit(0)
 
     def _run_task(self) -> str:
-        briefing, members, is_server = self._briefing, self._members, self._members.is_server(self._rank)
-        if briefing.task.joins_group:
-            self._framework.start(briefing, members, self._rank)
-        if briefing.task.log_level < _WARNING:
-            _show_log_records(briefing.task.log_level)
+        job_spec, members, is_server = self._job_spec, self._members, self._members.is_server(self._rank)
+        if job_spec.task.joins_group:
+            self._framework.start(job_spec, members, self._rank)
+        if job_spec.task.log_level < _WARNING:
+            _show_log_records(job_spec.task.log_level)
         before = dict(os.environ)
         worker, files = members.worker_of(self._rank), self._files
-        call = tasks.load(briefing.task, tasks.Place(briefing, files.beside, files.scratch, worker, self._setback))
+        call = tasks.load(
+            job_spec.task, tasks.Place(job_spec, files.beside, files.scratch, worker, self._trial_failure)
+        )
         for name, text in os.environ.items():
             if name.startswith(self._framework.read_on_start) and before.get(name) != text:
                 self._warn(
-                    f"The module sets {name} too late, as {briefing.framework} is already running. Put it in env."
+                    f"The module sets {name} too late, as {job_spec.framework} is already running. Put it in env."
                 )
         self._check_accelerators()
         if is_server:
@@ -136,7 +138,7 @@ class Rank:
         self._in_task, spent = True, os.times()
         try:
             value = call()
-        except _session.Leave:
+        except _session.StopTraining:
             value = None
         finally:
             self._in_task = False
@@ -146,16 +148,16 @@ class Rank:
         return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
 
     def _check_company(self) -> None:
-        count = len(self._members.ranks) if self._briefing.task.joins_group else 1
+        count = len(self._members.ranks) if self._job_spec.task.joins_group else 1
         if self._rank == 0 and count > 1 and not self._is_alone and (missed := self._framework.missed_group()):
             self._is_alone = True
             self._warn(f"The training code has not used {missed}, so its {count} ranks have each trained alone.")
 
     def _check_accelerators(self) -> None:
-        kind = devices.promised(self._briefing, self._members.worker_of(self._rank), os.environ)
+        kind = devices.promised(self._job_spec, self._members.worker_of(self._rank), os.environ)
         blind = None
         # The code may use another framework than the one that was named. JAX is last, as asking it takes the devices.
-        for name in dict.fromkeys([self._briefing.framework, *reversed(_frameworks.names())]) if kind else ():
+        for name in dict.fromkeys([self._job_spec.framework, *reversed(_frameworks.names())]) if kind else ():
             count = _frameworks.load(name).count_accelerators(str(kind))
             if count:
                 return
@@ -165,11 +167,11 @@ class Rank:
             raise TaskError("setup", f"was promised {kind.upper()}s, and {blind} sees none", cure)
 
     def _on_batch_size(self, rows: int) -> None:
-        if self._briefing.min_workers is None or rows in self._batch_sizes:
+        if self._job_spec.min_workers is None or rows in self._batch_sizes:
             return
         self._batch_sizes.add(rows)
         self._link.send(messages.BatchSize(rows))
-        if rows % (self._members.num_workers * self._briefing.shares_per_worker):
+        if rows % (self._members.num_workers * self._job_spec.shares_per_worker):
             self._wait_to_be_killed()
 
     def _wait_to_be_killed(self) -> NoReturn:
@@ -186,7 +188,7 @@ class Rank:
         self._link.send(messages.Failed(failure))
 
     def _fail_in_background(self, error: BaseException) -> None:
-        failure = blame.of_exception(error, self._framework, self._briefing.local)
+        failure = blame.of_exception(error, self._framework, self._job_spec.local)
         summary = f"had returned when work that it left running {failure.summary}"
         self._fail(failure._replace(cause="unfinished_write", summary=summary))
 
@@ -225,7 +227,7 @@ class Rank:
                     began_at = began_at if self._in_task else time.monotonic()
                     if time.monotonic() - began_at > _ALONE_SECONDS and self._has_begun_to_train():
                         self._check_company()
-                    if noted_modules != len(sys.modules) and not self._briefing.task.sets_variables:
+                    if noted_modules != len(sys.modules) and not self._job_spec.task.sets_variables:
                         noted_modules = len(sys.modules)
                         self._note_late_imports()
         except EOFError:  # the agent has died, and nothing may outlive it
@@ -240,7 +242,7 @@ class Rank:
 
     def _obey(self, message: object) -> None:
         if isinstance(message, messages.Go):
-            self._members, self._rank, self._setback = message.membership, message.rank, message.setback
+            self._members, self._rank, self._trial_failure = message.membership, message.rank, message.trial_failure
             os.environ.update(message.variables)
             self._go.set()
         elif isinstance(message, messages.Hold):
@@ -249,7 +251,7 @@ class Rank:
             self._link.send(messages.Polls(self._rank, count, self._in_task and (count > 0 or handles_it)))
         elif isinstance(message, messages.StopAt):
             self._session.stop_at(message.poll)
-        elif isinstance(message, messages.Least):
+        elif isinstance(message, messages.AllReduceResult):
             self._session.note_answer(message)
         elif isinstance(message, messages.Release):
             self._released.set()
@@ -264,7 +266,7 @@ class Rank:
     def _note_late_imports(self) -> None:
         """For the warm parent, which imports these libraries ahead of the next attempt."""
         names, modules = [], sys.modules.copy()
-        if not modules.keys().isdisjoint(self._briefing.task.setters):
+        if not modules.keys().isdisjoint(self._job_spec.task.setters):
             return
         for name, module in modules.items():
             if name not in self._modules and type(module) is type(sys):  # a lazy module may act when it is touched

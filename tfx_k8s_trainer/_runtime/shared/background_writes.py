@@ -36,7 +36,7 @@ def contents(output_dir: str) -> dict[str, int] | None:
     return None
 
 
-class Vigil:
+class BackgroundWriteMonitor:
     """Helpers work if the output changes, or if they use the processor or move bytes."""
 
     def __init__(self, output_dir: str, quiet: float, send: Callable[[object], None]) -> None:
@@ -88,13 +88,13 @@ class Threads:
         """Returns False if a thread is left for which the interpreter would wait."""
         self._catch_errors(on_error)
         gc.collect()  # closes the files that the task has dropped
-        vigil, pid = Vigil(self._output_dir, self._quiet, self._send), os.getpid()
+        write_monitor, pid = BackgroundWriteMonitor(self._output_dir, self._quiet, self._send), os.getpid()
         # Twice, as a pool's thread looks idle between two jobs.
         while thread := self._at_work() or self._at_work(after=0.002):
             what = f"the thread {thread.name}"
-            if vigil.has_run_out(what, lambda: [pid, *processes.descendants(pid)]):
+            if write_monitor.has_run_out(what, lambda: [pid, *processes.descendants(pid)]):
                 # An open file may well be one that the task forgot to close, beside a daemon that never writes.
-                vigil.give_up(what, [] if thread.daemon else open_outputs(self._output_dir, [pid]))
+                write_monitor.give_up(what, [] if thread.daemon else open_outputs(self._output_dir, [pid]))
                 return thread.daemon
             thread.join(0.05)
         return True

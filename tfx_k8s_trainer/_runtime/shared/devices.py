@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.codec import record
-from tfx_k8s_trainer._protocol.job_spec import TPU_RESOURCE, Briefing
+from tfx_k8s_trainer._protocol.job_spec import TPU_RESOURCE, JobSpec
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"  # AMD's HIP runtime reads it too
 NAMED = "NVIDIA_VISIBLE_DEVICES"
@@ -65,26 +65,26 @@ def _may_open(path: str) -> bool:
     return os.access(path, os.R_OK | os.W_OK)  # this asks the device cgroup too
 
 
-def resource_of(briefing: Briefing) -> str:
-    return next((name for name, _ in briefing.device_limits if _ONE_DEVICE_EACH.fullmatch(name)), briefing.gpu_resource)
+def resource_of(job_spec: JobSpec) -> str:
+    return next((name for name, _ in job_spec.device_limits if _ONE_DEVICE_EACH.fullmatch(name)), job_spec.gpu_resource)
 
 
-def asked_for(briefing: Briefing, worker: int) -> int | None:
+def asked_for(job_spec: JobSpec, worker: int) -> int | None:
     """How many GPUs. None for a claim or a foreign resource, which may stand for any number, or for other devices."""
-    if worker >= briefing.num_workers:
+    if worker >= job_spec.num_workers:
         return 0
-    counted = sum(count for name, count in briefing.device_limits if _ONE_DEVICE_EACH.fullmatch(name))
-    is_open = briefing.has_claims or any("gpu" in name for name, _ in briefing.device_limits)
-    return counted or briefing.gpus_per_worker or (None if is_open and not briefing.hosts_per_slice else 0)
+    counted = sum(count for name, count in job_spec.device_limits if _ONE_DEVICE_EACH.fullmatch(name))
+    is_open = job_spec.has_claims or any("gpu" in name for name, _ in job_spec.device_limits)
+    return counted or job_spec.gpus_per_worker or (None if is_open and not job_spec.hosts_per_slice else 0)
 
 
-def promised(briefing: Briefing, worker: int, environment: Mapping[str, str]) -> str | None:
+def promised(job_spec: JobSpec, worker: int, environment: Mapping[str, str]) -> str | None:
     """The kind of accelerator that this worker must see, unless the user has chosen the CPU."""
-    if briefing.hosts_per_slice or TPU_RESOURCE in dict(briefing.device_limits):
-        chose_cpu = "JAX_PLATFORMS" in briefing.user_variables and environment.get("JAX_PLATFORMS") == "cpu"
+    if job_spec.hosts_per_slice or TPU_RESOURCE in dict(job_spec.device_limits):
+        chose_cpu = "JAX_PLATFORMS" in job_spec.user_variables and environment.get("JAX_PLATFORMS") == "cpu"
         return None if chose_cpu else "tpu"
-    count = asked_for(briefing, worker)
-    if count is None or (count and VISIBLE in briefing.user_variables):
+    count = asked_for(job_spec, worker)
+    if count is None or (count and VISIBLE in job_spec.user_variables):
         return "gpu" if environment.get(VISIBLE) else None  # a rank has the variable from `allocate`
     return "gpu" if count else None
 
@@ -101,28 +101,28 @@ def check_presence(kind: str, hardware: Hardware) -> None:
         raise TaskError("setup", f"was promised {kind.upper()}s and sees none", cure)
 
 
-def allocate(briefing: Briefing, worker: int, environment: Mapping[str, str], hardware: Hardware) -> Allocation:
+def allocate(job_spec: JobSpec, worker: int, environment: Mapping[str, str], hardware: Hardware) -> Allocation:
     """Raises TaskError rather than let a worker use a GPU that may be another pod's."""
-    chosen = _listed(environment.get(VISIBLE, "")) if briefing.local or VISIBLE in briefing.user_variables else None
-    count = asked_for(briefing, worker)
-    if chosen is not None and (briefing.local or not chosen):
+    chosen = _listed(environment.get(VISIBLE, "")) if job_spec.local or VISIBLE in job_spec.user_variables else None
+    count = asked_for(job_spec, worker)
+    if chosen is not None and (job_spec.local or not chosen):
         return Allocation(chosen)
     if count == 0:
-        if chosen and briefing.privileged and hardware.gpus and worker < briefing.num_workers:
+        if chosen and job_spec.privileged and hardware.gpus and worker < job_spec.num_workers:
             summary = f"has {VISIBLE} in env but asked for no GPU, and those in sight may be other pods'"
             raise TaskError("overprivileged", summary, "Set num_gpus_per_worker, or leave that variable out.")
-        return Allocation([] if briefing.privileged else chosen)
+        return Allocation([] if job_spec.privileged else chosen)
     if count is None and not (hardware.sighting or hardware).gpus and not hardware.closed:
         lack = "The workers see no NVIDIA or AMD GPU among the devices that pod_template asks for."
         return Allocation([] if hardware.gpus else None, f"{lack} {CPU_INSTEAD['gpu']}")
     is_flooded = count is None and environment.get(NAMED) == "all"  # by a CUDA image, and not by the claim
-    named = [] if is_flooded else _named(briefing, environment, hardware, count)
-    if not is_flooded and _sees_only_its_own(briefing, hardware, count, named):
+    named = [] if is_flooded else _named(job_spec, environment, hardware, count)
+    if not is_flooded and _sees_only_its_own(job_spec, hardware, count, named):
         return Allocation(chosen or [str(index) for index in range(count or hardware.gpus or 1)])
     if named:
         return Allocation(_choose(chosen, named) if chosen else named)
     summary = f"sees {hardware.gpus} GPU(s){' with MIG' * hardware.is_sliced}, and nothing says which are its own"
-    if briefing.privileged:
+    if job_spec.privileged:
         raise TaskError("overprivileged", summary, "Leave privileged out, or set it to false.")
     cure = f"See that only the device plugin sets {NAMED}, and that nothing mounts /dev. {CPU_INSTEAD['gpu']}"
     raise TaskError("setup", summary, cure)
@@ -132,9 +132,9 @@ def _listed(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def _named(briefing: Briefing, environment: Mapping[str, str], hardware: Hardware, count: int | None) -> list[str]:
+def _named(job_spec: JobSpec, environment: Mapping[str, str], hardware: Hardware, count: int | None) -> list[str]:
     """Only UUIDs count: an index may come from the image, and CUDA numbers devices in an order of its own."""
-    by_variable = [] if NAMED in briefing.user_variables else _listed(environment.get(NAMED, ""))
+    by_variable = [] if NAMED in job_spec.user_variables else _listed(environment.get(NAMED, ""))
     for names in (by_variable, list(hardware.mounted), list(hardware.sighting.names if hardware.sighting else ())):
         # Replicas of a time-sliced GPU have one name between them.
         if 0 < len(names) <= (count or len(names)) and all(name.startswith(_UUID_PREFIXES) for name in names):
@@ -142,12 +142,12 @@ def _named(briefing: Briefing, environment: Mapping[str, str], hardware: Hardwar
     return []
 
 
-def _sees_only_its_own(briefing: Briefing, hardware: Hardware, count: int | None, named: list[str]) -> bool:
+def _sees_only_its_own(job_spec: JobSpec, hardware: Hardware, count: int | None, named: list[str]) -> bool:
     if any(name.startswith("MIG-") for name in named) or (named and len(named) < hardware.gpus):
         return False
-    if not briefing.privileged:
+    if not job_spec.privileged:
         return count is None or hardware.gpus <= count
-    is_sliced = hardware.is_sliced or "/mig-" in resource_of(briefing)
+    is_sliced = hardware.is_sliced or "/mig-" in resource_of(job_spec)
     return count is not None and hardware.gpus <= count and not is_sliced
 
 

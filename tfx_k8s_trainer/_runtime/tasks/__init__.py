@@ -7,16 +7,16 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tfx_k8s_trainer._protocol.job_spec import Briefing, Task
-from tfx_k8s_trainer._protocol.messages import Setback
+from tfx_k8s_trainer._protocol.job_spec import JobSpec, Task
+from tfx_k8s_trainer._protocol.messages import TrialFailure
 
 
 class Place(NamedTuple):
-    briefing: Briefing
+    job_spec: JobSpec
     beside: str  # the folder of the user's main file
     scratch: str  # this rank's own, for this attempt
     worker: int = 0
-    setback: Setback | None = None
+    trial_failure: TrialFailure | None = None
 
 
 def load(task: Task, place: Place) -> Callable[[], object]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tfx_k8s_trainer import _frameworks, worker
 from tfx_k8s_trainer._protocol import codec
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 
 _PREFIX = "all-reduce: "
 _WARM_UPS, _TIMED = 2, 5
@@ -27,10 +27,10 @@ def _tell(**facts: object) -> None:
     print(_PREFIX + json.dumps(facts), flush=True)
 
 
-def _measure(briefing: Briefing, kind: str | None) -> None:
-    framework, context = _frameworks.load(briefing.framework), worker.context()
+def _measure(job_spec: JobSpec, kind: str | None) -> None:
+    framework, context = _frameworks.load(job_spec.framework), worker.context()
     importlib.import_module(framework.module)
-    framework.start(briefing, briefing.membership(context.attempt), context.rank)
+    framework.start(job_spec, job_spec.membership(context.attempt), context.rank)
     if kind:
         _tell(seen=(seen := framework.count_accelerators(kind)))
         if not seen:  # none, or TPUs that this framework cannot count
@@ -48,6 +48,6 @@ def _measure(briefing: Briefing, kind: str | None) -> None:
 
 if __name__ == "__main__":
     try:
-        _measure(codec.decode_as(Briefing, sys.stdin.buffer.read()), sys.argv[1] or None)
+        _measure(codec.decode_as(JobSpec, sys.stdin.buffer.read()), sys.argv[1] or None)
     except Exception as error:
         _tell(error=f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, cast
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.membership import Membership
 
 _GREETING_SECONDS = 2.0
@@ -18,15 +18,15 @@ _GREETING_SECONDS = 2.0
 class Meeting:
     """Once the first exchange is over, nothing listens on rank 0's port, and a framework may have it."""
 
-    def __init__(self, briefing: Briefing, members: Membership, rank: int, seconds: float) -> None:
-        self._rank, self._token, self._seconds = rank, briefing.token, seconds
+    def __init__(self, job_spec: JobSpec, members: Membership, rank: int, seconds: float) -> None:
+        self._rank, self._token, self._seconds = rank, job_spec.token, seconds
         self._peers: dict[int, BinaryIO] = {}
-        host, _, port = briefing.address(members, 0).rpartition(":")
+        host, _, port = job_spec.address(members, 0).rpartition(":")
         deadline = time.monotonic() + seconds
         if rank:
             self._dial(host, int(port), deadline)
             return
-        self._await_all(len(members.ranks) - 1, host if briefing.local else "", int(port), deadline)
+        self._await_all(len(members.ranks) - 1, host if job_spec.local else "", int(port), deadline)
         if missing := [peer for peer in members.ranks[1:] if peer not in self._peers]:
             cure = "Let the workers reach each other on every port: see deploy/network-policy.yaml."
             raise TaskError("setup", f"was not reached at {host}:{port} by rank {missing[0]} in {seconds:g} s", cure)

@@ -14,15 +14,15 @@ from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import access
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._protocol.job_spec import Briefing
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.tasks import Place
 
 
 def load(data: dict[str, Any], place: Place) -> Callable[[], object]:
     return lambda: [
         ("image", "ok", f"{data['image']} has Python {platform.python_version()}."),
-        *([("storage", *_try_storage(data, place.briefing))] if data["trial"] else []),
-        ("framework", *_try_framework(place.briefing.framework)),
+        *([("storage", *_try_storage(data, place.job_spec))] if data["trial"] else []),
+        ("framework", *_try_framework(place.job_spec.framework)),
     ]
 
 
@@ -38,13 +38,13 @@ def _try_framework(name: str) -> tuple[str, str]:
     return "failed", f"The image cannot import {module} ({said}). Install it there, or change image or framework."
 
 
-def _try_storage(data: dict[str, Any], briefing: Briefing) -> tuple[str, str]:
+def _try_storage(data: dict[str, Any], job_spec: JobSpec) -> tuple[str, str]:
     trial, root = data["trial"], os.path.dirname(data["trial"])
     try:
-        if data["has_ticket"]:
-            access.read_ticket(trial, launch=briefing.name, local=False)
+        if data["has_launch_token"]:
+            access.read_launch_token(trial, launch=job_spec.name, local=False)
         for folder in filter(None, [trial, data["checkpoint_dir"]]):
-            _try_writing(folder, briefing.name)
+            _try_writing(folder, job_spec.name)
     except TaskError as error:
         return "failed", f"The pod {error.failure.summary.replace(trial, root)}. {error.failure.cure}"
     except ConfigError as error:
@@ -52,7 +52,7 @@ def _try_storage(data: dict[str, Any], briefing: Briefing) -> tuple[str, str]:
     finally:
         with swallowed(OSError, ConfigError):  # `doctor` may have been killed
             _storage.remove(trial)
-    if data["has_ticket"]:
+    if data["has_launch_token"]:
         return "ok", f"The pod reads what this machine writes in {root}, and can write there."
     return "warning", f"The pod can write to {root}, but this machine lacks it. Run the pipeline where it is mounted."
 

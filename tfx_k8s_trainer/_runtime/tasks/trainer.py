@@ -40,12 +40,12 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
 
     def call() -> None:
         me = context()
-        keeps_model = me.is_chief or _frameworks.load(place.briefing.framework).shares_model_dir
-        run, scratch = RunFolder(place.briefing.run_dir), place.scratch
-        if place.briefing.has_small_disk:
+        keeps_model = me.is_chief or _frameworks.load(place.job_spec.framework).shares_model_dir
+        run, scratch = RunFolder(place.job_spec.run_dir), place.scratch
+        if place.job_spec.has_small_disk:
             scratch = _storage.join(run.attempt(me.attempt), f"discarded-{me.rank}")
         run_fn(make_fn_args(data, me.output_dir if keeps_model else scratch, run.notes))
-        if place.briefing.has_small_disk and not keeps_model:
+        if place.job_spec.has_small_disk and not keeps_model:
             atexit.register(_storage.remove, scratch)  # after the threads that may still write there
 
     return call

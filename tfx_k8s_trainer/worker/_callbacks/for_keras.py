@@ -101,7 +101,7 @@ class _Hooks:
         if is_wanted:
             self.model  # noqa: B018  # under JAX, asking for it puts the newest values back into its variables
             self._saves.save(self.step, self._variables.state([self.epoch, batch + 1]))
-        self._saves.leave_if_asked()
+        self._saves.stop_if_asked()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._stop_idling()

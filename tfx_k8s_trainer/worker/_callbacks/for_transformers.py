@@ -38,7 +38,7 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
         saves.report(logs)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._saves.leave_if_asked()  # save_strategy="best" has overruled our save
+        self._saves.stop_if_asked()  # save_strategy="best" has overruled our save
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step = state.global_step
@@ -46,7 +46,7 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
             is_temporary = self._is_our_save and state.best_global_step != step
             self._saves.save(step, saves.Draft(os.path.join(args.output_dir, f"checkpoint-{step}"), is_temporary))
         self._is_our_save = False
-        self._saves.leave_if_asked()
+        self._saves.stop_if_asked()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saves.wait()

@@ -27,8 +27,8 @@ class Saves(Checkpoints):
     def wants_one(self, step: int) -> bool:
         return self._poll(step)
 
-    def leave_if_asked(self) -> None:
-        self._leave_if_asked()
+    def stop_if_asked(self) -> None:
+        self._stop_if_asked()
 
     def latest_folder(self) -> tuple[str | None, int]:
         """As a path, with its step."""
@@ -51,7 +51,7 @@ class _Drafts:
                     _storage.copy_missing(state.folder, folder) if is_my_turn else None
                 except OSError as error:
                     failure = error
-                _session.least("stored", 0)
+                _session.all_reduce_min("stored", 0)
             if state.is_temporary:
                 shutil.rmtree(state.folder, ignore_errors=True)
             if failure:

@@ -54,18 +54,18 @@ class Checkpoints:
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._looked: tuple[int, float] | None = None
         self._next_look = self._last_step = 0
-        self._is_leaving = False
+        self._is_stopping = False
 
     def restore(self, state: _State) -> tuple[_State, int]:
         """The latest whole checkpoint and its step; without one, the same state and 0."""
         me = self._me
         found = {each.order: each for each in store.committed(me.checkpoint_dir)}
-        while (latest := -_session.least("restore", -max(found, default=-1))) >= 0:
+        while (latest := -_session.all_reduce_min("restore", -max(found, default=-1))) >= 0:
             saved = found.pop(latest, None)
             flaw = store.flaw(saved, me.rank, me.world_size) if saved else "this rank cannot see it"
             if flaw:
                 _session.warn(f"The checkpoint {saved.folder if saved else latest} is passed over: {flaw}.")
-            if _session.least("whole", not flaw) and saved:
+            if _session.all_reduce_min("whole", not flaw) and saved:
                 return self._load(saved, state), saved.step
         return state, 0
 
@@ -73,14 +73,14 @@ class Checkpoints:
         """Call it after each step. On a preemption, a resize or a stop it saves, and leaves the training function."""
         if self._poll(step := operator.index(step)):
             self.save(step, state)
-        self._leave_if_asked()
+        self._stop_if_asked()
 
     def save(self, step: int, state: Any) -> None:
         """Starts a save now, after any that is still being written."""
         self.wait()
         if step == self._saved_step:
             return
-        token = _session.least("name", int.from_bytes(os.urandom(4), "big"))
+        token = _session.all_reduce_min("name", int.from_bytes(os.urandom(4), "big"))
         folder = store.folder_for(self._me.checkpoint_dir, step, token)
         written = self._format_of(state).save(folder, state)
         self._saved_step, self._saved_at = step, time.monotonic()
@@ -98,16 +98,16 @@ class Checkpoints:
 
     def _poll(self, step: int) -> bool:
         """Whether to save now."""
-        self._is_leaving = _session.preempted()
+        self._is_stopping = _session.preempted()
         _session.report(step)
         if self._error:
             self.wait()
-        return self._is_leaving or self._is_due(step)
+        return self._is_stopping or self._is_due(step)
 
-    def _leave_if_asked(self) -> None:
-        if self._is_leaving:
+    def _stop_if_asked(self) -> None:
+        if self._is_stopping:
             self.wait()
-            raise _session.Leave
+            raise _session.StopTraining
 
     def _load(self, saved: store.Saved, state: Any) -> Any:
         try:
@@ -128,7 +128,7 @@ class Checkpoints:
         now, before = time.monotonic(), self._looked
         left = self._saved_at + self._seconds - now
         steps = left / max((now - before[1]) / max(step - before[0], 1), 1e-6) / 2 if before else 1
-        ahead = _session.least("due", 0 if left <= 0 else max(1, min(int(steps), 1000)))
+        ahead = _session.all_reduce_min("due", 0 if left <= 0 else max(1, min(int(steps), 1000)))
         self._looked, self._next_look = (step, now), step + ahead
         return ahead == 0
 
@@ -137,12 +137,12 @@ class Checkpoints:
             written()
         except BaseException as error:  # PyTorch's is no Exception
             self._error = error
-        if _session.least("written", self._error is None) and self._me.is_chief:
+        if _session.all_reduce_min("written", self._error is None) and self._me.is_chief:
             try:
                 store.commit(self._me.checkpoint_dir, folder, step, self._keep)
             except Exception as error:
                 self._error = error
-        _session.least("committed", 0)  # so that `wait` means the same on every rank
+        _session.all_reduce_min("committed", 0)  # so that `wait` means the same on every rank
         if self._error:
             _session.warn(f"The checkpoint of step {step:,} was not saved: {type(self._error).__name__}.")
 

@@ -35,7 +35,7 @@ class Blocks:
         return file, number - int(self.firsts[file])
 
 
-class Access(NamedTuple):
+class BlockAccess(NamedTuple):
     """How a format's blocks can be read in a shuffled order, when there is no cache."""
 
     runs: NDArray[Any]  # for each block, the run of neighbours with which it must be read
@@ -92,7 +92,7 @@ class Source(BlockReader, Protocol):
     def blocks(self) -> Blocks: ...
 
     @property
-    def access(self) -> Access: ...
+    def access(self) -> BlockAccess: ...
 
     def decoded(self, number: int) -> Any:
         """One block as an Arrow record batch."""

@@ -26,31 +26,31 @@ _FOREIGN = {
 }
 
 
-class Format(enum.Enum):
+class FileFormat(enum.Enum):
     EMPTY = enum.auto()
     PARQUET = enum.auto()
     TFRECORD = enum.auto()
     COMPRESSED_TFRECORD = enum.auto()
 
 
-def of(path: str, start: bytes) -> Format:
+def of(path: str, start: bytes) -> FileFormat:
     if not start:
         if path.lower().endswith((".gz", ".parquet")):  # these formats have a header even with no rows
             raise damaged(path, "it has no bytes")
-        return Format.EMPTY
+        return FileFormat.EMPTY
     if start.startswith(b"PAR1"):
-        return Format.PARQUET
+        return FileFormat.PARQUET
     require("Reading TFRecords", {"google.protobuf.message_factory": "protobuf", "google_crc32c": "google-crc32c"})
     from tfx_k8s_trainer.worker._data.tfrecord_header import is_header
 
     if is_header(start):  # first, since a record's length can begin like anything
-        return Format.TFRECORD
+        return FileFormat.TFRECORD
     _refuse_foreign(path, start, "")
     with swallowed(zlib.error):
         _refuse_foreign(path, zlib.decompressobj(ANY_HEADER).decompress(start, 256), "compressed, and inside it is ")
-        return Format.COMPRESSED_TFRECORD
+        return FileFormat.COMPRESSED_TFRECORD
     if start.startswith(b"\x1f\x8b"):
-        return Format.COMPRESSED_TFRECORD  # reading it will say what is wrong
+        return FileFormat.COMPRESSED_TFRECORD  # reading it will say what is wrong
     raise damaged(path, "it starts like neither TFRecords, gzip nor Parquet")
 
 

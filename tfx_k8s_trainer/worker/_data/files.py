@@ -13,8 +13,8 @@ from urllib.parse import unquote
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer.worker._data import file_formats, stores
-from tfx_k8s_trainer.worker._data.file_formats import Format
-from tfx_k8s_trainer.worker._data.stores import Entry
+from tfx_k8s_trainer.worker._data.file_formats import FileFormat
+from tfx_k8s_trainer.worker._data.stores import FolderEntry
 
 _WILDCARD = re.compile(r"[*?[]")
 _END_BYTES = 4096
@@ -24,14 +24,14 @@ _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 class File(NamedTuple):
     path: str
     size: int
-    format: Format
+    format: FileFormat
     identity: str  # differs once the file has changed
     partition: dict[str, str | None]  # from folders named key=value
 
 
 def find(patterns: Iterable[str]) -> list[File]:
     """Each file that has content, once, in the same order on every rank."""
-    found: dict[str, Entry] = {}
+    found: dict[str, FolderEntry] = {}
     bases = []
     for pattern in patterns:
         base, matches = _expand(pattern)
@@ -45,10 +45,10 @@ def find(patterns: Iterable[str]) -> list[File]:
             found.setdefault(_storage.absolute(match.path), match)
     shared_folders = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, zip(*bases))))
     files = stores.for_each(lambda entry: _described(entry, shared_folders), list(found.values()))
-    return [file for file in files if file.format != Format.EMPTY]
+    return [file for file in files if file.format != FileFormat.EMPTY]
 
 
-def _expand(pattern: str) -> tuple[str, list[Entry]]:
+def _expand(pattern: str) -> tuple[str, list[FolderEntry]]:
     """The folder in which the search starts, and the files."""
     if itself := stores.entry(pattern):  # a real name is text, even with brackets in it
         return (pattern, _below(pattern)) if itself.is_folder else (os.path.dirname(pattern), [itself])
@@ -63,11 +63,11 @@ def _expand(pattern: str) -> tuple[str, list[Entry]]:
     return base, [file for folder in matches for file in _below(folder.path)]
 
 
-def _below(folder: str) -> list[Entry]:
+def _below(folder: str) -> list[FolderEntry]:
     return [entry for entry in _matches(folder, ["**", "*"]) if not entry.is_folder]
 
 
-def _matches(folder: str, names: list[str]) -> list[Entry]:
+def _matches(folder: str, names: list[str]) -> list[FolderEntry]:
     folders = [folder]
     if names[-1] == "**":
         names = [*names, "*"]
@@ -83,8 +83,8 @@ def _matches(folder: str, names: list[str]) -> list[Entry]:
     return found
 
 
-def _children(folders: list[str], pattern: str) -> list[Entry]:
-    def of(folder: str) -> list[Entry]:
+def _children(folders: list[str], pattern: str) -> list[FolderEntry]:
+    def of(folder: str) -> list[FolderEntry]:
         if not _WILDCARD.search(pattern):
             return [entry] if (entry := stores.entry(os.path.join(folder, pattern))) else []
         listing = stores.entries(folder)
@@ -94,13 +94,13 @@ def _children(folders: list[str], pattern: str) -> list[Entry]:
     return [entry for listing in stores.for_each(of, folders) for entry in listing]
 
 
-def _fits(entry: Entry, pattern: str) -> bool:
+def _fits(entry: FolderEntry, pattern: str) -> bool:
     """Spark, Hive and Dask put markers, checksums and unfinished output under names that start with _ or a dot."""
     hidden = entry.name.startswith(".") or (entry.name.startswith("_") and not (entry.is_folder and "=" in entry.name))
     return fnmatch.fnmatchcase(entry.name, pattern) and (not hidden or pattern[0] == entry.name[0])
 
 
-def _described(entry: Entry, shared_folders: int) -> File:
+def _described(entry: FolderEntry, shared_folders: int) -> File:
     path = _storage.absolute(entry.path)
     start = stores.read(entry.path, 0, min(entry.size, _END_BYTES))
     version = entry.tag

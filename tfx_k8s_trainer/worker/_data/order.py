@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_k8s_trainer.worker._data.blocks import Access
+from tfx_k8s_trainer.worker._data.blocks import BlockAccess
 from tfx_k8s_trainer.worker._data.options import Options
 
 _UNSHUFFLED_ROUND_BYTES = 8 << 20
@@ -29,7 +29,7 @@ class Selection(NamedTuple):
 
 
 class Order:
-    def __init__(self, starts: NDArray[Any], access: Access, row_bytes: int, options: Options) -> None:
+    def __init__(self, starts: NDArray[Any], access: BlockAccess, row_bytes: int, options: Options) -> None:
         self._starts, self._access, self._options = starts, access, options
         self._rows, self._batch = int(starts[-1]), options.batch_size
         self._whole_steps, remainder = divmod(self._rows, self._batch)
@@ -120,7 +120,7 @@ class _Lanes:
     depends on the number of ranks.
     """
 
-    def __init__(self, starts: NDArray[Any], access: Access, options: Options, epoch: int) -> None:
+    def __init__(self, starts: NDArray[Any], access: BlockAccess, options: Options, epoch: int) -> None:
         self._seed, self._batch = [options.seed, epoch], options.batch_size
         bands = min(self._batch, access.open_runs)
         self._bands, self._cells = (_cut(self._batch, min(self._batch, n)) for n in (bands, options.lanes))

@@ -21,7 +21,7 @@ _QUICK_SECONDS = 0.005
 _BUSY_MACHINE = 4  # work may take this many times its processor time
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     path: str
     is_folder: bool
     size: int
@@ -33,13 +33,13 @@ class Entry(NamedTuple):
         return self.path.rpartition("/")[2]
 
 
-def entry(path: str) -> Entry | None:
+def entry(path: str) -> FolderEntry | None:
     with swallowed(FileNotFoundError, NotADirectoryError), _store(path) as store:
         return store.entry(path)
     return None
 
 
-def entries(folder: str) -> list[Entry]:
+def entries(folder: str) -> list[FolderEntry]:
     """What is in the folder; nothing if it does not exist."""
     with swallowed(FileNotFoundError, NotADirectoryError), _store(folder) as store:
         return store.entries(folder)
@@ -69,11 +69,11 @@ def for_each(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> li
 class _Paths:
     """Needs no library, as the image may have none."""
 
-    def entry(self, path: str) -> Entry:
+    def entry(self, path: str) -> FolderEntry:
         found = os.stat(path)
-        return Entry(path, stat.S_ISDIR(found.st_mode), found.st_size, "", str(found.st_mtime_ns))
+        return FolderEntry(path, stat.S_ISDIR(found.st_mode), found.st_size, "", str(found.st_mtime_ns))
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[FolderEntry]:
         found = (entry(os.path.join(folder, name)) for name in os.listdir(folder or "."))
         return [each for each in found if each]
 
@@ -87,11 +87,11 @@ class _Fsspec:
     def __init__(self, filesystem: Any) -> None:
         self._filesystem = filesystem
 
-    def entry(self, path: str) -> Entry:
+    def entry(self, path: str) -> FolderEntry:
         self._filesystem.invalidate_cache()
         return self._described(path, self._filesystem.info(path))
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[FolderEntry]:
         self._filesystem.invalidate_cache()
         listing = self._filesystem.ls(folder, detail=True)
         self._filesystem.invalidate_cache()  # the user's code shares this instance
@@ -103,27 +103,27 @@ class _Fsspec:
     def read(self, path: str, start: int, stop: int) -> bytes:
         return bytes(self._filesystem.cat_file(path, start=start, end=stop))
 
-    def _described(self, path: str, info: dict[str, Any]) -> Entry:
+    def _described(self, path: str, info: dict[str, Any]) -> FolderEntry:
         if info.get("islink") and info["type"] == "other":  # a listing does not follow links
             info = self._filesystem.info(path)
         tag = info.get("generation") or info.get("ETag") or info.get("etag") or ""
         modified = info.get("mtime") or info.get("created") or ""
-        return Entry(path, info["type"] == "directory", int(info.get("size") or 0), str(tag), str(modified))
+        return FolderEntry(path, info["type"] == "directory", int(info.get("size") or 0), str(tag), str(modified))
 
 
-class _TensorFlow:
+class _TensorFlowFiles:
     def __init__(self) -> None:
         import tensorflow as tf
 
         self._gfile = tf.io.gfile
 
-    def entry(self, path: str) -> Entry:
+    def entry(self, path: str) -> FolderEntry:
         if self._gfile.isdir(path):
-            return Entry(path, True, 0, "", "")
+            return FolderEntry(path, True, 0, "", "")
         found = self._gfile.stat(path)
-        return Entry(path, False, found.length, "", str(found.mtime_nsec))
+        return FolderEntry(path, False, found.length, "", str(found.mtime_nsec))
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[FolderEntry]:
         paths = [_storage.join(folder, name.strip("/")) for name in self._gfile.listdir(folder)]
         return [each for each in for_each(entry, paths) if each]
 
@@ -134,7 +134,7 @@ class _TensorFlow:
 
 
 @contextlib.contextmanager
-def _store(path: str) -> Iterator[_Paths | _Fsspec | _TensorFlow]:
+def _store(path: str) -> Iterator[_Paths | _Fsspec | _TensorFlowFiles]:
     store = _remote("/".join(path.split("/", 3)[:3]), os.getpid()) if _storage.is_uri(path) else _Paths()
     try:
         yield store
@@ -148,10 +148,10 @@ def _store(path: str) -> Iterator[_Paths | _Fsspec | _TensorFlow]:
 
 
 @functools.cache
-def _remote(server: str, process: int) -> _Fsspec | _TensorFlow:
+def _remote(server: str, process: int) -> _Fsspec | _TensorFlowFiles:
     """One for each process, as connections do not survive a fork."""
     with swallowed(ImportError, ValueError):
         return _Fsspec(_storage.filesystem(f"{server}/")[0])
     with swallowed(OSError):
         _storage.exists(server)  # names the missing driver, unless TensorFlow can stand in
-    return _TensorFlow()
+    return _TensorFlowFiles()

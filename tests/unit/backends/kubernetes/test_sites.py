@@ -8,7 +8,7 @@ from tfx_k8s_trainer._backends.kubernetes import gang_queue, labels, preflight
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._config import site
 from tfx_k8s_trainer._protocol import access, folder
-from tfx_k8s_trainer._protocol.folder import RunFolder, Ticket
+from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
 
 
 def job_of(name="taxi", **args):
@@ -41,7 +41,7 @@ def test_only_an_older_attended_run_that_waits_for_the_same_nodes_goes_first():
         made["metadata"] |= {"creationTimestamp": f"2026-01-01T00:00:0{second}Z", "annotations": notes}
         return made
 
-    waits = {labels.IN_LINE: "", labels.ATTENDED_UNTIL: "200"}
+    waits = {labels.IN_GANG_QUEUE: "", labels.ATTENDED_UNTIL: "200"}
     own = job("own", 5, waits)
     others = [
         own,
@@ -53,11 +53,11 @@ def test_only_an_older_attended_run_that_waits_for_the_same_nodes_goes_first():
     assert [gang_queue.goes_first(own, [*others, job("old", 2, waits)], now) for now in (100, 300)] == ["old", None]
 
 
-def test_a_cached_copy_of_a_replaced_ticket_neither_keeps_a_launch_out_nor_ends_it(tmp_path):
-    run, stale, own = RunFolder(str(tmp_path)), Ticket("old0", serial=1), Ticket("new0", serial=3)
-    folder.write(run.ticket, stale)
-    folder.write(run.ticket_of("new0"), own)
-    assert access.read_ticket(run.path, "new0", local=False) == own
+def test_a_cached_copy_of_a_replaced_launch_token_neither_keeps_a_launch_out_nor_ends_it(tmp_path):
+    run, stale, own = RunFolder(str(tmp_path)), LaunchToken("old0", serial=1), LaunchToken("new0", serial=3)
+    folder.write(run.launch_token, stale)
+    folder.write(run.launch_token_of("new0"), own)
+    assert access.read_launch_token(run.path, "new0", local=False) == own
     assert (own.is_revoked_by(stale), stale.is_revoked_by(own)) == (False, True)
 
 

@@ -6,8 +6,8 @@ from tfx_k8s_trainer._runtime.agent import environment
 
 
 def variables(rank, gpus=None, inherited=None, placement=None, members=None, **args):
-    briefing, inherited = plans.briefing(placement, **args), inherited or {}
-    return inherited | environment.for_rank(briefing, Start(briefing.membership(1, members), ""), rank, inherited, gpus)
+    job_spec, inherited = plans.job_spec(placement, **args), inherited or {}
+    return inherited | environment.for_rank(job_spec, Start(job_spec.membership(1, members), ""), rank, inherited, gpus)
 
 
 def test_ranks_are_numbered_among_the_members_and_keep_their_workers_addresses():

@@ -13,91 +13,95 @@ CRASH = Failure("exception", "raised ValueError", WORKER, 0)
 KILLED = Failure("signal", "was killed by SIGKILL", WORKER, 0)
 
 
-def briefing(placement=None, **args):
-    made = plans.briefing(placement, **{"num_workers": 3, **args})
-    return made._replace(task=made.task._replace(is_solo=True))
+def job_spec(placement=None, **args):
+    made = plans.job_spec(placement, **{"num_workers": 3, **args})
+    return made._replace(task=made.task._replace(runs_trials=True))
 
 
-class Solo(trial_runner.Solo):
+class TrialRunner(trial_runner.TrialRunner):
     def __init__(self, **args):
-        self.to_agent, self.to_hub, self.briefing = [], [], briefing(**args)
-        super().__init__(self.briefing, WORKER, self.to_agent.append, self.to_hub.append)
+        self.to_agent, self.to_coordinator, self.job_spec = [], [], job_spec(**args)
+        super().__init__(self.job_spec, WORKER, self.to_agent.append, self.to_coordinator.append)
         self.start(1)
         assert self.to_agent.pop().membership.workers == (WORKER,)
 
     def start(self, attempt):
-        self.obey(said.Start(self.briefing.membership(attempt), "output"), 0)
+        self.obey(said.Start(self.job_spec.membership(attempt), "output"), 0)
 
     def tell(self, *news, now=0):
         for message in news:
             self.hear(message, now)
 
-    def end_round(self, value):
+    def end_attempt(self, value):
         self.tell(said.Returned(0, value), said.Settled(0), said.Idle())
 
-    def fail_round(self, failure):
+    def fail_attempt(self, failure):
         self.tell(said.Failed(failure), said.Idle())
 
 
-@pytest.mark.parametrize("loses_the_hub", [False, True])
-def test_a_round_goes_on_when_another_worker_is_lost(loses_the_hub):
-    worker, tally = Solo(), said.Tally(7, 5)
+@pytest.mark.parametrize("loses_the_coordinator", [False, True])
+def test_a_trial_goes_on_when_another_worker_is_lost(loses_the_coordinator):
+    worker, tally = TrialRunner(), said.Tally(7, 5)
     worker.tell(tally)
-    for order in [] if loses_the_hub else [said.Hold(signal=True), said.StopAt(1), said.Abort()]:
+    for order in [] if loses_the_coordinator else [said.Hold(signal=True), said.StopAt(1), said.Abort()]:
         worker.obey(order, 0)
-    worker.lose_hub()
+    worker.lose_coordinator()
     worker.start(2)
     assert worker.to_agent == []
-    assert worker.to_hub == [tally, *([] if loses_the_hub else [said.Polls(WORKER, 0, False), said.Idle()]), tally]
+    assert worker.to_coordinator == [
+        tally,
+        *([] if loses_the_coordinator else [said.Polls(WORKER, 0, False), said.Idle()]),
+        tally,
+    ]
 
 
-def test_rounds_follow_each_other_without_a_hub_and_each_new_attempt_hears_that_they_are_over():
-    worker = Solo()
-    worker.lose_hub()
-    worker.end_round("false")
-    worker.end_round("true")
+def test_trials_follow_each_other_without_a_coordinator_and_each_new_attempt_hears_that_they_are_over():
+    worker = TrialRunner()
+    worker.lose_coordinator()
+    worker.end_attempt("false")
+    worker.end_attempt("true")
     assert [type(order) for order in worker.to_agent] == [said.Release, said.Start, said.Release]
-    assert worker.to_hub == []
+    assert worker.to_coordinator == []
     for attempt in (2, 3):
         worker.start(attempt)
         worker.obey(said.Release(), 0)
-    assert worker.to_hub == [said.Returned(WORKER), said.Settled(WORKER), said.Idle()] * 2
+    assert worker.to_coordinator == [said.Returned(WORKER), said.Settled(WORKER), said.Idle()] * 2
 
 
-def test_a_failure_is_handed_on_until_a_round_has_recorded_it():
-    worker = Solo()
+def test_a_failure_is_handed_on_until_an_attempt_has_recorded_it():
+    worker = TrialRunner()
     worker.tell(said.Tally(7, 5))
-    worker.fail_round(CRASH)
-    worker.fail_round(KILLED)
+    worker.fail_attempt(CRASH)
+    worker.fail_attempt(KILLED)
     worker.tell(said.Tally(8, 6))
-    worker.end_round("false")
-    setbacks = [order.setback for order in worker.to_agent if isinstance(order, said.Start)]
-    assert setbacks == [said.Setback(7, CRASH), said.Setback(7, CRASH), None]
-    assert {type(message) for message in worker.to_hub} == {said.Tally}
+    worker.end_attempt("false")
+    trial_failures = [order.trial_failure for order in worker.to_agent if isinstance(order, said.Start)]
+    assert trial_failures == [said.TrialFailure(7, CRASH), said.TrialFailure(7, CRASH), None]
+    assert {type(message) for message in worker.to_coordinator} == {said.Tally}
 
 
-@pytest.mark.parametrize(("failure", "rounds"), [(CRASH, 1), (KILLED, 4)])
-def test_rounds_that_fail_before_taking_any_work_end_the_run(failure, rounds):
-    worker = Solo()
-    for _ in range(rounds):
-        assert worker.to_hub == []
-        worker.fail_round(failure)
-    assert worker.to_hub == [said.Failed(failure._replace(cause="invalid", rank=WORKER))]
+@pytest.mark.parametrize(("failure", "attempts"), [(CRASH, 1), (KILLED, 4)])
+def test_attempts_that_fail_before_taking_any_work_end_the_run(failure, attempts):
+    worker = TrialRunner()
+    for _ in range(attempts):
+        assert worker.to_coordinator == []
+        worker.fail_attempt(failure)
+    assert worker.to_coordinator == [said.Failed(failure._replace(cause="invalid", rank=WORKER))]
     assert worker.to_agent[-1] == said.Abort()
 
 
-def test_a_worker_that_is_preempted_keeps_the_hub_waiting_until_its_round_has_saved():
-    worker = Solo()
+def test_a_worker_that_is_preempted_keeps_the_coordinator_waiting_until_its_attempt_has_saved():
+    worker = TrialRunner()
     worker.tell(said.Signalled(leaving=True), said.Polls(0, 3, listening=True))
     worker.obey(said.Hold(signal=True), 0)
-    assert worker.to_hub[-1] == said.Polls(WORKER, 0, listening=True)
+    assert worker.to_coordinator[-1] == said.Polls(WORKER, 0, listening=True)
     worker.tell(said.Returned(0, interrupted=True), said.Settled(0), said.Idle())
     assert worker.to_agent == [said.Hold(signal=True), said.StopAt(4), said.Release()]
-    assert worker.to_hub[-2:] == [said.Polls(WORKER, 0, listening=False), said.Idle()]
+    assert worker.to_coordinator[-2:] == [said.Polls(WORKER, 0, listening=False), said.Idle()]
 
 
-def test_the_hub_counts_everybodys_work_and_leaves_stalls_to_the_workers():
-    made, sent = briefing(stall_timeout=5), []
+def test_the_coordinator_counts_everybodys_work_and_leaves_stalls_to_the_workers():
+    made, sent = job_spec(stall_timeout=5), []
     attempt = Attempt(made, made.membership(1), lambda *message: sent.append(message), 0)
     for now, (worker, done) in enumerate([(0, 3), (2, 9), (1, 8)]):
         attempt.receive(worker, said.Tally(0, done, (("best_loss", 1 / done),)), now)
@@ -108,6 +112,6 @@ def test_the_hub_counts_everybodys_work_and_leaves_stalls_to_the_workers():
 
 @pytest.mark.parametrize("framework", ["jax", "pytorch", "tensorflow"])
 def test_its_ranks_meet_on_loopback_at_its_own_port(framework):
-    made = briefing({"ports": (3000, 3001, 3002)}, framework=framework)
+    made = job_spec({"ports": (3000, 3001, 3002)}, framework=framework)
     variables = str(environment.for_rank(made, said.Start(made.membership(1, (WORKER,)), ""), 0, {}, None))
     assert [text for text in ("127.0.0.1", "3002", "host-", "3000") if text in variables] == ["127.0.0.1", "3002"]

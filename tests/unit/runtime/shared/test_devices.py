@@ -22,17 +22,17 @@ def container_of(plan):
     return pod.worker_container(Manifests(*placed(plan), "ab12").templates[0]["spec"])
 
 
-def briefing(ask, **args):
+def job_spec(ask, **args):
     """`ask` is num_gpus_per_worker, or the container's resources in pod_template."""
     template = {"spec": {"containers": [{"name": "worker", "resources": ask}]}}
     args |= {"num_gpus_per_worker": ask} if isinstance(ask, int) else {"pod_template": template}
     facts = accelerators.facts(container_of(plans.plan(**args)))
-    return plans.briefing(facts | {"user_variables": tuple(args.get("env", ()))}, **args)
+    return plans.job_spec(facts | {"user_variables": tuple(args.get("env", ()))}, **args)
 
 
 def outcome(ask, hardware, named="", worker=0, **args):
     try:
-        return devices.allocate(briefing(ask, **args), worker, {NAMED: named, **args.get("env", {})}, hardware).gpus
+        return devices.allocate(job_spec(ask, **args), worker, {NAMED: named, **args.get("env", {})}, hardware).gpus
     except TaskError as error:
         return error.failure.cause
 
@@ -88,25 +88,25 @@ def test_variables_in_env_do_not_lead_to_a_neighbours_gpu(ask, env, expected):
         (CLAIM, Sighting(0, ()), "", []),
     ],
 )
-def test_the_scout_is_believed_unless_it_saw_too_much(ask, sighting, named, expected):
+def test_the_gpu_probe_is_believed_unless_it_saw_too_much(ask, sighting, named, expected):
     assert outcome(ask, Hardware(8, sighting=sighting), named) == expected
 
 
-def test_the_scout_names_slices_in_place_of_their_gpu():
+def test_the_gpu_probe_names_slices_in_place_of_their_gpu():
     listing = "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb     Device  0: (UUID: MIG-b)\nGPU 1: A100 (UUID: GPU-c)\n"
     assert gpu_probe.names_in(listing) == ["MIG-b", "GPU-c"]
 
 
-def test_a_scout_goes_only_before_a_privileged_worker_whose_gpus_it_is_sure_to_get():
-    def scouts(**args):
+def test_a_gpu_probe_goes_only_before_a_privileged_worker_whose_gpus_it_is_sure_to_get():
+    def gpu_probes(**args):
         spec = Manifests(*placed(plans.plan(**{"num_gpus_per_worker": 2, **args})), "ab12").templates[0]["spec"]
         return [each for each in spec.get("initContainers", []) if "scout" in each["name"]]
 
-    (only,) = scouts(env={NAMED: "all"})
+    (only,) = gpu_probes(env={NAMED: "all"})
     assert (only["resources"]["limits"], only["securityContext"]) == ({"nvidia.com/gpu": "2"}, {"privileged": False})
     assert NAMED not in str(only)
     rival = {"spec": {"initContainers": [{"name": "it", "resources": {"limits": {"nvidia.com/gpu": 4}}}]}}
-    assert not scouts(pod_template=rival) + scouts(privileged=False) + scouts(num_gpus_per_worker=0)
+    assert not gpu_probes(pod_template=rival) + gpu_probes(privileged=False) + gpu_probes(num_gpus_per_worker=0)
 
 
 def test_a_parameter_server_sees_none():
@@ -116,13 +116,13 @@ def test_a_parameter_server_sees_none():
 def test_what_the_template_asks_for_is_promised_and_only_the_user_can_waive_it():
     hidden = {VISIBLE: "", "JAX_PLATFORMS": "cpu"}
     for ask, kind in [(1, "gpu"), (MIG, "gpu"), ({"limits": {"google.com/tpu": 4}}, "tpu")]:
-        assert devices.promised(briefing(ask), 0, hidden) == kind
-        assert devices.promised(briefing(ask, env=hidden), 0, hidden) is None
+        assert devices.promised(job_spec(ask), 0, hidden) == kind
+        assert devices.promised(job_spec(ask, env=hidden), 0, hidden) is None
 
 
 def test_a_claim_is_promised_once_it_has_brought_a_gpu_and_otherwise_warns():
-    assert devices.promised(briefing(CLAIM), 0, {VISIBLE: "0"}) == "gpu"
-    assert "see no NVIDIA or AMD GPU" in devices.allocate(briefing(CLAIM), 0, {}, Hardware()).warning
+    assert devices.promised(job_spec(CLAIM), 0, {VISIBLE: "0"}) == "gpu"
+    assert "see no NVIDIA or AMD GPU" in devices.allocate(job_spec(CLAIM), 0, {}, Hardware()).warning
 
 
 def test_gkes_driver_goes_last_on_the_paths_and_only_once(tmp_path):

@@ -39,7 +39,7 @@ def decoded(record):
     return row
 
 
-class Group:
+class Rendezvous:
     def __init__(self, folder):
         self.folder, self.seen, self._attempts = folder, [], itertools.count(1)
 
@@ -73,7 +73,7 @@ class Group:
 
 @pytest.fixture
 def group(tmp_path):
-    return Group(tmp_path)
+    return Rendezvous(tmp_path)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 20])
@@ -103,10 +103,10 @@ def test_the_batch_and_the_copied_columns_are_chosen_independently(group, file_f
     ]
 
 
-def test_a_group_that_leaves_and_comes_back_at_other_sizes_repeats_no_row(group):
+def test_a_group_that_stops_and_comes_back_at_other_sizes_repeats_no_row(group):
     group.write(file_format="gzip")
     for ranks in (2, 3):
-        with mock.patch.object(_session, "must_leave", side_effect=itertools.cycle([False, False, True])):
+        with mock.patch.object(_session, "must_stop", side_effect=itertools.cycle([False, False, True])):
             assert group.run(ranks) == []
     assert len(group.seen) == 80
     assert [row["prediction"] for row in group.run(2)] == [[2 * n] for n in range(100)]
@@ -127,9 +127,9 @@ def test_a_crash_costs_only_the_shard_that_was_begun(group):
 
 
 def test_ranks_whose_listings_differ_still_deliver_every_row_and_skip_what_they_see(group):
-    with mock.patch.object(_session, "must_leave", side_effect=itertools.cycle([False, False, True])):
+    with mock.patch.object(_session, "must_stop", side_effect=itertools.cycle([False, False, True])):
         group.write().run(2)
-    with mock.patch.object(_session, "least", return_value=-1):
+    with mock.patch.object(_session, "all_reduce_min", return_value=-1):
         assert [row["id"] for row in group.run(3)] == [[n] for n in range(100)]
     assert sorted(group.seen) == list(range(100))
 
@@ -139,7 +139,7 @@ def test_shards_of_files_that_have_since_changed_are_not_used(group):
     assert [row["prediction"] for row in group.write(ROWS[::-1]).run()] == [[2 * n] for n in reversed(range(100))]
 
 
-def test_a_rank_at_its_own_pace_leaves_without_catching_up():
+def test_a_rank_at_its_own_pace_stops_without_catching_up():
     session = _session.Session()
     assert not session.preempted(in_step=False)
     session.hold()

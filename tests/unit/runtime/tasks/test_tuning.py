@@ -19,7 +19,7 @@ from tfx_k8s_trainer import ConfigError, Tuner, _storage
 from tfx_k8s_trainer._protocol import folder, messages
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
-from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial, ranking
+from tfx_k8s_trainer._protocol.trials import Proposal, Trial, TrialOutcome, ranking
 from tfx_k8s_trainer._runtime.tasks import Place
 from tfx_k8s_trainer._runtime.tasks.tuning import search as searching
 from tfx_k8s_trainer._runtime.tasks.tuning.halving import Judge
@@ -80,7 +80,7 @@ def test_a_small_space_is_tried_whole():
 
 def run_under(judge, curve):
     step = next((step for step in range(1, 101) if judge.should_stop(step, curve(step))), 100)
-    return Outcome("completed" if step == 100 else "stopped", 0, curve(step), step, judge.lows())
+    return TrialOutcome("completed" if step == 100 else "stopped", 0, curve(step), step, judge.lows())
 
 
 def last_step(curve, *earlier_curves):
@@ -99,7 +99,7 @@ def test_a_trial_stops_at_a_quarter_or_at_half_of_the_way_if_it_is_behind_the_me
 
 
 def test_a_metric_that_is_reported_only_at_the_end_stops_nothing():
-    ended = [Outcome("completed", 0, 1, 100, ((100, 1),))] * 5
+    ended = [TrialOutcome("completed", 0, 1, 100, ((100, 1),))] * 5
     assert not Judge(ended, lambda: ended).should_stop(100, 9)
     assert not Judge(ended, lambda: ended).should_stop(60, 9)
 
@@ -124,11 +124,11 @@ def search(tmp_path, monkeypatch):
     monkeypatch.setattr(_session, "_active", _session.Session())
     monkeypatch.setattr(searching, "_POLL_SECONDS", 0.005)
 
-    def make(worker, size=4, setback=None, root=str(tmp_path)):
+    def make(worker, size=4, trial_failure=None, root=str(tmp_path)):
         (scratch := tmp_path / f"worker-{worker}").mkdir(exist_ok=True)
         monkeypatch.setenv(SCRATCH_VARIABLE, str(scratch))
-        briefing = plans.briefing(num_workers=size)._replace(run_dir=root, checkpoint_dir=root, startup_timeout=1)
-        return searching.Search(Place(briefing, "", str(scratch), worker, setback), lambda message: None)
+        job_spec = plans.job_spec(num_workers=size)._replace(run_dir=root, checkpoint_dir=root, startup_timeout=1)
+        return searching.Search(Place(job_spec, "", str(scratch), worker, trial_failure), lambda message: None)
 
     return make
 
@@ -155,14 +155,14 @@ def test_workers_that_race_take_each_trial_once(search, monkeypatch, has_hard_li
     def work(own):
         while trial := own.take(up_to(200)):
             taken.append(trial.number)
-            own.end(trial, Outcome("completed", 0, -trial.number))
+            own.end(trial, TrialOutcome("completed", 0, -trial.number))
 
     together(*(lambda own=search(worker): work(own) for worker in range(4)))  # noqa: B008
     assert sorted(taken) == list(range(200))
     assert [trial.number for trial, _ in ranking(search(0).trials.read())] == list(range(200))[::-1]
 
 
-def test_a_trial_that_loses_its_worker_three_times_fails_but_an_orderly_leave_is_free(search):
+def test_a_trial_that_loses_its_worker_three_times_fails_but_an_orderly_stop_is_free(search):
     for is_orderly in (False, True, True, False, False):
         assert search(1).take(up_to(2)).number == 0
         if is_orderly:
@@ -176,13 +176,16 @@ def test_fewer_workers_take_over_the_open_trials_of_those_that_are_gone(search):
     assert [search(worker).take(up_to(4)).number for worker in range(4)] == [0, 1, 2, 3]
     own = search(1, size=2)
     while trial := own.take(up_to(4)):
-        own.end(trial, Outcome("completed", 0, 1))
+        own.end(trial, TrialOutcome("completed", 0, 1))
     assert [bool(trial.outcome) for trial in own.trials.read()] == [False, True, False, True]
 
 
 def test_a_failure_after_its_end_does_not_change_a_trial(search):
-    search(0).end(search(0).take(up_to(1)), Outcome("completed", 0, 1))
-    assert search(0, setback=messages.Setback(0, Failure("signal", "crashed on its way out"))).take(up_to(1)) is None
+    search(0).end(search(0).take(up_to(1)), TrialOutcome("completed", 0, 1))
+    assert (
+        search(0, trial_failure=messages.TrialFailure(0, Failure("signal", "crashed on its way out"))).take(up_to(1))
+        is None
+    )
     assert search(1).trials.get(0).outcome.status == "completed"
 
 
@@ -190,9 +193,9 @@ def test_quick_failures_do_not_end_a_search_whose_slow_trial_may_yet_succeed(sea
     slow, quick = search(0), search(1)
     first = slow.take(up_to(99))
     for _ in range(10):
-        quick.end(quick.take(up_to(99)), Outcome("failed", 0, cause="raised"))
+        quick.end(quick.take(up_to(99)), TrialOutcome("failed", 0, cause="raised"))
     began = time.monotonic()
-    threading.Timer(0.1, slow.end, [first, Outcome("completed", 0, 1)]).start()
+    threading.Timer(0.1, slow.end, [first, TrialOutcome("completed", 0, 1)]).start()
     assert quick.take(up_to(99)).number == 11
     assert time.monotonic() - began >= 0.1
 
@@ -201,7 +204,7 @@ def test_on_an_object_store_a_new_process_reads_only_what_is_new(search, monkeyp
     root = f"memory://{tmp_path.name}"
     for _ in range(50):
         own = search(0, root=root)
-        own.end(own.take(up_to(99)), Outcome("completed", 0, 1))
+        own.end(own.take(up_to(99)), TrialOutcome("completed", 0, 1))
     with open(tmp_path / "worker-0" / "trials", "a") as cache:
         cache.write('\n[1,{"@":"Trial","num')
     paths, read = [], _storage.read

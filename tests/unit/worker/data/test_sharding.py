@@ -22,7 +22,7 @@ from tests.support.waiting import wait_for
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._data import api, consumers, stores
-from tfx_k8s_trainer.worker._data.blocks import Access
+from tfx_k8s_trainer.worker._data.blocks import BlockAccess
 from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 from tfx_k8s_trainer.worker._data.order import Order
 
@@ -84,7 +84,7 @@ def test_the_order_is_the_same_for_any_ranks_and_any_start(seed, world_size, shu
     given = {"shuffle": shuffle, "seed": seed, "shuffle_buffer_mb": buffer_mb, "drop_remainder": False}
     options = api.with_defaults("", "files", batch_size, given)
     runs = np.cumsum([0, *(numbers.random() < 0.5 for _ in sizes[1:])])
-    access = Access(runs, in_sequence, numbers.choice([8, options.lanes]))
+    access = BlockAccess(runs, in_sequence, numbers.choice([8, options.lanes]))
     order = Order(starts, access, (buffer_mb << 20 if shuffle else 16 << 20) * numbers.randint(1, 9) // rows, options)
 
     def read(steps, places):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import urllib3
 
 from tfx_k8s_trainer._backends.kubernetes.client import credentials, kubeconfig, transport
-from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, KubeContext
 from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._errors import ConfigError
 
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
     renew_at: float
 
 
-def load(context: str | None, in_cluster: bool, connections: int) -> Access:
+def load(context: str | None, in_cluster: bool, connections: int) -> ClusterAccess:
     """Raises ConfigError if there is no cluster, or no credentials are to be had for it."""
     try:
         found = kubeconfig.of_this_pod() if in_cluster else kubeconfig.read(context)
@@ -48,7 +48,7 @@ def load(context: str | None, in_cluster: bool, connections: int) -> Access:
     tries = 1
     while True:
         try:
-            return Access(found, read_again, connections)
+            return ClusterAccess(found, read_again, connections)
         except AccessError as error:
             if not error.may_pass or tries == _FIRST_TRIES:
                 raise ConfigError(f"Cannot use the cluster at {found.server}: {error}.") from None
@@ -57,8 +57,8 @@ def load(context: str | None, in_cluster: bool, connections: int) -> Access:
         tries += 1
 
 
-class Access:
-    def __init__(self, context: Context, read_again: Callable[[], Context], connections: int) -> None:
+class ClusterAccess:
+    def __init__(self, context: KubeContext, read_again: Callable[[], KubeContext], connections: int) -> None:
         self.server, self.namespace = context.server, context.namespace
         self._context, self._read_again, self._connections = context, read_again, connections
         self._pools: dict[bytes, urllib3.PoolManager] = {}  # by client certificate
@@ -109,7 +109,7 @@ class Access:
             self._failure = str(error)
         self._tried_at = time.monotonic()
 
-    def _obtain(self, context: Context) -> Pass:
+    def _obtain(self, context: KubeContext) -> Pass:
         found, now = credentials.obtain(context), time.time()
         pool = self._pools.get(found.certificate) or transport.to_cluster(context, found.certificate, self._connections)
         self._pools = {found.certificate: pool}

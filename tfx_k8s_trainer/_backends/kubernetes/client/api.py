@@ -47,7 +47,7 @@ class _NoCredentialsError(ApiError):
     """It counts as passing, since the user may log in again while the workers go on."""
 
 
-class Stream:
+class ResponseStream:
     """A long response that another thread may end."""
 
     def __init__(self, response: Any) -> None:
@@ -100,7 +100,7 @@ class Api:
         path: str,
         body: Object | None = None,
         query: Mapping[str, Any] | None = None,
-        patience: float = 5.0,
+        retry_timeout: float = 5.0,
     ) -> Object:
         """Retries passing trouble for `patience` seconds, then raises ApiError."""
         started, pause = time.monotonic(), 0.1
@@ -113,29 +113,31 @@ class Api:
             except ApiError as failure:
                 error = failure
             waited = time.monotonic() - started
-            if not error.is_transient or waited + pause > patience or self.closed.is_set():
+            if not error.is_transient or waited + pause > retry_timeout or self.closed.is_set():
                 raise error
             passed_over(error)
             if waited > 5:
                 self.complain(error)
-            time.sleep(max(min(error.retry_after, patience - waited), pause * random.uniform(0.5, 1)))
+            time.sleep(max(min(error.retry_after, retry_timeout - waited), pause * random.uniform(0.5, 1)))
             pause = min(pause * 2, 3)
 
-    def list(self, resource: str, selector: str = "", patience: float = 5.0) -> list[Object]:
-        answer = self.request("GET", self.path(resource), query={"labelSelector": selector}, patience=patience)
+    def list(self, resource: str, selector: str = "", retry_timeout: float = 5.0) -> list[Object]:
+        answer = self.request(
+            "GET", self.path(resource), query={"labelSelector": selector}, retry_timeout=retry_timeout
+        )
         return answer["items"] or []
 
     def delete_all(
-        self, resource: str, selector: str, grace: int | None = None, patience: float = 5.0, name: str = ""
+        self, resource: str, selector: str, grace: int | None = None, retry_timeout: float = 5.0, name: str = ""
     ) -> None:
         """With `name`, a collection of one, which is all that the Role allows."""
         options: Object = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
         which = {"labelSelector": selector, "fieldSelector": name and f"metadata.name={name}"}
-        self.request("DELETE", self.path(resource), options, which, patience)
+        self.request("DELETE", self.path(resource), options, which, retry_timeout)
 
-    def stream(self, path: str, query: Mapping[str, Any], silence: float | None) -> Stream:
+    def stream(self, path: str, query: Mapping[str, Any], silence: float | None) -> ResponseStream:
         """Reading raises ApiError after `silence` seconds without a byte."""
-        return Stream(self._send("GET", path, None, query, silence, stream=True))
+        return ResponseStream(self._send("GET", path, None, query, silence, stream=True))
 
     def complain(self, error: ApiError) -> None:
         if time.monotonic() - self._complained_at > 30 and not self.closed.is_set():

@@ -8,7 +8,7 @@ import math
 import urllib3
 
 from tfx_k8s_trainer._backends.kubernetes.client import oidc, plugin, transport
-from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, KubeContext
 
 _REREAD_SECONDS = 60.0
 
@@ -21,7 +21,7 @@ class Credentials:
     reread_after: float = math.inf  # seconds; for a source that changes without saying when
 
 
-def obtain(context: Context) -> Credentials:
+def obtain(context: KubeContext) -> Credentials:
     user = context.user
     try:
         found = _obtain(context)
@@ -35,7 +35,7 @@ def obtain(context: Context) -> Credentials:
     return dataclasses.replace(found, certificate=pair.strip())
 
 
-def headers(credentials: Credentials, context: Context) -> urllib3.HTTPHeaderDict:
+def headers(credentials: Credentials, context: KubeContext) -> urllib3.HTTPHeaderDict:
     user, result = context.user.fields, urllib3.HTTPHeaderDict()
     pairs = [
         ("Authorization", credentials.authorization),
@@ -49,7 +49,7 @@ def headers(credentials: Credentials, context: Context) -> urllib3.HTTPHeaderDic
     return result
 
 
-def _obtain(context: Context) -> Credentials:
+def _obtain(context: KubeContext) -> Credentials:
     user = context.user.fields
     if provider := user.get("auth-provider"):
         if provider["name"] != "oidc":
@@ -72,7 +72,7 @@ def _bearer(token: str) -> str:
     return f"Bearer {token.strip()}"
 
 
-def _from_retired_provider(context: Context) -> Credentials:
+def _from_retired_provider(context: KubeContext) -> Credentials:
     """kubectl has dropped `gcp` and `azure` for plugins. The official client still has them."""
     from kubernetes import client
     from kubernetes.config import kube_config

@@ -24,7 +24,7 @@ class AccessError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class KubeconfigEntry:
     """A cluster or a user, with the file that it is in. Its relative paths start there."""
 
     name: str
@@ -44,16 +44,16 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class KubeContext:
     name: str
     server: str
     namespace: str
-    cluster: Entry
-    user: Entry
+    cluster: KubeconfigEntry
+    user: KubeconfigEntry
     files: Sequence[Path] = ()
 
 
-def of_this_pod() -> Context:
+def of_this_pod() -> KubeContext:
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
     if not host or not port:
         raise AccessError("KUBERNETES_SERVICE_HOST or KUBERNETES_SERVICE_PORT is empty")
@@ -61,13 +61,13 @@ def of_this_pod() -> Context:
         namespace = (_ACCOUNT / "namespace").read_text().strip()
     except OSError:
         raise AccessError("this pod has no API token: see its automountServiceAccountToken") from None
-    account = Entry(
+    account = KubeconfigEntry(
         "the service account", _ACCOUNT / "token", {"certificate-authority": "ca.crt", "tokenFile": "token"}
     )
-    return Context("", f"https://{f'[{host}]' if ':' in host else host}:{port}", namespace, account, account)
+    return KubeContext("", f"https://{f'[{host}]' if ':' in host else host}:{port}", namespace, account, account)
 
 
-def read(name: str | None, files: Sequence[Path] = ()) -> Context:
+def read(name: str | None, files: Sequence[Path] = ()) -> KubeContext:
     """Of several files, the first to have an entry wins."""
     listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
     files = files or [Path(os.path.abspath(os.path.expanduser(path))) for path in listed.split(os.pathsep) if path]
@@ -75,11 +75,11 @@ def read(name: str | None, files: Sequence[Path] = ()) -> Context:
     if not documents:
         raise AccessError(f"there is no {listed}")
 
-    def find(kind: str, wanted: object) -> Entry | None:
+    def find(kind: str, wanted: object) -> KubeconfigEntry | None:
         for file, document in documents.items():
             for item in document.get(f"{kind}s") or ():
                 if item["name"] == wanted:
-                    return Entry(f"the {kind} {wanted}", file, dict(item.get(kind) or {}))
+                    return KubeconfigEntry(f"the {kind} {wanted}", file, dict(item.get(kind) or {}))
         return None
 
     try:
@@ -91,8 +91,10 @@ def read(name: str | None, files: Sequence[Path] = ()) -> Context:
         cluster = find("cluster", context.fields.get("cluster"))
         if not cluster or not cluster.fields.get("server"):
             raise AccessError(f"the context {name} in {context.file} has no cluster with a server")
-        user = find("user", context.fields.get("user")) or Entry("no user", context.file, {})
-        return Context(name, _server(cluster), str(context.fields.get("namespace") or "default"), cluster, user, files)
+        user = find("user", context.fields.get("user")) or KubeconfigEntry("no user", context.file, {})
+        return KubeContext(
+            name, _server(cluster), str(context.fields.get("namespace") or "default"), cluster, user, files
+        )
     except (AttributeError, LookupError, TypeError, ValueError):
         raise AccessError(f"invalid kubeconfig {listed}: `kubectl config view` says what is wrong") from None
 
@@ -109,7 +111,7 @@ def parse(file: Path) -> Any:
         ) from None
 
 
-def _server(cluster: Entry) -> str:
+def _server(cluster: KubeconfigEntry) -> str:
     server = cluster.fields["server"].rstrip("/")
     if "://" not in server:
         has_tls = any(field.startswith(("certificate-authority", "insecure-skip")) for field in cluster.fields)

@@ -20,7 +20,7 @@ import urllib3
 import yaml
 
 from tfx_k8s_trainer._backends.kubernetes.client import kubeconfig, transport
-from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context, Entry
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, KubeconfigEntry, KubeContext
 from tfx_k8s_trainer._debug import swallowed
 
 _log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _exchanging = threading.Lock()
 _exchanged: dict[str, dict[str, str]] = {}
 
 
-def id_token(context: Context) -> tuple[str, float]:
+def id_token(context: KubeContext) -> tuple[str, float]:
     """With the time at which it expires."""
     user = context.user
     in_file = dict(user.fields["auth-provider"].get("config") or {})
@@ -44,7 +44,7 @@ def id_token(context: Context) -> tuple[str, float]:
         if _expiry_of_token(settings) - time.time() < _EARLY_SECONDS:
             if not settings.get("refresh-token"):
                 raise AccessError(f"{user.name} has neither a valid id-token nor a refresh-token. {_LOG_IN}")
-            tokens = _exchanged[in_file["refresh-token"]] = _exchange(Entry(user.name, user.file, settings))
+            tokens = _exchanged[in_file["refresh-token"]] = _exchange(KubeconfigEntry(user.name, user.file, settings))
             settings = {**settings, **tokens}
             _save(user.file, in_file["refresh-token"], tokens)
     return settings["id-token"], _expiry_of_token(settings)
@@ -58,7 +58,7 @@ def _expiry_of_token(settings: dict[str, Any]) -> float:
         return -math.inf
 
 
-def _exchange(provider: Entry) -> dict[str, str]:
+def _exchange(provider: KubeconfigEntry) -> dict[str, str]:
     settings = provider.fields
     issuer, spent = settings["idp-issuer-url"].rstrip("/"), settings["refresh-token"]
     ways = _ways_to_name(settings["client-id"], settings.get("client-secret"))

@@ -12,14 +12,14 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, KubeContext
 
 SECONDS = 120.0  # enough to log in with a browser
 _SECRET_NAME = re.compile("secret|token|password|key", re.IGNORECASE)
 _WEB_TOKEN = re.compile(r"eyJ[\w-]+\.[\w.-]+")
 
 
-def run(context: Context) -> tuple[str, bytes, float]:
+def run(context: KubeContext) -> tuple[str, bytes, float]:
     """A token, a client certificate with its key, and when they expire. One of the first two may be empty."""
     settings = context.user.fields["exec"]
     name = f"the credential plugin {settings['command']}"
@@ -55,7 +55,7 @@ def run(context: Context) -> tuple[str, bytes, float]:
         raise AccessError(problem, may_pass=True) from None
 
 
-def _request(context: Context, is_interactive: bool) -> str:
+def _request(context: KubeContext, is_interactive: bool) -> str:
     settings, cluster = context.user.fields["exec"], context.cluster.fields
     spec: dict[str, Any] = {"interactive": is_interactive}
     if settings.get("provideClusterInfo"):

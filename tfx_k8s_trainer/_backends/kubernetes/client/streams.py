@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import relay
-from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object, Stream
+from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object, ResponseStream
 from tfx_k8s_trainer._config.pods import CONTAINER
 
 _log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class _Follower:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._ended = threading.Event()
-        self._stream: Stream | None = None
+        self._stream: ResponseStream | None = None
         self._last_try_at = math.inf
 
     def start(self, on_error: Callable[[Exception], None]) -> None:
@@ -101,7 +101,7 @@ class Watch(_Follower):
                 self._pass_on(item, gone=kind == "DELETED")
 
     def _list(self, query: Object) -> None:
-        listing = self._api.request("GET", self._path, query=query, patience=0)
+        listing = self._api.request("GET", self._path, query=query, retry_timeout=0)
         if self._selector:
             current = {item["metadata"]["uid"]: item for item in listing["items"] or []}
             for uid in self._known.keys() - current.keys():

@@ -14,14 +14,14 @@ from typing import Any
 import certifi
 import urllib3
 
-from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, Context
+from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, KubeContext
 from tfx_k8s_trainer._debug import swallowed
 
 # A Python from conda or python.org brings an OpenSSL that does not look in the system's own store.
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
 
 
-def to_cluster(context: Context, certificate: bytes, connections: int) -> urllib3.PoolManager:
+def to_cluster(context: KubeContext, certificate: bytes, connections: int) -> urllib3.PoolManager:
     fields, is_secure = context.cluster.fields, context.server.startswith("https:")
     authority = context.cluster.content("certificate-authority") if is_secure else b""
     options: dict[str, Any] = {"maxsize": connections}
@@ -49,7 +49,7 @@ def basic(user: str, password: str) -> str:
     return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
 
 
-def cure_for(failure: str, context: Context) -> str | None:
+def cure_for(failure: str, context: KubeContext) -> str | None:
     """For a request that got no answer from the server."""
     where = f"{context.cluster.name} in {context.cluster.file}"
     if "mismatch, certificate is not valid for" in failure:
@@ -107,7 +107,7 @@ def _trusting(authority: bytes, with_system: bool) -> ssl.SSLContext:
     return tls
 
 
-def _identify(tls: ssl.SSLContext, certificate: bytes, context: Context) -> None:
+def _identify(tls: ssl.SSLContext, certificate: bytes, context: KubeContext) -> None:
     try:
         with tempfile.NamedTemporaryFile(buffering=0) as file:  # ssl reads a key only from a file
             file.write(certificate)

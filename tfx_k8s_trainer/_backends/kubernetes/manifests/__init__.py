@@ -16,7 +16,7 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._packaging import bundle
 from tfx_k8s_trainer._protocol import job_spec
 
-MAX_BRIEFING_BYTES = 1_000_000  # a Secret holds 1 MiB
+MAX_JOB_SPEC_BYTES = 1_000_000  # a Secret holds 1 MiB
 _MAX_VIRTUAL_ADDRESSES = 32
 _DNS_SETTLE_SECONDS = 2.0
 _UNLIMITED = 1_000_000
@@ -112,7 +112,7 @@ class Manifests:
         return is_announced and self._plan.size > 1 and not self._peers_are_dialled
 
     def _service(self, name: str, pool: Pool, worker: int, is_headless: bool) -> Object:
-        ports = pod.ports(self._plan, has_hub=worker == 0)
+        ports = pod.ports(self._plan, has_coordinator=worker == 0)
         spec: Object = {
             "selector": {labels.POOL: self.prefix + pool.suffix, labels.INDEX: str(worker - pool.first)},
             "publishNotReadyAddresses": True,
@@ -136,13 +136,13 @@ class Manifests:
 
     def secrets(self, token: str) -> list[Object]:
         plan, tpu = self._plan, self._plan.tpu
-        brief = plan.briefing(
+        spec = plan.job_spec(
             self._launch,
             token,
             # Without the cluster's domain, which differs from site to site.
             hosts=tuple(f"{self._host(worker)}.{self._placement.namespace}.svc" for worker in range(plan.size)),
-            ports=tuple(pod.ports(plan, has_hub=False)[: plan.ranks_per_worker]),
-            hub_port=pod.HUB_PORT,
+            ports=tuple(pod.ports(plan, has_coordinator=False)[: plan.ranks_per_worker]),
+            coordinator_port=pod.COORDINATOR_PORT,
             has_small_disk=self._placement.has_small_disk,
             hosts_per_slice=tpu.hosts_per_slice if tpu else 0,
             grace_seconds=self.grace_seconds,
@@ -150,11 +150,11 @@ class Manifests:
             **self._container_facts,
         ).encode()
         told = {pod.secret_key(name): text.encode(errors="replace") for name, text in plan.args.secrets().items()}
-        told[job_spec.BRIEFING_FILE] = brief
-        if (size := sum(map(len, told.values()))) > MAX_BRIEFING_BYTES:
+        told[job_spec.JOB_SPEC_FILE] = spec
+        if (size := sum(map(len, told.values()))) > MAX_JOB_SPEC_BYTES:
             raise ConfigError(
                 f"custom_config and the other arguments take {size:,} bytes compressed, and the limit "
-                f"is {MAX_BRIEFING_BYTES:,}. Put large values in a file under the pipeline root."
+                f"is {MAX_JOB_SPEC_BYTES:,}. Put large values in a file under the pipeline root."
             )
         agent, names = {job_spec.ARCHIVE_FILE: bundle.build()}, pod.secret_names(plan, self.prefix)
         return list(map(self._secret, names, [agent, told] if names[1:] else [agent | told]))

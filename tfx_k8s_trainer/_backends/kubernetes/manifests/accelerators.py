@@ -11,7 +11,7 @@ from tfx_k8s_trainer._backends.kubernetes.manifests.container import in_worker, 
 from tfx_k8s_trainer._backends.plan import Plan, Pool
 from tfx_k8s_trainer._config.values import quantity
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol.job_spec import ARCHIVE_FILE, SCOUT, TPU_RESOURCE
+from tfx_k8s_trainer._protocol.job_spec import ARCHIVE_FILE, GPU_PROBE, TPU_RESOURCE
 
 _NODE_POOL = "cloud.google.com/gke-nodepool"
 _LIKE_THE_WORKER = ("image", "imagePullPolicy", "workingDir", "envFrom", "resources", "terminationMessagePolicy")
@@ -32,7 +32,7 @@ def _device_limits(container: Object) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def add_scout(pod: Object, worker: Object) -> None:
+def add_gpu_probe(pod: Object, worker: Object) -> None:
     """The kubelet gives an init container's devices to the next that asks, so one without privilege can name them."""
     asked, limits = facts(worker), _device_limits(worker)
     gpus = {name for name in limits if name.startswith(("nvidia.com/mig-", "nvidia.com/gpu"))}
@@ -45,15 +45,15 @@ def add_scout(pod: Object, worker: Object) -> None:
     ):
         return
     mounts = [it for it in worker["volumeMounts"] if it["mountPath"] != "/dev/shm" and "mountPropagation" not in it]
-    scout = {
-        "name": SCOUT,
+    gpu_probe = {
+        "name": GPU_PROBE,
         **{field: worker[field] for field in _LIKE_THE_WORKER if field in worker},
-        "command": [*worker["command"], SCOUT],
+        "command": [*worker["command"], GPU_PROBE],
         "env": [each for each in worker["env"] if each["name"] != "NVIDIA_VISIBLE_DEVICES"],
         "volumeMounts": mounts,
         "securityContext": {**worker["securityContext"], "privileged": False},
     }
-    pod.setdefault("initContainers", []).append(copy.deepcopy(scout))
+    pod.setdefault("initContainers", []).append(copy.deepcopy(gpu_probe))
 
 
 def spec(plan: Plan, pool: Pool, prefix: str) -> Object:

@@ -18,7 +18,7 @@ from tfx_k8s_trainer._protocol import job_spec
 
 Security = Literal["privileged", "unprivileged", "restricted", "restricted, as the namespace's user"]
 
-HUB_PORT = 2221
+COORDINATOR_PORT = 2221
 FIRST_RANK_PORT = 2222
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _AGENT_FOLDER = "/tfx-k8s-trainer/agent"
@@ -65,13 +65,17 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     if result["spec"].get("hostNetwork"):
         _fit_host_network(plan, result["spec"])
     _give_way_to_others(plan, result)
-    accelerators.add_scout(result["spec"], worker_container(result["spec"]))
+    accelerators.add_gpu_probe(result["spec"], worker_container(result["spec"]))
     return result
 
 
-def ports(plan: Plan, has_hub: bool) -> list[int]:
+def ports(plan: Plan, has_coordinator: bool) -> list[int]:
     tpu = [job_spec.TPU_PORT, job_spec.MEGASCALE_PORT] if plan.tpu else []
-    return [*[HUB_PORT] * has_hub, *range(FIRST_RANK_PORT, FIRST_RANK_PORT + plan.ranks_per_worker), *tpu]
+    return [
+        *[COORDINATOR_PORT] * has_coordinator,
+        *range(FIRST_RANK_PORT, FIRST_RANK_PORT + plan.ranks_per_worker),
+        *tpu,
+    ]
 
 
 def _fit_host_network(plan: Plan, spec: Object) -> None:
@@ -79,7 +83,9 @@ def _fit_host_network(plan: Plan, spec: Object) -> None:
     container = worker_container(spec)
     spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     declared = {port["containerPort"] for port in container.setdefault("ports", [])}
-    container["ports"] += [{"containerPort": port} for port in ports(plan, has_hub=True) if port not in declared]
+    container["ports"] += [
+        {"containerPort": port} for port in ports(plan, has_coordinator=True) if port not in declared
+    ]
     container["env"].append(
         {"name": job_spec.HOST_ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     )

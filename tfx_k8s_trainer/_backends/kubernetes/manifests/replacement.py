@@ -32,7 +32,7 @@ def of(lost: str, job: Object, index: int, bad_nodes: Collection[str]) -> Object
     spec = template["spec"] | {"hostname": f"{name}-{index}"}
     for container in (*spec["containers"], *spec.get("initContainers", [])):
         container["env"] = merge([{"name": "JOB_COMPLETION_INDEX", "value": str(index)}], container.get("env", []))
-    pod.worker_container(spec)["env"].append({"name": job_spec.SUCCESSOR_VARIABLE, "value": "1"})
+    pod.worker_container(spec)["env"].append({"name": job_spec.REPLACEMENT_VARIABLE, "value": "1"})
     avoid(spec, bad_nodes)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": merge(template["metadata"], metadata), "spec": spec}
 

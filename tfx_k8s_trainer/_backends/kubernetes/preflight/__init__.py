@@ -24,7 +24,7 @@ from tfx_k8s_trainer._errors import ConfigError
 OLDEST_KUBERNETES = "1.29"  # the first with backoffLimitPerIndex on by default
 EXAMPLE_LAUNCH = "xxxx"
 _DRY_RUN = {"dryRun": "All", "fieldValidation": "Strict"}
-_PATIENCE = 30.0  # once the cluster has answered at all
+_TIMEOUT_SECONDS = 30.0  # once the cluster has answered at all
 LEVELS: dict[bool | None, tuple[Security, ...]] = {
     None: ("privileged", "unprivileged", "restricted", "restricted, as the namespace's user"),
     True: ("privileged",),
@@ -112,7 +112,9 @@ class Preflight:
         if name is None:
             return
         try:
-            own = api.request("GET", f"/api/v1/namespaces/{api.own_namespace}/pods/{name}", patience=_PATIENCE)
+            own = api.request(
+                "GET", f"/api/v1/namespaces/{api.own_namespace}/pods/{name}", retry_timeout=_TIMEOUT_SECONDS
+            )
         except ApiError as error:
             if error.is_transient:
                 raise
@@ -190,7 +192,7 @@ class Preflight:
 
     def _try(self, resource: str, manifest: Object) -> Object:
         try:
-            return self._api.request("POST", self._api.path(resource), manifest, _DRY_RUN, _PATIENCE)
+            return self._api.request("POST", self._api.path(resource), manifest, _DRY_RUN, _TIMEOUT_SECONDS)
         except ApiError as error:
             if not is_over_quota(str(error)):  # quota is the last hurdle, and may have room later
                 raise
@@ -227,7 +229,7 @@ class Preflight:
         return quota.demand(pods, jobs=len(pools), services=self._plan.size)
 
     def check_quota(self) -> None:
-        if lacking := quota.shortfalls(self.demand(), self._api.list("resourcequotas", patience=_PATIENCE)):
+        if lacking := quota.shortfalls(self.demand(), self._api.list("resourcequotas", retry_timeout=_TIMEOUT_SECONDS)):
             raise ConfigError(
                 f"The group can never fit the quota of namespace {self._api.namespace}: {'; '.join(lacking)}. "
                 "Ask for less, or have the quota raised."
@@ -268,7 +270,9 @@ class Preflight:
         if not name:
             return None
         try:
-            claim = self._api.request("GET", self._api.path("persistentvolumeclaims", name), patience=_PATIENCE)
+            claim = self._api.request(
+                "GET", self._api.path("persistentvolumeclaims", name), retry_timeout=_TIMEOUT_SECONDS
+            )
         except ApiError as error:
             if error.status != 404:
                 raise

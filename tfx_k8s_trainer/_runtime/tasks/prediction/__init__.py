@@ -36,4 +36,4 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], object]:
 
     request = Request(*data["request"])
     request = request._replace(models=[Model(*model) for model in request.models])
-    return functools.partial(job.run, request, predict_fn, RunFolder(place.briefing.run_dir).checkpoints)
+    return functools.partial(job.run, request, predict_fn, RunFolder(place.job_spec.run_dir).checkpoints)

@@ -53,7 +53,7 @@ def run(request: Request, predict_fn: Callable[[str], Any], folder: str) -> dict
     predictors = [Predictor(predict_fn, model) for model in request.models] if unfinished else []
     for done, shard in enumerate(unfinished):
         _session.report(STEPS - int(STEPS * (1 - len(finished) / len(everything)) * (1 - done / len(unfinished))))
-        if _session.must_leave():
+        if _session.must_stop():
             return None
         _storage.write(_storage.join(folder, shard.kept_as), _predict(shard, predictors, request))
     _session.report(STEPS)
@@ -66,7 +66,11 @@ def run(request: Request, predict_fn: Callable[[str], Any], folder: str) -> dict
 def _agreed(finished: set[str]) -> set[str]:
     """Ranks must deal out the same list. A listing can lag; then they deal out all, and each skips what it sees."""
     mark = zlib.crc32("\n".join(sorted(finished)).encode())
-    return finished if _session.least("finished", mark) == -_session.least("finished too", -mark) else set()
+    return (
+        finished
+        if _session.all_reduce_min("finished", mark) == -_session.all_reduce_min("finished too", -mark)
+        else set()
+    )
 
 
 def _publish(names: Mapping[str, str], folder: str) -> None:

@@ -10,7 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from tfx_k8s_trainer._protocol.trials import Outcome
+from tfx_k8s_trainer._protocol.trials import TrialOutcome
 
 _RUNGS = (0.25, 0.5)
 _LEAST_PEERS = 3
@@ -19,7 +19,7 @@ _HELD_POINTS = 4096
 
 
 class Judge:
-    def __init__(self, ended: Sequence[Outcome], look_again: Callable[[], Sequence[Outcome]]) -> None:
+    def __init__(self, ended: Sequence[TrialOutcome], look_again: Callable[[], Sequence[TrialOutcome]]) -> None:
         """`look_again` may be slow, and is called once for each rung at most."""
         lengths = [outcome.step for outcome in ended if outcome.status == "completed" and outcome.step]
         self._length = statistics.median(lengths) if lengths else 0

@@ -14,7 +14,7 @@ from tfx_k8s_trainer import _frameworks, _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial, Trials
+from tfx_k8s_trainer._protocol.trials import Proposal, Trial, TrialOutcome, Trials
 from tfx_k8s_trainer._runtime.tasks import Place, trainer, user_module
 from tfx_k8s_trainer._runtime.tasks.tuning.halving import Judge
 from tfx_k8s_trainer._runtime.tasks.tuning.search import Answer, Search, failed, folder_of
@@ -26,20 +26,20 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], bool]:
 
     def train(trial: Trial, attempt: int) -> None:
         me, folder = _context.context(), folder_of(trial, place)
-        output, notes = _storage.join(folder, f"output-{attempt}"), RunFolder(place.briefing.run_dir).notes
+        output, notes = _storage.join(folder, f"output-{attempt}"), RunFolder(place.job_spec.run_dir).notes
         checkpoints, notes = _storage.join(folder, "checkpoints"), _storage.join(notes, f"trial-{trial.proposal.label}")
         for path in (output, checkpoints, notes):
             _storage.make_folder(path)
         _context.amend(attempt=attempt, checkpoint_dir=checkpoints, output_dir=output)
-        if not me.is_chief and not _frameworks.load(place.briefing.framework).shares_model_dir:
+        if not me.is_chief and not _frameworks.load(place.job_spec.framework).shares_model_dir:
             output = _storage.join(folder, f"discarded-{me.rank}")
         fn_args = trainer.make_fn_args(data, output, notes)
         fn_args.hyperparameters = json.loads(trial.hyperparameters)
         run_fn(fn_args)
 
     def follow() -> bool:
-        trials = Trials(RunFolder(place.briefing.run_dir))
-        if (number := _session.least("trial", sys.maxsize)) >= 0:
+        trials = Trials(RunFolder(place.job_spec.run_dir))
+        if (number := _session.all_reduce_min("trial", sys.maxsize)) >= 0:
             trial = trials.get(number)
             assert trial
             train(trial, trials.tries(number))
@@ -52,22 +52,22 @@ def _lead(settings: dict[str, Any], place: Place, train: Callable[[Trial, int], 
     session = _session.current()
     search = Search(place, session.send)
     trial = search.take(lambda known: _next_candidate(settings, len(known)))
-    _session.least("trial", trial.number if trial else -1)
+    _session.all_reduce_min("trial", trial.number if trial else -1)
     for last in [it for it in search.known if it.outcome and search.is_mine(it)][-1:]:
         with swallowed(OSError):  # only now is nothing left that could write there
             _storage.remove(folder_of(last, place))
     if trial is None:
         return True
-    attempt, watch = search.trials.tries(trial.number), _Watch(search, trial, settings["early_stopping"])
+    attempt, watch = search.trials.tries(trial.number), _TrialMonitor(search, trial, settings["early_stopping"])
     print(f"Trial {trial.proposal.label}: {json.dumps(json.loads(trial.hyperparameters)['values'])}")
     may_resume = attempt > 1 and _storage.list_files(folder_of(trial, place))
     session.on_metrics = watch.note
     try:
         train(trial, attempt)
-    except _session.Leave:
+    except _session.StopTraining:
         if watch.is_stopped and _context.context().world_size > 1:  # a failure ends the ranks that wait for this one
             raise TaskError("cancelled", "was stopped early", "") from None
-    if session.was_asked_to_leave:
+    if session.was_asked_to_stop:
         search.trials.excuse(trial.number)
     elif watch.last is None and may_resume:  # it may have resumed after its last report, so it starts over
         _storage.remove(folder_of(trial, place))
@@ -85,7 +85,7 @@ def _next_candidate(settings: dict[str, Any], number: int) -> Answer:
     return Proposal(label, hyperparameters, settings["objective"], settings["maximize"])
 
 
-class _Watch:
+class _TrialMonitor:
     """Hears what the trial reports."""
 
     def __init__(self, search: Search, trial: Trial, may_stop: bool) -> None:
@@ -105,9 +105,9 @@ class _Watch:
                 self.is_stopped = True
                 self._search.end(self._trial, self.outcome())
         if self.is_stopped and threading.current_thread() is threading.main_thread():
-            raise _session.Leave
+            raise _session.StopTraining
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> TrialOutcome:
         objective = self._trial.proposal.objective
         if self.last is None:
             reported = f"It reported {', '.join(self._names) or 'no metric'}."
@@ -116,13 +116,13 @@ class _Watch:
         step, score = self.last
         if not math.isfinite(score):
             return failed(Failure("invalid", f"reported {score} as its {objective}, at step {step:,}"))
-        return Outcome("stopped" if self.is_stopped else "completed", time.time(), score, step, self._judge.lows())
+        return TrialOutcome("stopped" if self.is_stopped else "completed", time.time(), score, step, self._judge.lows())
 
-    def _look_again(self) -> list[Outcome]:
+    def _look_again(self) -> list[TrialOutcome]:
         with swallowed(OSError):  # training does not wait for this
             return _outcomes(self._search.trials.read())
         return _outcomes(self._search.known)
 
 
-def _outcomes(trials: list[Trial]) -> list[Outcome]:
+def _outcomes(trials: list[Trial]) -> list[TrialOutcome]:
     return [trial.outcome for trial in trials if trial.outcome]

@@ -23,9 +23,9 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], bool]:
 
         from tfx_k8s_trainer._runtime.tasks.tuning.oracle import SharedOracle
 
-        briefing = place.briefing
+        job_spec = place.job_spec
         os.environ["KERASTUNER_TUNER_ID"] = f"tuner{place.worker}"
-        fn_args = trainer.make_fn_args(data, place.scratch, RunFolder(briefing.run_dir).notes)
+        fn_args = trainer.make_fn_args(data, place.scratch, RunFolder(job_spec.run_dir).notes)
         # As it is made, a tuner reloads its folder or empties it. So it gets the shared one only afterwards.
         fn_args.working_dir = place.scratch
         result = tuner_fn(fn_args)
@@ -33,7 +33,7 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], bool]:
             summary = f"got a {type(result).__name__} from {data['function']}"
             raise TaskError("invalid", summary, "Return a tfx.components.TunerFnResult.")
         tuner, search = result.tuner, Search(place, _session.current().send)
-        tuner.directory = _storage.join(briefing.checkpoint_dir, briefing.name)  # Hyperband loads others' weights
+        tuner.directory = _storage.join(job_spec.checkpoint_dir, job_spec.name)  # Hyperband loads others' weights
         tuner.oracle._set_project_dir(place.scratch, "oracle")
         tuner.oracle = SharedOracle(tuner.oracle, search)
         try:
@@ -41,7 +41,7 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], bool]:
         except FatalError:
             search.tell(None)
             raise
-        except _session.Leave:
+        except _session.StopTraining:
             tuner.oracle.excuse_trial()
             return False
         return True

@@ -17,7 +17,7 @@ from keras_tuner.engine.trial import Trial as KerasTrial
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
-from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial
+from tfx_k8s_trainer._protocol.trials import Proposal, Trial, TrialOutcome
 from tfx_k8s_trainer._runtime.tasks.tuning.search import Answer, Search, folder_of
 from tfx_k8s_trainer.worker import _context, _session
 
@@ -50,7 +50,7 @@ class SharedOracle:
                 _storage.remove_file(search.trials.path(name))
         self._stored.clear()
         if trial is None or not is_new:
-            search.insist(self._load_latest)
+            search.retry(self._load_latest)
         if trial is None:
             return KerasTrial(self._oracle.get_space(), status="STOPPED")
         self._trial, taken = trial, self._oracle.trials[trial.proposal.label]
@@ -64,15 +64,15 @@ class SharedOracle:
             self._search.trials.excuse(self._trial.number)
 
     def end_trial(self, trial: Any) -> None:
-        if _session.current().was_asked_to_leave:
-            raise _session.Leave
+        if _session.current().was_asked_to_stop:
+            raise _session.StopTraining
         if trial.status != "COMPLETED":
             # So the agent hides secrets in the message, and the next trial has a process that nothing has harmed.
             raise _failure_of(trial.message or f"The tuner ended it as {trial.status}.")
         self._oracle.score_trial(trial)
         if not math.isfinite(trial.score):
             raise TaskError("invalid", f"had {trial.score} as its {self._oracle.objective.name}", "")
-        outcome = Outcome("completed", time.time(), float(trial.score))._replace(
+        outcome = TrialOutcome("completed", time.time(), float(trial.score))._replace(
             hyperparameters=_json(trial.hyperparameters.get_config()), for_oracle=_json(trial.get_state())
         )
         assert self._trial
@@ -80,7 +80,7 @@ class SharedOracle:
 
     def _propose(self, known: list[Trial]) -> Answer:
         oracle = self._oracle
-        if not self._search.insist(lambda: self._load(known)):
+        if not self._search.retry(lambda: self._load(known)):
             return "wait"
         proposed = oracle.create_trial(tuner := str(len(known)))  # to the oracle, each of our trials is a tuner
         if proposed.status == "IDLE" and hasattr(oracle, "_populate_next"):
@@ -91,7 +91,7 @@ class SharedOracle:
         if proposed.status != "RUNNING":
             return "wait" if proposed.status == "IDLE" else "done"
         name, state = f"oracle-{_VERSION}-{os.urandom(8).hex()}.json", self._state()
-        self._search.insist(lambda: _storage.write(self._search.trials.path(name), state.encode()))
+        self._search.retry(lambda: _storage.write(self._search.trials.path(name), state.encode()))
         self._stored.append(name)
         values, objective = _json(proposed.hyperparameters.get_config()), oracle.objective
         return Proposal(proposed.trial_id, values, objective.name, objective.direction == "max", name)

@@ -12,7 +12,7 @@ from tfx_k8s_trainer._protocol import messages
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
-from tfx_k8s_trainer._protocol.trials import Outcome, Proposal, Trial, Trials, ranking
+from tfx_k8s_trainer._protocol.trials import Proposal, Trial, TrialOutcome, Trials, ranking
 from tfx_k8s_trainer._runtime.tasks import Place
 from tfx_k8s_trainer.worker import _session
 
@@ -28,17 +28,17 @@ Answer = Union[Proposal, Literal["wait", "done"]]
 class Search:
     def __init__(self, place: Place, send: Callable[[object], None]) -> None:
         self.place, self._send = place, send
-        self.trials = Trials(RunFolder(place.briefing.run_dir), os.path.join(os.environ[SCRATCH_VARIABLE], "trials"))
+        self.trials = Trials(RunFolder(place.job_spec.run_dir), os.path.join(os.environ[SCRATCH_VARIABLE], "trials"))
         self.known: list[Trial] = []
 
     def take(self, propose: Callable[[list[Trial]], Answer]) -> Trial | None:
         """None when nothing is left for this worker. `propose` is asked again if another worker was quicker."""
-        if setback := self.place.setback:
-            if (lost := self.insist(lambda: self.trials.get(setback.piece))) and not lost.outcome:
-                self.end(lost, failed(setback.failure))
-            self.place = self.place._replace(setback=None)
+        if trial_failure := self.place.trial_failure:
+            if (lost := self.retry(lambda: self.trials.get(trial_failure.trial))) and not lost.outcome:
+                self.end(lost, failed(trial_failure.failure))
+            self.place = self.place._replace(trial_failure=None)
         told_at = time.monotonic()
-        while not (trial := self.insist(self._take_up_again)):
+        while not (trial := self.retry(self._take_up_again)):
             answer = _verdict_on_failures(self.known) or propose(self.known)
             if answer == "done":
                 self.tell(None)
@@ -54,8 +54,8 @@ class Search:
         self.tell(trial.number)
         return trial
 
-    def end(self, trial: Trial, outcome: Outcome) -> None:
-        self.insist(lambda: self.trials.end(trial.number, outcome))
+    def end(self, trial: Trial, outcome: TrialOutcome) -> None:
+        self.retry(lambda: self.trials.end(trial.number, outcome))
         what = outcome.cause or f"has {outcome.score:.6g} as its {trial.proposal.objective}"
         print(f"Trial {trial.proposal.label} {outcome.status}: it {what}")
 
@@ -66,16 +66,16 @@ class Search:
 
     def is_mine(self, trial: Trial) -> bool:
         """A search may be resumed with fewer workers."""
-        return trial.worker % self.place.briefing.num_workers == self.place.worker
+        return trial.worker % self.place.job_spec.num_workers == self.place.worker
 
-    def insist(self, action: Callable[[], _Value]) -> _Value:
+    def retry(self, action: Callable[[], _Value]) -> _Value:
         """Waits for storage that is away, for startup_timeout at most."""
         started, told_at = time.monotonic(), -_TELL_SECONDS
         while True:
             try:
                 return action()
             except OSError as error:
-                if time.monotonic() - started > self.place.briefing.startup_timeout:
+                if time.monotonic() - started > self.place.job_spec.startup_timeout:
                     raise
                 if time.monotonic() - told_at >= _TELL_SECONDS:
                     told_at = time.monotonic()
@@ -85,7 +85,7 @@ class Search:
 
     def _start(self, proposal: Proposal) -> Trial | None:
         trial = Trial(len(self.known), self.place.worker, time.time(), proposal)
-        return trial if self.insist(lambda: self.trials.start(trial)) else None
+        return trial if self.retry(lambda: self.trials.start(trial)) else None
 
     def _take_up_again(self) -> Trial | None:
         self.known = self.trials.read()
@@ -102,13 +102,13 @@ class Search:
 
 def folder_of(trial: Trial, place: Place) -> str:
     """For its checkpoints and its model. The user's checkpoint_dir may hold those of other searches."""
-    return _storage.join(place.briefing.checkpoint_dir, f"{place.briefing.name}-trial-{trial.number}")
+    return _storage.join(place.job_spec.checkpoint_dir, f"{place.job_spec.name}-trial-{trial.number}")
 
 
-def failed(failure: Failure) -> Outcome:
+def failed(failure: Failure) -> TrialOutcome:
     cure = "Raise memory_per_worker, or narrow the search." if failure.cause == "out_of_memory" else failure.cure
     detail = "\n".join(filter(None, [failure.detail, cure]))
-    return Outcome("failed", time.time(), cause=failure.summary, detail=detail)
+    return TrialOutcome("failed", time.time(), cause=failure.summary, detail=detail)
 
 
 def _verdict_on_failures(trials: list[Trial]) -> Answer | None:

@@ -47,7 +47,7 @@ def prepare(source: Source, wish: bool | None, ranks: int, builder: int, builder
             from tfx_k8s_trainer.worker._data.cache.cached_blocks import CachedBlocks
 
             decoded = CachedBlocks(source, cache)
-    progress = _Progress(len(source.files))
+    progress = _BuildProgress(len(source.files))
     complete = cache and _Builder(source, cache, decoded, progress).build(builder, builders)
     for number, file in enumerate(source.files):
         if number not in source.indexes and file.identity not in _unstored:
@@ -59,7 +59,7 @@ def prepare(source: Source, wish: bool | None, ranks: int, builder: int, builder
     return decoded if decoded and complete else source
 
 
-class _Progress:
+class _BuildProgress:
     def __init__(self, files: int) -> None:
         self._files = files
         self._started = self._told = time.monotonic()
@@ -73,7 +73,7 @@ class _Progress:
 
 
 class _Builder:
-    def __init__(self, source: Source, cache: Cache, decoded: CachedBlocks | None, progress: _Progress) -> None:
+    def __init__(self, source: Source, cache: Cache, decoded: CachedBlocks | None, progress: _BuildProgress) -> None:
         self._source, self._cache, self._decoded, self._progress = source, cache, decoded, progress
         self._folders = [cache.folder(file) for file in source.files]
         self._self_indexed = set(source.indexes)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfx_k8s_trainer.worker._data import stores
-from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, Access, Blocks, Index, Part, keep
-from tfx_k8s_trainer.worker._data.file_formats import Format
+from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, BlockAccess, Blocks, Index, Part, keep
+from tfx_k8s_trainer.worker._data.file_formats import FileFormat
 from tfx_k8s_trainer.worker._data.files import File
 from tfx_k8s_trainer.worker._data.formats import tf_example, tfrecord
 from tfx_k8s_trainer.worker._data.formats.streams import InflatingStream, Stream
@@ -78,13 +78,13 @@ class ExampleSource:
         return Blocks([self.indexes[file] for file in range(len(self.files))])
 
     @functools.cached_property
-    def access(self) -> Access:
+    def access(self) -> BlockAccess:
         """Compressed data can be entered only at a bookmark, so there a run is the stretch between two."""
         blocks = self.blocks
         compressed = np.array([_is_compressed(file) for file in self.files])[blocks.files]
         length = -(-len(blocks) // _MOST_BOOKMARKS)
         opens_a_run = ~compressed | ((np.arange(len(blocks)) - blocks.firsts[blocks.files]) % length == 0)
-        return Access(np.cumsum(opens_a_run) - 1, in_sequence=True, open_runs=self._options.lanes)
+        return BlockAccess(np.cumsum(opens_a_run) - 1, in_sequence=True, open_runs=self._options.lanes)
 
     def read(self, number: int) -> list[bytes]:
         blocks = self.blocks
@@ -168,7 +168,7 @@ class _Records:
 
 
 def _is_compressed(file: File) -> bool:
-    return file.format == Format.COMPRESSED_TFRECORD
+    return file.format == FileFormat.COMPRESSED_TFRECORD
 
 
 def _stream(file: File) -> Stream:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from tfx_k8s_trainer.worker._data import arrow_rows, stores
-from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, Access, Blocks, Index, Part, keep
+from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, BlockAccess, Blocks, Index, Part, keep
 from tfx_k8s_trainer.worker._data.file_formats import damaged
 from tfx_k8s_trainer.worker._data.files import File
 from tfx_k8s_trainer.worker._data.formats import parquet_columns
@@ -106,9 +106,11 @@ class ParquetSource:
         return Blocks([self.indexes[file] for file in range(len(self.files))])
 
     @functools.cached_property
-    def access(self) -> Access:
+    def access(self) -> BlockAccess:
         most = min(self._groups_in_memory(), (int(self._runs[-1]) + 1) // _GROUPS_A_READER, self._options.lanes)
-        return Access(self._runs, in_sequence=False, open_runs=1 << max(most, _FEWEST_OPEN_GROUPS).bit_length() - 1)
+        return BlockAccess(
+            self._runs, in_sequence=False, open_runs=1 << max(most, _FEWEST_OPEN_GROUPS).bit_length() - 1
+        )
 
     def read(self, number: int) -> Any:
         if not self._options.shuffle:

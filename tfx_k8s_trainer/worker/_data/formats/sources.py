@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tfx_k8s_trainer.worker._data.blocks import Source
-from tfx_k8s_trainer.worker._data.file_formats import Format
+from tfx_k8s_trainer.worker._data.file_formats import FileFormat
 from tfx_k8s_trainer.worker._data.files import File
 from tfx_k8s_trainer.worker._data.layout import Survey
 from tfx_k8s_trainer.worker._data.options import Options, require_arrow
@@ -18,8 +18,8 @@ def surveyed(found: list[File], options: Options, least_rows: int = 1) -> tuple[
 
 
 def _source(found: list[File], options: Options) -> Source | None:
-    parquet = [file for file in found if file.format == Format.PARQUET]
-    if other := next((file for file in found if file.format != Format.PARQUET), None):
+    parquet = [file for file in found if file.format == FileFormat.PARQUET]
+    if other := next((file for file in found if file.format != FileFormat.PARQUET), None):
         if parquet:
             raise ValueError(
                 f"{parquet[0].path} is Parquet and {other.path} is not. Give worker.batches files of one format."
