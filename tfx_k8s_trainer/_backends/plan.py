@@ -110,6 +110,7 @@ class Plan:
             cache_dir=self.cache_dir,
             min_workers=args.min_workers,
             num_ps=args.num_ps,
+            independent_ranks=args.independent_ranks,
             shares_per_worker=max(self.ranks_per_worker, devices),
             ranks_per_worker=self.ranks_per_worker,
             gpus_per_worker=args.num_gpus_per_worker,

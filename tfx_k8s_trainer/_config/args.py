@@ -73,6 +73,7 @@ class TrainingArgs(pydantic.BaseModel):
     stall_timeout: _Duration | None = None
     orphan_timeout: _Duration = 600.0
     min_workers: Annotated[_Count, Field(ge=1, le=MAX_WORKERS)] | None = None
+    independent_ranks: bool = False
     resume: bool = True
     packages: Annotated[list[str], BeforeValidator(values.requirements)] = []
     include: Annotated[list[str], BeforeValidator(values.paths)] = []

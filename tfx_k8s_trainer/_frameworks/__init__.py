@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 class AllReduce(NamedTuple):
     run: Callable[[], float]  # waits for the sum, and returns its last element
     parts: int  # how many devices or ranks add to it
+
+
+class Reporter(Protocol):
+    """How an adapter reports on a program that does not report by itself. The rank's Session is one."""
+
+    def report_for_program(self, step: int | None, metrics: Mapping[str, float]) -> None:
+        """Like `worker.report`, but it never raises. Once the program reports a step, only its own reports count."""
+
+    def note_progress(self) -> None:
+        """Tells the stall detector that the rank is alive."""
 
 
 class Framework:
@@ -47,6 +57,9 @@ class Framework:
     def after_fork(self) -> None:
         """Undoes what a rank would otherwise have in common with those of earlier attempts."""
 
+    def attach(self, reporter: Reporter) -> None:
+        """Runs just before `start`."""
+
     def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
         """Runs once all workers are up, before the user's module is imported."""
 
@@ -64,6 +77,13 @@ class Framework:
 
     def missed_group(self) -> str | None:
         """After the task: what it should have called, if it never joined the other ranks."""
+        return None
+
+    def count_collectives(self) -> int | None:
+        """How many blocking group operations this rank has begun, or None if that is not known.
+
+        Ranks that run the same program count alike. The rank's background thread calls this too.
+        """
         return None
 
     def cure(self, traceback: str) -> str:

@@ -77,6 +77,7 @@ class JobSpec(NamedTuple):
     local: bool = False
     min_workers: int | None = None
     num_ps: int = 0
+    independent_ranks: bool = False
     ranks_per_worker: int = 1
     shares_per_worker: int = 1  # into how many parts a worker cuts its share of a batch
     gpus_per_worker: int = 0
@@ -101,6 +102,22 @@ class JobSpec(NamedTuple):
     @property
     def num_workers(self) -> int:
         return len(self.hosts) - self.num_ps
+
+    @property
+    def seed(self) -> int:
+        """The same for all workers, launches and attempts of a run, and different in each run. Below 2**31."""
+        return zlib.crc32(self.name.encode()) >> 1
+
+    @property
+    def ranks_train_together(self) -> bool:
+        """Whether a group of full size has several ranks that are meant to train one model."""
+        workers = 1 if self.task.runs_trials else len(self.hosts)
+        return workers * self.ranks_per_worker > 1 and self.task.joins_group and not self.independent_ranks
+
+    @property
+    def runs_one_program(self) -> bool:
+        """Whether all ranks run one TensorFlow program in step, and so start from `seed`."""
+        return self.framework == "tensorflow" and self.ranks_train_together and not self.num_ps
 
     def membership(self, attempt: int, workers: tuple[int, ...] | None = None) -> Membership:
         return Membership(attempt, workers or tuple(range(len(self.hosts))), self.ranks_per_worker, self.num_ps)

@@ -86,6 +86,7 @@ class Progress(NamedTuple):
     last_age: float = 0.0
     points: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
     polls: int = 0
+    withdrawn: tuple[str, ...] = ()  # metrics whose earlier points from this rank no longer count
 
 
 @record

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsFloat, SupportsIndex
 
 from tfx_k8s_trainer._protocol import timeouts
@@ -44,25 +44,62 @@ class Session:
         self._stop_at: float = math.inf
         self._agreeing = False
         self.polls = 0
-        self.progressed = False
+        self._has_progressed = False
+        self._counts_its_own_steps = False
+        self._automatic_names: set[str] = set()  # of metrics that were reported for the program
+        self._withdrawn: list[str] = []  # such names that the coordinator has yet to drop
 
     def report(self, step: int | None, metrics: dict[str, float]) -> None:
         with self._changed:
-            if len(self._points.keys() | metrics.keys()) > MAX_METRICS:
+            own_names = (self._points.keys() - self._automatic_names) | metrics.keys()
+            if len(own_names) > MAX_METRICS:
                 raise ValueError(f"worker.report takes at most {MAX_METRICS} metric names in a run. Report fewer.")
-            self._reports += 1
-            self.progressed = True
-            if step is not None:
-                self._last = (step, time.monotonic())
-                if self._first is None or step < self._first[0]:
-                    self._first = self._last
-            position = self._last[0] if self._last else self._reports
-            for name, value in metrics.items():
-                points = self._points.setdefault(name, [])
-                if len(points) >= _MAX_UNSENT_POINTS:
-                    del points[1::2]
-                points.append((position, value))
+            if step is not None and not self._counts_its_own_steps:
+                # What was reported for the program counted the steps in another way.
+                self._counts_its_own_steps = True
+                self._first = self._last = None
+                self._withdraw(self._automatic_names)
+            self._withdraw(self._automatic_names & own_names)
+            self._withdraw(sorted(self._automatic_names)[MAX_METRICS - len(own_names) :])
+            position = self._record(step, metrics)
         self.on_metrics(position, metrics)
+
+    def report_for_program(self, step: int | None, metrics: Mapping[str, float]) -> None:
+        """`report` on behalf of a program that does not call it. The program's own steps and names come first."""
+        with self._changed:
+            if self._counts_its_own_steps:
+                return
+            for name in metrics:
+                if name not in self._points and len(name) <= MAX_NAME_LENGTH and len(self._points) < MAX_METRICS:
+                    self._automatic_names.add(name)
+                    self._points[name] = []
+            self._record(step, {name: float(value) for name, value in metrics.items() if name in self._automatic_names})
+
+    def note_progress(self) -> None:
+        """Tells the stall detector that this rank is alive, without reporting a step."""
+        self._has_progressed = True
+
+    def _record(self, step: int | None, metrics: Mapping[str, float]) -> int:
+        """Returns the step at which the metrics were recorded."""
+        self._reports += 1
+        self._has_progressed = True
+        if step is not None:
+            self._last = (step, time.monotonic())
+            if self._first is None or step < self._first[0]:
+                self._first = self._last
+        position = self._last[0] if self._last else self._reports
+        for name, value in metrics.items():
+            points = self._points.setdefault(name, [])
+            if len(points) >= _MAX_UNSENT_POINTS:
+                del points[1::2]
+            points.append((position, value))
+        return position
+
+    def _withdraw(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            self._automatic_names.remove(name)
+            del self._points[name]
+            self._withdrawn.append(name)
 
     def note_sample(self, waiting: bool) -> None:
         """Counted from the first step, as start-up says nothing about stragglers."""
@@ -73,16 +110,19 @@ class Session:
     def take_progress(self, rank: int) -> Progress | None:
         """What happened since the last call, if anything did."""
         with self._changed:
-            if not self.progressed:
+            if not self._has_progressed:
                 return None
             points = tuple((name, tuple(unsent)) for name, unsent in self._points.items() if unsent)
-            self._points, self.progressed = {name: [] for name in self._points}, False
+            withdrawn = tuple(self._withdrawn)
+            self._points = {name: [] for name in self._points}
+            self._withdrawn.clear()
+            self._has_progressed = False
             if not self._first or not self._last:
-                return Progress(Pace(rank, None, None, 0, 0), points=points, polls=self.polls)
+                return Progress(Pace(rank, None, None, 0, 0), points=points, polls=self.polls, withdrawn=withdrawn)
             (first, first_at), (last, last_at), now = self._first, self._last, time.monotonic()
             seconds = (last_at - first_at) / (last - first) if last > first else None
             pace = Pace(rank, last, seconds, self._samples, self._waiting)
-            return Progress(pace, first, now - first_at, now - last_at, points, self.polls)
+            return Progress(pace, first, now - first_at, now - last_at, points, self.polls, withdrawn)
 
     def all_reduce_min(self, rank: int, question: str, number: int) -> int:
         """If a rank never answers, the attempt stalls or ends, and this process with it."""
@@ -175,7 +215,7 @@ def must_stop() -> bool:
 def note_progress() -> None:
     """Tells the stall detector that this rank is alive, without reporting a step."""
     if _active is not None:
-        _active.progressed = True
+        _active.note_progress()
 
 
 def all_reduce_min(question: str, number: int) -> int:

@@ -51,6 +51,9 @@ class ProgressTracker:
         if is_lowest and step is not None and news.first_step is not None:
             self._counting_rank = rank
             self.steps = Steps(news.first_step, now - news.first_age, step, now - news.last_age)
+        for name in news.withdrawn:
+            if name in self._curves and self._curves[name].rank == rank:
+                del self._curves[name]
         for name, points in news.points:
             known = self._curves.get(name)
             if rank < known.rank if known else len(self._curves) < _MAX_CURVES:

@@ -118,6 +118,7 @@ class Rank:
     def _run_task(self) -> str:
         job_spec, members, is_server = self._job_spec, self._members, self._members.is_server(self._rank)
         if job_spec.task.joins_group:
+            self._framework.attach(self._session)
             self._framework.start(job_spec, members, self._rank)
         if job_spec.task.log_level < _WARNING:
             _show_log_records(job_spec.task.log_level)
