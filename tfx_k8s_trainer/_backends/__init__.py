@@ -1,4 +1,7 @@
-"""A backend makes, replaces and removes workers, and emits what it sees of them."""
+"""The interface of a backend, which creates, replaces and removes workers. This folder runs in the driver.
+
+The driver gives a backend a `Plan`, and gets back the events in `events`.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +22,21 @@ class Found(NamedTuple):
 
     run: str
     launch: str
-    is_whole: bool  # all of it was made, and none has been removed
+    is_whole: bool  # all of its objects were created, and none has been removed
     run_dir: str
     checkpoint_key: str
 
 
 class Launch(Protocol):
-    """One set of workers. With `patiently`, a method waits out an outage, as new workers are to follow."""
+    """One set of workers. With `with_retries`, a method waits out an outage, as new workers are to follow."""
 
     def start(self, pause: float, bad_nodes: Collection[str]) -> None: ...
 
     def adopt(self) -> None:
-        """Instead of `start`, for workers that an earlier engine has made."""
+        """Takes over the workers of an earlier driver. Called instead of `start`."""
 
     def replace(self, worker: int, pod: str, bad_nodes: Collection[str]) -> None:
-        """Returns at once. Asking twice about one pod makes one successor."""
+        """Returns at once. Asking twice about one pod makes one replacement pod."""
 
     def terminate(self, with_retries: bool) -> bool:
         """Sends every worker SIGTERM, and makes no more. False if they cannot be reached."""
@@ -41,13 +44,13 @@ class Launch(Protocol):
     def remove(self, with_retries: bool) -> None: ...
 
     def detach(self) -> None:
-        """Leaves the workers to another engine."""
+        """Leaves the workers to another driver."""
 
 
 class Backend(Protocol):
     @property
     def grace_seconds(self) -> float:
-        """From SIGTERM to SIGKILL."""
+        """The time that a worker has from SIGTERM to SIGKILL."""
 
     @property
     def workers_are_this_user(self) -> bool:
@@ -61,10 +64,10 @@ class Backend(Protocol):
     def launch(self, plan: Plan, name: str, emit: Emit) -> Launch: ...
 
     def step_down(self, failure: Failure) -> str | None:
-        """If less privilege may mend this, later launches have less, and a warning is returned."""
+        """If less privilege may avoid this failure, lowers it for later launches and returns a warning."""
 
     def remove_all(self) -> None:
-        """What is left of a run that has its result."""
+        """Removes what is left of a run that has its result."""
 
     def close(self) -> None: ...
 
@@ -80,5 +83,5 @@ def for_plan(plan: Plan) -> Backend:
 
 
 def halt_on_error(emit: Emit) -> Callable[[Exception], None]:
-    """For a background thread, without which the engine would be blind."""
+    """An error handler for a background thread. It halts the run, as the driver depends on that thread."""
     return lambda error: emit(Halted(causes.internal_error(error, _debug.describe(error))))

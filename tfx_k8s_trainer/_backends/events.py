@@ -1,4 +1,7 @@
-"""What the engine learns of a launch. Each event states how things are now, so a repeated one does no harm."""
+"""The events that a backend sends to the driver about a launch.
+
+Each states how things are now, so a repeated one does no harm.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ class PodStatus:
     pod: str
     phase: Literal["pending", "running", "terminating", "ended"]
     node: str = ""
-    failure: Failure | None = None  # why it is terminating or has ended; None if the hub dismissed it
+    failure: Failure | None = None  # why it is terminating or has ended; None if the coordinator dismissed it
     reason: str = ""  # why it is pending
     trouble: Literal["permanent", "transient"] | None = None  # that keeps it pending
     cure: str = ""
@@ -31,7 +34,7 @@ class PodStatus:
 class Queued:
     waiting: bool
     reason: str = ""  # in the queue's words
-    behind: str = ""  # an older run, where there is no queue
+    behind: str = ""  # the older run that it waits for in the gang queue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Halted:
 
 @dataclasses.dataclass(frozen=True)
 class ClusterNote:
-    """A Kubernetes event, for the record."""
+    """A Kubernetes event, for the run record."""
 
     subject: str
     reason: str

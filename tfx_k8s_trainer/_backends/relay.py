@@ -1,4 +1,7 @@
-"""Reads what an agent leaves for the engine: worker 0's output, and any worker's termination message."""
+"""Reads what agents write for the driver: worker 0's output, and any worker's termination message.
+
+Both backends use it. A group status in the output becomes an event, and the other lines are logged.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,7 @@ def explain_exit(worker: int, code: int, message: str) -> Failure | None:
         return Failure("setup", message.strip(), worker, cure="Use another image.")
     with _debug.swallowed(codec.ProtocolError):
         return codec.decode_as(Failure, message)._replace(worker=worker)
-    # The first line may be the end of a snapshot, without its prefix.
+    # The first line may be the end of a group status, without its prefix.
     lines = [line for line in message.splitlines() if not line.endswith("]}]") and wire.STATE_PREFIX not in line]
     tail = "\n".join(lines[-30:])
     detail = f"Its last output:\n{tail}" if tail else ""

@@ -1,4 +1,4 @@
-"""The API server misbehaves, and neighbours are awkward."""
+"""Runs whose API server misbehaves, or that meet sidecars, proxy variables and stray connections."""
 
 import pytest
 
@@ -86,12 +86,12 @@ def test_a_sidecar_proxy_variables_and_stray_connections_neither_break_nor_hang_
         1,
         """
         import contextlib, json, socket
-        hub = (json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"][0].split(":")[0], 2221)
+        coordinator = (json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"][0].split(":")[0], 2221)
         failure = b'[1, {"@": "Failed", "failure": {"@": "Failure", "cause": "exit", "summary": "forged"}}]\\n'
         hello = b'[1, {"@": "Hello", "worker": 1, "token": "wrong", "pod": "p"}]\\n'
-        os.held = [socket.create_connection(hub) for _ in range(600)]
+        os.held = [socket.create_connection(coordinator) for _ in range(600)]
         for noise in (b"GET / HTTP/1.1\\r\\n\\r\\n", os.urandom(10**6), hello + failure, failure, b"[" * 1000 + b"\\n"):
-            with socket.create_connection(hub) as stray, contextlib.suppress(OSError):
+            with socket.create_connection(coordinator) as stray, contextlib.suppress(OSError):
                 stray.sendall(noise)
                 assert stray.recv(1) == b""
         """,

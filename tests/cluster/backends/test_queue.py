@@ -1,4 +1,4 @@
-"""The test plays Kueue's part: it flips spec.suspend, and writes its events."""
+"""Runs that wait in a queue. The test plays Kueue's part: it flips spec.suspend, and writes its events."""
 
 import json
 import time

@@ -62,8 +62,8 @@ def test_workers_are_privileged_unless_admission_forbids_it(namespace):
     namespace.assert_empty()
 
     pods.enforce(namespace, "baseline")
-    insisting = Training(namespace.root, {**training.args, "privileged": True}).start()
-    assert "Leave privileged out, or set it to false" in insisting.error(ConfigError)
+    demanding = Training(namespace.root, {**training.args, "privileged": True}).start()
+    assert "Leave privileged out, or set it to false" in demanding.error(ConfigError)
     yielding = Training(namespace.root, training.args).start()
     assert security_of(namespace) == {"privileged": False}
     assert yielding.started(0)["uid"] == 0, "the image's own user, as baseline allows"

@@ -1,4 +1,4 @@
-"""Workers that never start, or not yet."""
+"""Workers that cannot start or must wait, because of their image, storage, quota, admission or nodes."""
 
 import re
 

@@ -1,1 +1,1 @@
-"""Workers as the pods of Indexed Jobs."""
+"""The Kubernetes backend: workers are the pods of Indexed Jobs. It runs in the driver and in the command line."""

@@ -1,4 +1,7 @@
-"""The Kubernetes backend."""
+"""The `Backend` that the driver gets for Kubernetes.
+
+It runs the `preflight` checks, lists live launches through the API server, and makes a `KubernetesLaunch`.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class KubernetesBackend:
 
     @property
     def workers_are_this_user(self) -> bool:
-        """Root may be squashed by a file server, and a step down may yet change the user."""
+        """False for root, which a file server may squash, and while `step_down` may still change the user."""
         is_final = self.placement.security.startswith("restricted") or "runAsUser" in str(self._plan.args.pod_template)
         return is_final and self.placement.user == os.geteuid() != 0
 
@@ -59,7 +62,7 @@ class KubernetesBackend:
         return KubernetesLaunch(plan, self.placement, self._api, self._threads, name, emit)
 
     def step_down(self, failure: Failure) -> str | None:
-        """A dry run is judged by this account's rights, and a Job's pods by others, so a refusal can come late."""
+        """Pods can be refused after the dry run passed: admission checks them under another account's rights."""
         levels, level = preflight.LEVELS[self._plan.args.privileged], self.placement.security
         is_unsafe = failure.cause == "overprivileged" and level == "privileged"
         is_refused = failure.cause == "refused" and preflight.is_about_privilege(failure.summary)

@@ -1,6 +1,7 @@
-"""Runs that each hold part of the nodes would wait for each other for ever. So the younger lets go, and waits its turn.
+"""Keeps runs that each hold part of the nodes from waiting for each other for ever: the oldest goes first.
 
-A run that holds some nodes and lacks others says so on its Jobs, and goes on saying so while it waits behind another.
+`KubernetesLaunch` runs it in a thread. A run that holds some nodes and lacks others annotates its Jobs, and other
+drivers read that. A younger run releases its nodes, and keeps the annotation while it waits.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def _selector(job: Object) -> dict[str, str]:
 
 
 class GangQueue:
-    """Lives until the launch has had nodes for `needed` workers once."""
+    """Runs until `needed` workers of the launch have nodes at the same time."""
 
     def __init__(self, api: Api, tracker: Tracker, needed: int) -> None:
         self._api, self._tracker, self._needed = api, tracker, needed
@@ -68,7 +69,7 @@ class GangQueue:
         if (is_in_gang_queue, behind) == (self._is_in_gang_queue, self._behind):
             return
         jobs = list(self._tracker.jobs.values())
-        # Without its count of Jobs, a launch that is held here is not adopted, as nobody would let it go on.
+        # A waiting launch drops its count of Jobs, so it is not adopted: the new driver would never resume it.
         notes = {
             labels.IN_GANG_QUEUE: behind if is_in_gang_queue else None,
             labels.JOBS: None if behind else str(len(jobs)),

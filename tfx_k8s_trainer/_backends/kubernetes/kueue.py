@@ -1,4 +1,4 @@
-"""What can be learnt from Kueue: whether a queue exists, and why a Job waits in it."""
+"""Reads from Kueue whether a queue exists, for `preflight` and `doctor`, and why a Job waits, for the `tracker`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _look_up(api: Api, path: str) -> Object | None:
 
 
 def subject_prefix(job_prefix: str) -> str:
-    """How the names of those Jobs' Workloads begin."""
+    """The name prefix of the Workloads that Kueue makes for Jobs with this prefix."""
     return f"job-{job_prefix}"
 
 

@@ -1,4 +1,7 @@
-"""How our objects are marked. Running jobs carry these, so later releases must go on reading them."""
+"""The labels and annotations on our objects, by which drivers and the command line find runs.
+
+Running jobs carry these, so later releases must go on reading them.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,9 @@ FIRST_WORKER = "tfx-k8s-trainer/first-worker"
 RANKS_PER_WORKER = "tfx-k8s-trainer/ranks-per-worker"
 # On Jobs: when the lease runs out, in seconds since the epoch. A suspended Job has no deadline, so `gc` needs this.
 EXPIRES = "tfx-k8s-trainer/expires"
-ATTENDED_UNTIL = "tfx-k8s-trainer/attended-until"  # on Jobs: an engine that lives renews the lease before this
-IN_GANG_QUEUE = "tfx-k8s-trainer/in-line"  # on Jobs that wait for nodes: the run that they wait behind, if any
+ATTENDED_UNTIL = "tfx-k8s-trainer/attended-until"  # on Jobs: a live driver renews the lease before this
+# On Jobs that wait for nodes: the run that they wait behind, if any. Running jobs carry this name, so it stays.
+IN_GANG_QUEUE = "tfx-k8s-trainer/in-line"
 JOBS = "tfx-k8s-trainer/jobs"  # on Jobs: how many the launch has; set once all of its objects exist
 
 

@@ -1,4 +1,7 @@
-"""Creates, mends and removes one set of workers."""
+"""Creates, adopts and removes one set of workers for the driver, and replaces lost pods.
+
+It sends the objects from `manifests` to the API server, and starts the tracker, the lease renewer and the gang queue.
+"""
 
 from __future__ import annotations
 
@@ -82,10 +85,10 @@ class KubernetesLaunch:
         return self._delete(None, with_retries)
 
     def remove(self, with_retries: bool) -> None:
-        """No rank is left, or it is fenced out. Without force, a pod on a dead node would stay for ever."""
+        """Deletes without grace, or a pod on a dead node would stay. Its ranks have ended or are fenced out."""
         try:
             if not self._is_terminated:
-                self._tracker.relay.complete.wait(1.5)  # the verdict may have come through storage, ahead of the log
+                self._tracker.relay.complete.wait(1.5)  # the result may have come through storage, ahead of the log
             if not self._is_out_of_reach:
                 self._delete(0, with_retries)
         finally:
@@ -103,7 +106,7 @@ class KubernetesLaunch:
     def _create_all(self, pause: float, bad_nodes: Collection[str]) -> None:
         """Jobs come first, to own the rest, and make no pods until their names are in DNS.
 
-        A queue decides by itself when pods are made, so there they wait for the Secret, and there is no pause.
+        Under a queue, Kueue decides when pods are made. They then wait for the Secret, and there is no pause.
         """
         self._follow()
         wanted, is_queued = self._manifests.jobs(), self._placement.is_queued
@@ -142,7 +145,7 @@ class KubernetesLaunch:
         return job
 
     def _create(self, resource: str, manifest: Object) -> Object | None:
-        """None if it exists: the name is this launch's own, so that was a try whose reply got lost."""
+        """None if it exists. The name is unique to this launch, so an earlier try made it and lost the reply."""
         for tries_left in reversed(range(_CONFLICTS)):
             try:
                 return self._api.request("POST", self._api.path(resource), manifest, retry_timeout=self._retry_timeout)
@@ -157,7 +160,7 @@ class KubernetesLaunch:
     def _replace(self, worker: int, lost: str, bad_nodes: set[str]) -> None:
         api, pool = self._api, next(pool for pool in self._plan.pools if worker in pool.workers)
         name = self._manifests.prefix + pool.suffix
-        # Asked afresh: a pod is also lost when its Job is deleted or suspended, and that watch may be behind.
+        # List the Job again: a pod is also lost when its Job is deleted or suspended, and that watch may be behind.
         jobs = api.list("jobs", f"{labels.POOL}={name}")
         if not jobs:
             self._tracker.note_job_missing(self._tracker.jobs.get(name, {}))
@@ -171,7 +174,7 @@ class KubernetesLaunch:
         self._renewer.close()
         try:
             if not tracker.is_leaving:
-                # Asked apart from deleting, since a delete whose reply was lost also finds nothing the second time.
+                # List first: a delete that is retried after a lost reply would also find no Job.
                 known = list(tracker.jobs.values())
                 if with_retries and len(api.list("jobs", self._selector, retry_timeout)) < len(known):
                     tracker.note_job_missing(known[0])

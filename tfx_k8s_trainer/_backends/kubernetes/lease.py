@@ -1,4 +1,7 @@
-"""Keeps each Job's deadline a little ahead. If no engine comes back, Kubernetes ends the Jobs."""
+"""Renews the lease of a launch: a thread of `KubernetesLaunch` keeps each Job's deadline a little ahead.
+
+If the driver dies and no other adopts the Jobs, Kubernetes ends them.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def deadline(job: Object, now: float, ahead: int) -> int:
 
 
 def expiry(now: float, lease: LeaseTerms) -> Object:
-    """A Job's metadata."""
+    """The annotations that say when a Job's lease runs out, as a patch to its metadata."""
     moments = {labels.EXPIRES: now + lease.ahead, labels.ATTENDED_UNTIL: now + lease.kept_after_finish}
     return {"annotations": {name: str(math.ceil(moment)) for name, moment in moments.items()}}
 

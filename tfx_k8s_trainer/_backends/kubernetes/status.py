@@ -1,4 +1,7 @@
-"""Reads the status of pods and Jobs. Pure."""
+"""Turns the API server's pods and Jobs into a `PodStatus`, a failure or a plain answer. Pure.
+
+The rest of this backend and the command line use it.
+"""
 
 from __future__ import annotations
 
@@ -127,7 +130,7 @@ def _imposed_end(pod: Object, worker: int, gone: bool) -> Failure | None:
 
 
 def _had_ended_when_deleted(pod: Object) -> bool:
-    """An engine that comes late sees both at once."""
+    """A driver that adopts the run late sees the end and the deletion together, so compare their times."""
     ended = container_state(pod).get("terminated", {}).get("finishedAt")
     return bool(ended) and seconds_of(ended) < _deleted_at(pod)
 

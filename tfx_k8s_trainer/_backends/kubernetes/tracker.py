@@ -1,4 +1,7 @@
-"""Keeps the current state of one launch's objects, and turns changes into events."""
+"""Watches one launch's Jobs, pods and Events, follows worker 0's log, and sends the driver events about them.
+
+`KubernetesLaunch` owns it. The lease renewer and the gang queue read its state.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ class Tracker:
         ]
 
     def start(self, is_late: bool) -> None:
-        """A tracker that comes late leaves out what was printed before."""
+        """With `is_late`, as after an adoption, it skips what the workers printed before."""
         self._is_late = is_late
         for watch in self._watches:
             watch.start(halt_on_error(self._emit))
@@ -135,7 +138,7 @@ class Tracker:
 
 
 def refusal(message: str) -> Refused:
-    """Only a refusal on the merits is final; a webhook that is down, or a time-out, may pass."""
+    """A refusal by validation or policy is final. A full quota, a webhook that is down or a time-out may pass."""
     is_final = any(sign in message for sign in ("forbidden", "is invalid", "denied the request"))
     for_now = is_over_quota(message) or "status unknown for quota" in message or not is_final
     return Refused(message.partition("is forbidden: ")[2] or message, for_now)

@@ -1,1 +1,1 @@
-"""Workers as processes on this machine, running the same agent as a pod does."""
+"""The local backend: workers are processes on this machine, with the same agent as a pod. It runs in the driver."""

@@ -1,4 +1,7 @@
-"""The local backend."""
+"""The `Backend` that the driver gets for `"backend": "local"`.
+
+It checks that this machine has enough GPUs, finds live launches in the `registry`, and makes a `LocalLaunch`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Starts, watches and ends one set of local workers. They outlive this process until their lease runs out."""
+"""Starts, watches and ends one set of local agents for the driver, and sends it events about them.
+
+The agents outlive this process until their lease runs out.
+"""
 
 from __future__ import annotations
 
@@ -91,7 +94,7 @@ class LocalLaunch:
 
     def remove(self, with_retries: bool) -> None:
         if not self._is_terminated:
-            self._relay.complete.wait(2)  # the verdict may have come through storage, ahead of the last lines
+            self._relay.complete.wait(2)  # the result may have come through storage, ahead of the last lines
         self._detached.set()
         self._folder.remove()
         self.detach()
@@ -196,7 +199,7 @@ class LocalLaunch:
         try:
             while not self._detached.is_set():
                 if waiting.poll(_POLL_SECONDS * 1000):
-                    with _debug.swallowed(BlockingIOError):  # an engine that is being superseded has read it
+                    with _debug.swallowed(BlockingIOError):  # the previous driver has read it
                         if not (data := os.read(output, 1 << 16)):
                             return
                         yield data

@@ -1,6 +1,7 @@
-"""Where local launches are found again: a folder for each, among this user's temporary files.
+"""The registry of local launches: a folder for each, among this user's temporary files.
 
-The engine and every agent hold a shared lock on that folder, so one that can be locked alone is dead.
+The local backend and the command line find launches here. The driver and every agent hold a shared lock on a launch's
+folder, so the launch is dead if an exclusive lock can be taken.
 """
 
 from __future__ import annotations
@@ -87,7 +88,7 @@ class LaunchFolder:
         return [LocalPod(folder) for folder in sorted(self.path.glob("worker-*"))]
 
     def kill(self, pod: LocalPod | None = None) -> None:
-        """One worker or all, with whatever they have started, also in a session of its own."""
+        """Kills one worker or all, and every process that they started, even in a session of its own."""
         agents = [agent for each in ([pod] if pod else self.pods()) if (agent := each.process())]
         below = f"{pod.folder if pod else self.path}/"
         for _ in range(10):  # a process may fork while the others are being killed
@@ -108,7 +109,7 @@ class LaunchFolder:
 
 
 def live() -> dict[RegistryEntry, LaunchFolder]:
-    """Also removes what dead launches have left."""
+    """The launches that are alive. Also removes what dead ones have left."""
     found = {}
     for folder in map(LaunchFolder, _home().glob("[!.]*")):
         with swallowed(FileNotFoundError, codec.ProtocolError):

@@ -1,3 +1,5 @@
+"""What workers inherit from the driver's pod, and how that pod's name is found."""
+
 import base64
 import copy
 import json

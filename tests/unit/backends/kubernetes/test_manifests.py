@@ -1,3 +1,5 @@
+"""The objects of a launch, the terms of its lease, and its demand on quotas."""
+
 import base64
 import os
 import re

@@ -40,6 +40,7 @@ def test_a_claim_on_a_bucket_without_its_sidecar_fails_at_once_and_gets_the_anno
 
 
 def test_the_last_output_of_a_dead_agent_is_shown_without_group_statuses():
+    # "endings" is the stored name of a group status's attempt results.
     output = 'null,"endings":[]}]\n[state] {"launch":\nWorkers need Python 3.9 or newer'
     failure = status.of_pod(pod(terminated(1, message=output))).failure
     assert failure.detail == "Its last output:\nWorkers need Python 3.9 or newer"

@@ -1,4 +1,4 @@
-"""Finds the API server, and keeps the credentials for it fresh.
+"""Finds the API server and renews the credentials for it. `api` asks for them before each request.
 
 TFX pins a release of the official client that goes on anonymously when a plugin fails, waits for one without limit,
 and quotes a user's secrets in its errors. So the kubeconfig is read here, by kubectl's rules.

@@ -1,6 +1,7 @@
-"""The Kubernetes API as plain dicts, with time-outs, retries and token refresh in one place.
+"""Sends requests to the Kubernetes API as plain dicts, with time-outs, retries and token refresh in one place.
 
-The official client's model classes are avoided: TFX pins a release whose models drop newer fields.
+The backend and the command line call it. The official client's model classes are avoided: TFX pins a release whose
+models drop newer fields.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class ApiError(Exception):
 
 
 class _NoCredentialsError(ApiError):
-    """It counts as passing, since the user may log in again while the workers go on."""
+    """It counts as transient, since the user may log in again while the workers go on."""
 
 
 class ResponseStream:
@@ -102,7 +103,7 @@ class Api:
         query: Mapping[str, Any] | None = None,
         retry_timeout: float = 5.0,
     ) -> Object:
-        """Retries passing trouble for `patience` seconds, then raises ApiError."""
+        """Retries transient errors for `retry_timeout` seconds, then raises ApiError."""
         started, pause = time.monotonic(), 0.1
         while True:
             try:
@@ -130,7 +131,7 @@ class Api:
     def delete_all(
         self, resource: str, selector: str, grace: int | None = None, retry_timeout: float = 5.0, name: str = ""
     ) -> None:
-        """With `name`, a collection of one, which is all that the Role allows."""
+        """With `name`, deletes one object. The Role allows deletecollection, and not delete."""
         options: Object = {"propagationPolicy": "Background", "gracePeriodSeconds": grace}
         which = {"labelSelector": selector, "fieldSelector": name and f"metadata.name={name}"}
         self.request("DELETE", self.path(resource), options, which, retry_timeout)

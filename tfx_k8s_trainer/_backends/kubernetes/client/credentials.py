@@ -1,4 +1,4 @@
-"""Gets a user's credentials, in whichever way the kubeconfig describes."""
+"""Gets a user's credentials for `access`, as the kubeconfig says: from the file, from a `plugin` or by `oidc`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Reads one context of a kubeconfig. No error quotes the file, which is full of secrets."""
+"""Reads one context of a kubeconfig, or this pod's service account, for `access`.
+
+No error quotes the file, which is full of secrets.
+"""
 
 from __future__ import annotations
 

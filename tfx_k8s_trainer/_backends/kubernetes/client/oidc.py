@@ -1,4 +1,7 @@
-"""A kubeconfig's `oidc` auth-provider: its ID token, renewed at the issuer and saved as kubectl saves it."""
+"""Gets the ID token of a kubeconfig's `oidc` auth-provider, for `credentials`.
+
+An expired token is renewed at the issuer, and saved as kubectl saves it.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ _exchanged: dict[str, dict[str, str]] = {}
 
 
 def id_token(context: KubeContext) -> tuple[str, float]:
-    """With the time at which it expires."""
+    """The token, and the time at which it expires."""
     user = context.user
     in_file = dict(user.fields["auth-provider"].get("config") or {})
     with _exchanging:
@@ -89,7 +92,7 @@ def _ways_to_name(client: str, secret: str | None) -> list[tuple[dict[str, str],
 
 
 def _save(file: Path, spent: str, tokens: dict[str, str]) -> None:
-    """Or the file would keep a refresh token that has been spent, and kubectl would be logged out."""
+    """Writes the new tokens to the kubeconfig. With the spent refresh token, kubectl would be logged out."""
     lock = Path(f"{file}.lock")  # kubectl's
     try:
         lock.touch(exist_ok=False)

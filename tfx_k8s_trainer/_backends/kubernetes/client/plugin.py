@@ -1,4 +1,7 @@
-"""Runs a kubeconfig's credential plugin, such as gke-gcloud-auth-plugin, `aws eks get-token` or kubelogin."""
+"""Runs a kubeconfig's credential plugin for `credentials`, and reads its answer.
+
+Such plugins are gke-gcloud-auth-plugin, `aws eks get-token` and kubelogin.
+"""
 
 from __future__ import annotations
 
@@ -83,7 +86,7 @@ def _read_answer(status: Mapping[str, Any]) -> tuple[str, bytes, float]:
 
 
 def _masked(said: str, arguments: list[str], variables: Mapping[str, str]) -> str:
-    """A plugin's complaint names the cause, but may repeat what it was given."""
+    """Hides secrets in a plugin's error output, which may repeat its arguments and variables."""
     given = [*os.environ.items(), *variables.items()]
     for option, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if option.startswith("-"):

@@ -1,4 +1,7 @@
-"""Threads that follow a watch or a log, and find their way back after any break."""
+"""Threads that follow a watch or a pod's log through `api`, and reconnect after any break.
+
+The tracker and the `logs` command use them.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from tfx_k8s_trainer._config.pods import CONTAINER
 
 _log = logging.getLogger(__name__)
 WATCH_SECONDS = 30  # the server ends each watch after this, so one that stays silent for longer has hung
-_LOG_SILENCE_SECONDS = 20.0  # the hub repeats its snapshot far more often
+_LOG_SILENCE_SECONDS = 20.0  # the coordinator repeats the group status far more often
 
 
 class _Follower:
@@ -157,4 +160,4 @@ class LogFollower(_Follower):
             self._take(text)
 
     def _on_error(self, error: ApiError) -> None:
-        """Nothing about a log is worth a verdict, or even a warning: the run folder has all of it."""
+        """A broken log stream needs no failure and no warning: the run folder has all of the log."""

@@ -1,4 +1,4 @@
-"""Connection pools: whom they trust, who they say we are, and the proxy that they go through."""
+"""Makes the connection pools of `access` and `oidc`, with their trusted authorities, client certificate and proxy."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def basic(user: str, password: str) -> str:
 
 
 def cure_for(failure: str, context: KubeContext) -> str | None:
-    """For a request that got no answer from the server."""
+    """Advice for a request that got no answer from the server, if there is any."""
     where = f"{context.cluster.name} in {context.cluster.file}"
     if "mismatch, certificate is not valid for" in failure:
         return f"Set tls-server-name of {where} to a name in the server's certificate."

@@ -1,4 +1,7 @@
-"""Every object of one launch: Jobs, a Service for each worker, and the Secret with the agent."""
+"""Builds every object of one launch: Jobs, a Service for each worker, and the Secret with the bundle and job spec.
+
+It runs in the driver, for `launch` and `preflight`, and in the `render` command.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _UNLIMITED = 1_000_000
 
 
 class LeaseTerms:
-    """The terms on which the engine keeps its Jobs alive."""
+    """The terms on which the driver keeps its Jobs alive."""
 
     def __init__(self, plan: Plan) -> None:
         orphan_timeout = values.seconds(plan.args.orphan_timeout)
@@ -173,7 +176,7 @@ class Manifests:
 
 
 def _describe(spec: Object) -> Object:
-    """The briefing's fields that follow from our container, once `pod_template` has had its say."""
+    """The job spec's fields that follow from our container, after `pod_template` is merged in."""
     container = pod.worker_container(spec)
     variables = container["env"]
     return {

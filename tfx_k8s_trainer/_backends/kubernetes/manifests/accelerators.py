@@ -1,4 +1,4 @@
-"""What GPUs and TPUs add to a worker's pod, and to its briefing. Pure."""
+"""What GPUs and TPUs add to a worker's pod template and to the job spec. `pod` and `Manifests` call it. Pure."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LIKE_THE_WORKER = ("image", "imagePullPolicy", "workingDir", "envFrom", "resour
 
 
 def facts(container: Object) -> Object:
-    """The briefing's fields that follow from our container, once `pod_template` has had its say."""
+    """The job spec's fields that follow from our container, after `pod_template` is merged in."""
     return {
         "privileged": bool(container.get("securityContext", {}).get("privileged")),
         "device_limits": tuple(_device_limits(container).items()),
@@ -33,7 +33,7 @@ def _device_limits(container: Object) -> dict[str, int]:
 
 
 def add_gpu_probe(pod: Object, worker: Object) -> None:
-    """The kubelet gives an init container's devices to the next that asks, so one without privilege can name them."""
+    """Adds an unprivileged init container that notes its GPUs. The kubelet then gives the worker the same ones."""
     asked, limits = facts(worker), _device_limits(worker)
     gpus = {name for name in limits if name.startswith(("nvidia.com/mig-", "nvidia.com/gpu"))}
     others = [each for each in (*pod["containers"], *pod.get("initContainers", [])) if each is not worker]

@@ -1,4 +1,4 @@
-"""Pieces of a pod spec that concern our container. Pure."""
+"""Builds partial pod specs for the worker's container, for `pod` and `accelerators`. Pure."""
 
 from __future__ import annotations
 

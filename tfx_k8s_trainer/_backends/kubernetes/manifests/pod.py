@@ -1,4 +1,4 @@
-"""A worker's pod template. Pure."""
+"""Builds a worker's pod template from the plan and the placement, for `Manifests`. Pure."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Placement:
 
 
 def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Object:
-    """The calling pod's settings, then ours and the arguments, then `pod_template`."""
+    """Merges the calling pod's settings, then ours and the arguments, then `pod_template`. Later ones win."""
     prefix = name_prefix(plan, launch)
     result: Object = {"metadata": _metadata(plan, placement), "spec": _security(placement.security)}
     for spec in (placement.inherited, _base(plan, placement, pool, prefix), accelerators.spec(plan, pool, prefix)):
@@ -92,7 +92,7 @@ def _fit_host_network(plan: Plan, spec: Object) -> None:
 
 
 def _give_way_to_others(plan: Plan, pod: Object) -> None:
-    """Drops those of our defaults that would fight what the user has asked of the cluster."""
+    """Drops those of our defaults that would conflict with what the user has asked of the cluster."""
     asked, notes = plan.args.pod_template, pod["metadata"]["annotations"]
     is_ours = _SAFE_TO_EVICT not in {**plan.args.annotations, **(asked.get("metadata", {}).get("annotations") or {})}
     if is_ours and re.search(r"cloud\.google\.com/(gke-spot|gke-provisioning)", json.dumps(pod["spec"])):
@@ -123,8 +123,9 @@ def name_prefix(plan: Plan, launch: str) -> str:
 
 
 def secret_names(plan: Plan, prefix: str) -> list[str]:
-    """The agent's comes first. A Secret holds 1 MiB, so a large briefing gets one of its own."""
+    """The bundle's comes first. A Secret holds 1 MiB, so a large job spec gets one of its own."""
     size = len(plan.task.data) + sum(map(len, plan.args.secrets().values()))
+    # "briefing" is the job spec's stored name.
     return [prefix, *[f"{prefix}-briefing"] * (size > _LARGE_TASK_BYTES)]
 
 

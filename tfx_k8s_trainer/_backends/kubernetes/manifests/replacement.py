@@ -1,4 +1,4 @@
-"""A pod that takes a lost one's place. Pure.
+"""Builds the replacement pod that `KubernetesLaunch` creates when a pod is lost. Pure.
 
 The Job controller would make one too, but only after 10 s or more, and on any node. It accepts this one as its own.
 """

@@ -1,4 +1,7 @@
-"""Checks a plan against a cluster without creating anything. Each check raises ConfigError with the cure."""
+"""Checks a plan against a cluster, through reads and dry runs that create nothing.
+
+It runs in the driver, before the first launch, and in `doctor`. Each check raises ConfigError with the cure.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ LEVELS: dict[bool | None, tuple[Security, ...]] = {
 
 
 def default_placement(plan: Plan, namespace: str) -> Placement:
-    """As far as it can be known without a cluster."""
+    """The placement, as far as it can be known without a cluster."""
     args = plan.args
     image, security = args.image or _default_image(), LEVELS[args.privileged][0]
     return Placement(namespace, image, security, args.service_account, is_queued=bool(args.queue))
@@ -194,7 +197,7 @@ class Preflight:
         try:
             return self._api.request("POST", self._api.path(resource), manifest, _DRY_RUN, _TIMEOUT_SECONDS)
         except ApiError as error:
-            if not is_over_quota(str(error)):  # quota is the last hurdle, and may have room later
+            if not is_over_quota(str(error)):  # admission checks quota last, and it may have room later
                 raise
             return manifest
 

@@ -1,4 +1,7 @@
-"""What workers take from the pod that the executor runs in, so that a pipeline step needs no configuration."""
+"""Picks what workers inherit from the driver's own pod, so that a pipeline step needs no configuration.
+
+`Preflight` reads that pod from the API server, and passes it to `inherit`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Everything that the executor asks of the API, and why. deploy/role.yaml is made from this."""
+"""Lists the permissions that the driver needs, and asks the API server which are missing, for `Preflight`.
+
+The `rbac` command prints them as a Role, and deploy/role.yaml is made from that.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ NEEDED = {
         "list",
         "watch",
         "deletecollection",
-    ),  # create is for dry runs and successors; get for the calling pod
+    ),  # create is for dry runs and replacement pods; get for the calling pod
     "pods/log": ("get",),
     "services": ("create",),  # these two go with the Job that owns them
     "secrets": ("create",),
@@ -43,7 +46,7 @@ def role() -> Object:
 
 
 def missing(api: Api, threads: Executor) -> list[str]:
-    """Such as "create jobs"."""
+    """The permissions that this account lacks, each written like "create jobs"."""
     wanted = [(verb, resource) for resource, verbs in NEEDED.items() for verb in verbs]
     # One question settles it under RBAC. Other authorisers cannot list their rules, and are asked one by one.
     review = _review(api, "SelfSubjectRulesReview", {"namespace": api.namespace})

@@ -1,4 +1,4 @@
-"""Whether a group could ever fit a namespace's quotas. Pure."""
+"""Adds up what a group needs and compares it with a namespace's quotas, for `Preflight` and `doctor`. Pure."""
 
 from __future__ import annotations
 
