@@ -1,4 +1,7 @@
-"""The command line. Each command imports its code only when it runs, so that the program starts quickly."""
+"""The commands of `tfx-k8s-trainer`. This folder runs in that program, which is also the driver under `run`.
+
+Each command imports its code only when it runs, so that the program starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +92,7 @@ def render(session: CliSession, pipeline_root: str | None, **given: Any) -> None
 @click.option("--group", "groups", multiple=True, metavar="NAME", help="Bind it to this group.")
 @common_options
 def rbac(session: CliSession, **subjects: tuple[str, ...]) -> None:
-    """Print the Role that the executor and these commands need."""
+    """Print the Role that the driver and these commands need."""
     from tfx_k8s_trainer._cli import documents
 
     documents.show(session, documents.of_role(session.namespace, **subjects))

@@ -1,4 +1,4 @@
-"""Judges what the ranks of `doctor --accelerators` report. Pure."""
+"""Turns the ranks' reports into the findings of `doctor --accelerators`, for `accelerator_trial`. Pure."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""`doctor --accelerators`: runs two workers, with their accelerators, through the engine."""
+"""`doctor --accelerators`: runs two workers, with their accelerators, through the driver.
+
+Their task is `_runtime/tasks/accelerators.py`, and `accelerator_findings` judges what they report.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ _LONGEST_STEP_SECONDS = 180.0
 
 
 def plan(args: TrainingArgs, run_dir: str, seconds: float) -> Plan:
-    """It needs no shared storage, as all that it finds comes back in the hub's last snapshot."""
+    """The run needs no shared storage, as its reports come back in the coordinator's last group status."""
     size = args.num_workers if args.tpu else min(2, args.num_workers)  # a slice works only as a whole
     on_tpus = bool(args.tpu) and args.backend != "local" and args.env.get("JAX_PLATFORMS") != "cpu"
     data = {"on_tpus": on_tpus, "seconds": min(seconds / 3, _LONGEST_STEP_SECONDS)}
@@ -85,7 +88,7 @@ class AcceleratorTrial:
         return "\n".join(filter(None, [what, failure.detail, failure.cure]))
 
     def note(self, event: Event) -> None:
-        """The view has all that matters here."""
+        """Ignores events, as `update` gets the launch state."""
 
     def warn(self, text: str) -> None:
         if text not in self._warnings:

@@ -1,4 +1,4 @@
-"""Whether a cluster's nodes could hold a group if they were empty. Pure."""
+"""Works out whether a cluster's nodes could hold a group if they were empty, for `doctor`'s `checks`. Pure."""
 
 from __future__ import annotations
 

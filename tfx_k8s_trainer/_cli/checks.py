@@ -1,4 +1,8 @@
-"""`doctor`: the executor's own checks, one by one, and those that it leaves to the scheduler and the workers."""
+"""`doctor`: runs the driver's preflight checks one by one, and yields a finding for each.
+
+It also checks what the driver leaves to the scheduler and the workers, through `capacity`, `probe` and
+`accelerator_trial`.
+"""
 
 from __future__ import annotations
 

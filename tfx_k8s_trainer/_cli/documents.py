@@ -1,4 +1,4 @@
-"""`render` and `rbac`: manifests, made without a cluster."""
+"""`render` and `rbac`: print the Kubernetes backend's manifests and its Role, without a cluster."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan made from the command line, where there is no pipeline to make one from."""
+"""Builds training arguments from the command line's options, and a stand-in plan for `doctor` and `render`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def arguments(namespace: str | None, files: Iterable[str], settings: Iterable[st
 
 
 def short_lived(args: TrainingArgs, seconds: float, **changes: Any) -> TrainingArgs:
-    """For a run of `doctor`'s, which is tried once, and goes soon if `doctor` is killed."""
+    """The arguments of a `doctor` run, which never restarts, and ends soon if `doctor` is killed."""
     given = {name: value for name, value in args.given().items() if name not in _ONLY_FOR_TRAINING} | changes
     no_grace = {"spec": {"terminationGracePeriodSeconds": 1}}
     given["pod_template"] = pods.merge(given.get("pod_template", {}), no_grace, keep_nulls=True)

@@ -1,4 +1,4 @@
-"""What `doctor` finds, and how it is printed."""
+"""The `Finding` that each of `doctor`'s checks yields, and how the command prints it."""
 
 from __future__ import annotations
 

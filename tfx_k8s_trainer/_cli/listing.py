@@ -1,4 +1,4 @@
-"""`list`: the live runs in the namespace and on this machine, and those under a root."""
+"""`list`: prints runs, from the cluster's Jobs, the local backend's registry and the run records under a root."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tfx_k8s_trainer._protocol import codec, folder, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.group_status import GroupStatus
 
-_LOG_LINES = 2000  # more than the ranks may print between two snapshots
+_LOG_LINES = 2000  # more than the ranks may print between two group statuses
 
 
 def show(session: CliSession, name: str | None, root: str | None) -> None:

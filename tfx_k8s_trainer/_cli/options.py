@@ -53,7 +53,7 @@ class CliSession:
     api: Api | None = None
 
     def choose_cluster(self) -> None:
-        """For the rest of this process."""
+        """Applies --kubeconfig and --context to the rest of this process."""
         from tfx_k8s_trainer._backends.kubernetes.client.access import CONTEXT_VARIABLE
 
         chosen = {"KUBECONFIG": self.kubeconfig, CONTEXT_VARIABLE: self.context}
@@ -76,12 +76,12 @@ class CliSession:
 
 
 def note(text: str) -> None:
-    """For people. Standard output is kept for what a command was asked for."""
+    """Prints to standard error. Standard output is kept for a command's result."""
     click.echo(text, err=True)
 
 
 def common_options(command: _Command) -> _Command:
-    """Accepts them before the command and after it, and passes a Session instead."""
+    """Accepts the common options before the command and after it, and passes a CliSession instead."""
 
     @functools.wraps(command)
     def run(**given: Any) -> None:

@@ -1,4 +1,7 @@
-"""Runs one worker, less its accelerators, through the engine. Its task is to look around."""
+"""`doctor`'s probe: runs one worker, without its accelerators, through the driver, and returns findings.
+
+The worker's task, in `_runtime/tasks`, checks the image, the framework and the storage.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ def _one_worker(args: TrainingArgs, modest: bool, seconds: float) -> TrainingArg
 
 
 def _without_devices(spec: Object) -> None:
-    """pod_template may ask for them too."""
+    """Removes the devices that pod_template asks for."""
     spec.pop("resourceClaims", None)
     for container in (*(spec.get("containers") or []), *(spec.get("initContainers") or [])):
         resources = container.get("resources") or {}
@@ -97,7 +100,7 @@ class Probe:
             return self._judge(supervisor.run(LaunchToken(new_launch_name()))) + unwritable
 
     def note(self, event: Event) -> None:
-        """The view has all that matters here."""
+        """Ignores events, as `update` gets the launch state."""
 
     def warn(self, text: str) -> None:
         note(text)
@@ -112,7 +115,7 @@ class Probe:
 
     @contextlib.contextmanager
     def _launch_token(self) -> Iterator[list[Finding]]:
-        """Written as the engine would, for the pod to read."""
+        """Writes a launch token as the driver would, for the pod to read."""
         if not self._is_shared:
             yield []
             return

@@ -1,4 +1,4 @@
-"""`gc --root`: old run folders and caches."""
+"""`gc --root`: deletes old run folders and caches from storage. It finds them through `saved`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Old(NamedTuple):
 
 
 def last_sign_of_life(folder: RunFolder) -> float:
-    """An engine saves the record every minute, and a hub its state more often."""
+    """A driver saves the record every minute, and a coordinator saves the group status more often."""
     return max(_storage.modified(path) for path in (folder.record, folder.state) if _storage.exists(path))
 
 
@@ -88,7 +88,7 @@ def _may_use(run_dir: str, cached: str) -> bool:
 
 
 def _remove(old: Old) -> bool:
-    """A run is owned meanwhile, so that none resumes from half a folder. Its record goes last, so gc can go on."""
+    """Owns the run meanwhile, so nobody resumes half of it. The record goes last, so a later gc can finish."""
     if old.kind == "run":
         folder = RunFolder(old.path)
         number, owner = ownership.find(folder)

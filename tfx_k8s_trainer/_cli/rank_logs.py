@@ -1,4 +1,4 @@
-"""`logs`: from the run folder, which has all of it, or else from the rank's pod."""
+"""`logs`: prints a rank's output from the run folder, which has all of it, or else from its pod's log."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tfx_k8s_trainer._protocol import logfile, wire
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 _POLL_SECONDS = 1.0
-_ABANDONED_SECONDS = 600.0  # an executor saves its record every minute
+_ABANDONED_SECONDS = 600.0  # a driver saves its record every minute
 _POLLS_WITHOUT_A_JOB = 4  # a run that restarts has none for a moment
 
 
@@ -93,7 +93,7 @@ def _from_folder(target: str, wanted: Wanted) -> Iterator[bytes]:
             changed_at = time.monotonic()
         elif time.monotonic() - changed_at > _ABANDONED_SECONDS:
             raise click.ClickException(
-                "The run has not changed for 10 minutes, so its workers and its executor must be gone."
+                "The run has not changed for 10 minutes, so its workers and its driver must be gone."
             )
     if not offset:
         note(f"Rank {wanted.rank} has printed nothing in attempt {number}.")

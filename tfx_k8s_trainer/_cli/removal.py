@@ -1,4 +1,7 @@
-"""`stop` and `gc`. Services and Secrets go with the Job that owns them."""
+"""`stop` and `gc`: delete a run's Jobs and pods through the API server, or end a local launch's lease.
+
+Services and Secrets go with the Job that owns them.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class Garbage:
 
 
 def garbage_of(run: runs.Run, now: float) -> list[Garbage]:
-    """Nothing, as long as any Job of the run may have an executor."""
+    """What `gc` may delete of a run: nothing, as long as any of its Jobs may have a driver."""
     found = [Garbage(run.name, "job", job["metadata"]["name"], _why_dead(job, now)) for job in run.jobs]
     if not all(each.reason for each in found):
         return []
@@ -41,7 +44,7 @@ def garbage_of(run: runs.Run, now: float) -> list[Garbage]:
 
 
 def _why_dead(job: Object, now: float) -> str:
-    # Until its TTL is over, a finished Job's executor may be about to restart it.
+    # Until its TTL is over, a finished Job's driver may be about to restart it.
     finished = status.finished_at(job)
     if finished and now > finished + job["spec"].get("ttlSecondsAfterFinished", 0):
         return "it has finished"
@@ -101,7 +104,7 @@ def _stop_here(name: str, timeout: float) -> bool:
 
 
 def _stop_in_cluster(api: Api, name: str, timeout: float) -> None:
-    """The engine takes the deletion of its Job as the request."""
+    """The driver takes the deletion of its Job as a request to stop."""
     started = seen_at = told_at = time.monotonic()
     was_found = False
     while (found := runs.find(api, name)) or time.monotonic() - seen_at < _BETWEEN_ATTEMPTS_SECONDS:

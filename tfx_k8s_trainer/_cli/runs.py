@@ -1,4 +1,4 @@
-"""The runs in a namespace, put together from their Jobs and pods."""
+"""Finds the runs in a namespace from their Jobs and pods, for the commands that list, read or stop runs."""
 
 from __future__ import annotations
 

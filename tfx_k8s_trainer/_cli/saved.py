@@ -1,4 +1,4 @@
-"""Finds runs in storage, by their folders or their names, and builds the report from them."""
+"""Finds runs in storage by folder or by name, for `list`, `logs` and `gc`, and implements `report`."""
 
 from __future__ import annotations
 

@@ -1,3 +1,5 @@
+"""`doctor` against the test cluster: a healthy set-up, and the faults that it must find."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""The commands that list, read, render, stop and collect runs, against the test cluster."""
+
 import functools
 import json
 import re
@@ -67,7 +69,7 @@ def test_logs_come_from_the_pod_where_the_run_folder_is_out_of_sight(namespace, 
     (job,) = namespace.get("jobs")
     name = job["metadata"]["labels"][labels.RUN]
     namespace.kubectl("annotate", "--overwrite", "job", job["metadata"]["name"], f"{labels.RUN_DIR}=/not/mounted/here")
-    for rank in (0, 3):  # worker 0's log also has the snapshots, and the other workers' lines
+    for rank in (0, 3):  # worker 0's log also has the group statuses, and the other workers' lines
         lines = wait_for(lambda rank=rank: cli.invoke("logs", name, "--rank", rank).stdout, "a line")
         assert lines == f"rank {rank} starts at step 0\n"
 

@@ -168,7 +168,7 @@ def test_logs_and_report_under_a_uri(folder):
 def test_following_ends_when_the_driver_is_gone(folder, monkeypatch):
     (folder / "run.json").write_bytes(run(attempt(), status="running").encode())
     monkeypatch.setattr(rank_logs, "_ABANDONED_SECONDS", 0)
-    assert "executor must be gone" in cli.error("logs", folder, "-f")
+    assert "driver must be gone" in cli.error("logs", folder, "-f")
 
 
 def test_a_closed_pipe_is_no_error_to_report(folder):

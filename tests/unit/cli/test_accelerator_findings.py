@@ -1,3 +1,5 @@
+"""How `doctor --accelerators` judges the reports of its ranks."""
+
 import pytest
 
 from tests.support import plans
