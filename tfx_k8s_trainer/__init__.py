@@ -1,4 +1,7 @@
-"""Distributed training for TFX's Trainer on Kubernetes."""
+"""Distributed training for TFX's Trainer on Kubernetes.
+
+The public names load on first use, because this file runs in the workers as well as in the driver.
+"""
 
 from __future__ import annotations
 

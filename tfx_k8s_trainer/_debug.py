@@ -1,4 +1,7 @@
-"""The debug log: every error that is passed over, and every exception of a background thread."""
+"""The debug log: every ignored error, and every exception of a background thread.
+
+All processes write to it. The driver's lines go to `logging`; workers send theirs on through `redirect`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _sinks: list[Callable[[str], None]] = []
 
 
 def redirect(sink: Callable[[str], None]) -> None:
-    """Workers pass their lines on, and so spare themselves the import of `logging`."""
+    """Sends each line to `sink` instead of `logging`, which workers then need not import."""
     _sinks[:] = [sink]
 
 
@@ -38,7 +41,7 @@ def lines_since(moment: float) -> list[str]:
 
 
 def passed_over(error: BaseException) -> None:
-    """Names the innermost place in this package that the error went through."""
+    """Logs an ignored error, with the innermost place in this package that it went through."""
     frames, place = error.__traceback__, ""
     while frames:
         code = frames.tb_frame.f_code
@@ -64,7 +67,7 @@ def describe(error: BaseException) -> str:
 
 
 def start_thread(work: Callable[[], object], on_error: Callable[[Exception], None]) -> threading.Thread:
-    """A daemon thread that cannot die in silence."""
+    """Starts a daemon thread. If it raises, the exception is logged and given to `on_error`."""
 
     def run() -> None:
         try:

@@ -1,4 +1,4 @@
-"""Durations as people write them."""
+"""Parses durations such as 90s or 1h30m, for the training arguments and for `worker.Checkpoints`."""
 
 from __future__ import annotations
 

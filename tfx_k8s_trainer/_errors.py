@@ -1,4 +1,4 @@
-"""The two errors that users catch."""
+"""The two errors that the driver raises and users catch. The package exports both."""
 
 
 class ConfigError(ValueError):

@@ -1,4 +1,7 @@
-"""Runs an action when a library is imported, whoever imports it and whenever."""
+"""Runs an action just before or after a library is imported, through a finder on `sys.meta_path`.
+
+`_triton` uses it, in every process that imports this package.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def before_import(name: str, action: _Action) -> None:
 
 
 def after_import(name: str, action: _Action) -> None:
-    """Runs `action` once the module is loaded, which may be now. Its error is the import's."""
+    """Runs `action` once the module is loaded, which may be now. If it raises, the import fails."""
     if name in sys.modules:
         action()
     else:
@@ -40,7 +43,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _before and name not in _after:
             return None
-        # Only those behind us: one ahead of us may be a hook too, which has just asked us.
+        # Only the finders after this one: an earlier one may also be a hook, and may be our caller.
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target)
             if spec is not None and spec.loader is not None:

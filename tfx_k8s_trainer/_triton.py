@@ -20,7 +20,7 @@ _IMPORT_THIS_PACKAGE = "try:\n import tfx_k8s_trainer\nexcept ImportError:\n pas
 
 
 def install_hooks() -> None:
-    """Loads nothing by itself."""
+    """Called when this package is imported. It only adds import hooks, and loads no library."""
     if not hasattr(os, "RTLD_DEEPBIND"):  # macOS, where each library keeps to its own symbols
         return
     before_import(_GLOBAL_SYMBOLS, _before_tensorflow)

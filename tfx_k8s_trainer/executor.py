@@ -1,4 +1,7 @@
-"""The executor that TFX's Trainer takes as `custom_executor_spec`, and those of our other components."""
+"""The executor that TFX's Trainer takes as `custom_executor_spec`, and those of our other components.
+
+TFX calls `Do`, which has `_tfx` turn the step's inputs into work, and the driver run it.
+"""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Validates and merges training arguments."""
+"""Validates and merges training arguments. It runs in the driver, and wherever a pipeline is defined."""

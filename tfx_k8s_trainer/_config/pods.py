@@ -1,4 +1,7 @@
-"""Checks the arguments that hold pieces of a pod. Errors never repeat an `env` value, which may be secret."""
+"""Validates the arguments that hold parts of a pod spec, for `args`, and merges such parts, for the manifests.
+
+Errors never repeat an `env` value, which may be secret.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ def labels(value: Any) -> dict[str, str]:
 
 
 def notes(value: Any) -> dict[str, str]:
-    """Annotations."""
+    """Validates annotations."""
     if not isinstance(value, Mapping) or not all(isinstance(it, str | int | float) for it in value.values()):
         raise ValueError('write it as a mapping to text, like {"team": "vision"}')
     for key in map(str, value):
@@ -109,7 +112,7 @@ def _plain(value: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge(base: Any, over: Any, field: str = "", *, keep_nulls: bool = False) -> Any:
-    """Lays one piece of a pod over another: mappings by key, lists of objects by name, and null removes a field."""
+    """Merges `over` into `base`: mappings by key, and lists of objects by name. A null removes a field."""
     if isinstance(base, dict) and isinstance(over, dict):
         merged = base | {key: merge(base.get(key), item, key, keep_nulls=keep_nulls) for key, item in over.items()}
         return {key: item for key, item in merged.items() if keep_nulls or item is not None}

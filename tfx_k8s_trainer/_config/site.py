@@ -1,4 +1,7 @@
-"""Reads training arguments from a YAML file."""
+"""Reads training arguments from YAML: the site file that TFX_K8S_TRAINER_CONFIG names, or a `--file`.
+
+Components, `run()` and the command line call it.
+"""
 
 from __future__ import annotations
 

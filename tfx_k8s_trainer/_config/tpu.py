@@ -1,4 +1,7 @@
-"""TPU slices as GKE offers them."""
+"""The `tpu` argument: validates a type and a topology as GKE offers them, and counts the chips and hosts.
+
+`args` validates with it, and the plan takes its number of workers from it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Single values as people write them."""
+"""Parses single values, such as quantities and names, for the training arguments and the command line's options."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def choice(value: object, choices: Iterable[str]) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, to follow another; empty if none is near."""
+    """A "Did you mean" to append to a message that has no full stop. Empty if no known word is near."""
     names = list(known)
     word = word.lower()[:100]
     near = difflib.get_close_matches(word, names, n=1) or [name for name in names if len(word) > 2 and word in name]

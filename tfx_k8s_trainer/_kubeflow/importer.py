@@ -1,4 +1,7 @@
-"""The command of an Importer on open-source Kubeflow Pipelines: it says where the files are, and copies nothing."""
+"""The command of an Importer on open-source Kubeflow Pipelines, started through `tfx_k8s_trainer.kubeflow`.
+
+It tells KFP's launcher where the files are, and copies nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Turns what TFX compiles for Vertex AI into what open-source Kubeflow Pipelines takes. Pure."""
+"""Turns what TFX compiles for Vertex AI into what open-source Kubeflow Pipelines takes. Pure.
+
+`kubeflow.compile_pipeline` calls it with the output of `tfx_compiler`.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""The command of each step on open-source Kubeflow Pipelines: TFX's entry point, between two translations.
+"""The command of each step on open-source Kubeflow Pipelines, started through `tfx_k8s_trainer.kubeflow`.
 
-TFX runs in this process and on its main thread, so that a signal reaches the executor.
+It calls TFX's entry point, and has `messages` translate the input and the output. TFX runs in this process and on its
+main thread, so that a signal reaches the step's executor.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""TFX's own compiler, with the checks and the parameter defaults that it leaves out."""
+"""Calls TFX's compiler for `kubeflow.compile_pipeline`, and adds the checks and parameter defaults that it omits."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Packs a function: by name if a worker can import it, and otherwise by value, with all that it refers to."""
+"""Pickles the function that is given to `run()`, and adds it to a `Packer` from `user_code`.
+
+It goes by name if a worker can import it, and otherwise by value, with all that it refers to.
+"""
 
 from __future__ import annotations
 
@@ -43,14 +46,14 @@ class _ModuleSurvey(cloudpickle.Pickler):  # type: ignore[misc]
         return sorted(map(repr, value)) if type(value) in (set, frozenset) else None  # type: ignore[call-overload]
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):  # less its file, which a notebook names anew in each session
+        if isinstance(value, types.CodeType):  # without its file name, which differs in each notebook session
             self.has_bytecode = True
             self.names.update(value.co_names)
             self.modules.update({it.argval: None for it in dis.get_instructions(value) if it.opname == "IMPORT_NAME"})
             return tuple, ((value.co_code, value.co_consts, value.co_names),)
         if isinstance(value, type) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
             members = {name: member for name, member in vars(value).items() if name != "_abc_impl"}
-            return list, ((value.__qualname__,),), (value.__bases__, members)  # less the random id that it would get
+            return list, ((value.__qualname__,),), (value.__bases__, members)  # without cloudpickle's random id
         reduced = super().reducer_override(value)
         if isinstance(value, types.ModuleType):
             self.modules[value.__name__] = None
@@ -80,7 +83,7 @@ def pack(function: Callable[..., object], packer: Packer, framework: str) -> tup
         for name in survey.modules
         if name and not name.startswith(("__main__", "cloudpickle")) and all(map(str.isidentifier, name.split(".")))
     ]
-    # What the packer would read in a module that did the same.
+    # The packer reads source text, so give it a stand-in module with the same imports and names.
     lines = ["os.putenv"] * bool(survey.names & _VARIABLE_SETTERS) + [f"import {name}" for name in needed]
     source = "\n".join([*lines, f"# {' '.join(sorted(survey.names))}"]).encode()
     version = "{}.{}".format(*sys.version_info) if survey.has_bytecode else None

@@ -1,4 +1,7 @@
-"""Reads the import statements in the user's code: what it needs, and what may be imported ahead of it. Pure."""
+"""Reads the import statements in the user's code, for `user_code`. Pure.
+
+They say which modules must be sent, and which libraries the fork server may import ahead of that code.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +28,16 @@ def top_level_names(source: bytes) -> set[str]:
 
 
 def file_names(source: bytes) -> set[str]:
-    """Quoted text that could be the relative path of a file. Hidden ones, such as .env, never travel unasked."""
+    """Quoted text that could be the relative path of a file. Hidden files, such as .env, are left out."""
     quoted = re.findall(rb"""["'}]/?(\w[-\w.]*(?:/\w[-\w.]*){0,4})(?=["'])""", source)
     return {name.decode() for name in quoted if len(name) < 200 and not _STAYS_HOME.search(name)}
 
 
 def prepares_imports(sources: Iterable[bytes], has_other_setters: bool = False) -> bool:
-    """`has_other_setters` says that such code is sent too, so that these sources might import it by its name."""
+    """Whether the sources may change how a library is imported, as by setting a variable.
+
+    `has_other_setters` says that other files that are sent do so, and these sources might import those by name.
+    """
     return any(_PREPARES_IMPORTS.search(it) or (has_other_setters and _IMPORTS_BY_NAME.search(it)) for it in sources)
 
 

@@ -1,6 +1,7 @@
-"""Packs the user's main file, the files beside it, and whichever of the user's own packages they import.
+"""Zips the user's main file, the files beside it, and whichever of the user's own packages they import.
 
-Installed libraries are left to the image.
+`run()` and the TFX components call it, and the workers read the archive from the run folder. Installed libraries are
+left to the image.
 """
 
 from __future__ import annotations
@@ -108,13 +109,13 @@ class Packer:
         return Code(self._zip(), self._digest(), tuple(statements), prepares, setters)
 
     def _setters(self) -> tuple[str, ...]:
-        """Among all modules that are sent, as Hydra and its like load them with no import statement."""
+        """The modules that may change imports, among all that are sent: Hydra loads them without `import`."""
         sent = {_module_name(name.partition("/")[2]): it for name, it in self._files.items() if name.endswith(".py")}
         own = {name: source for name, source in sent.items() if name.partition(".")[0] != "cloudpickle"}
         return tuple(name for name, source in own.items() if imports.prepares_imports([source]))
 
     def _add_what_they_open(self) -> None:
-        """What `include` names; and small files near the code, and its packages' metadata, that its text names."""
+        """Adds what `include` names, and the small nearby files and package metadata that the code mentions."""
         text = b"\n".join(self._modules.values())
         folders = {(name.partition("/")[0], home.parents[name.count("/") - 1]) for name, home in self._homes.items()}
         for given in self._include:
@@ -154,7 +155,7 @@ class Packer:
         return content.getvalue()
 
     def _digest(self) -> str:
-        """A file that only lies beside the code, such as the pipeline with its placement, may change."""
+        """Leaves out Python files that only lie beside the code, such as the pipeline's, so those may change."""
         unused = {name for name in self._files if name.startswith(f"{BESIDE}/") and name.endswith(".py")}
         unused -= {f"{BESIDE}/{module}.py" for module in self._modules}
         parts = sorted(
@@ -229,7 +230,7 @@ def _module_name(path: str) -> str:
 
 
 def _may_travel(data_file: Path, most: int) -> bool:
-    """The archive is kept in the run folder, where others can read it."""
+    """No large file and no private key: the archive is kept in the run folder, where others can read it."""
     return data_file.stat().st_size <= most and b"PRIVATE KEY-----" not in data_file.read_bytes()
 
 

@@ -1,6 +1,7 @@
-"""All access to the pipeline root, whether it is a path or a URI such as gs://bucket/root.
+"""Reads and writes paths and URIs, such as gs://bucket/root, through one set of functions.
 
-URIs go through fsspec, or through TensorFlow where fsspec lacks the driver. Failures are OSErrors.
+The driver, the command line and the workers all use it. URIs go through fsspec, or through TensorFlow where fsspec
+lacks the scheme. Failures are OSErrors.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ def write(path: str, content: bytes, mode: int = 0o644) -> None:
     draft = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
     try:
         with open_file(draft, "wb") as file:
-            set_mode(draft, mode)  # whatever the umask: the engine and the workers may be different users
+            set_mode(draft, mode)  # whatever the umask: the driver and the workers may be different users
             file.write(content)
         os.replace(draft, path)
     finally:
@@ -93,7 +94,7 @@ def can_race(path: str) -> bool:
 
 
 def _link_into_place(path: str, content: bytes) -> bool:
-    """So a writer that is killed leaves all of the file, or none. False where there are no hard links."""
+    """Creates the file atomically, even if the writer is killed. False where there are no hard links."""
     draft = f"{path}.{os.urandom(8).hex()}.tmp"
     write(draft, content)
     try:
@@ -149,11 +150,11 @@ def list_files(folder: str) -> list[str]:
 
 
 def sizes(folder: str) -> dict[str, int]:
-    """The same files, with their sizes. A link counts as a file. A folder that cannot be listed is an error."""
+    """The size of every file below the folder. A link counts as a file. Raises if it cannot list a folder."""
     if not is_uri(folder):
         listed = {}
         for entry in (entry for entry in walk(folder) if not entry.is_dir(follow_symlinks=False)):
-            with swallowed(FileNotFoundError):  # somebody's draft
+            with swallowed(FileNotFoundError):  # another writer's temporary file
                 listed[os.path.relpath(entry.path, folder)] = entry.stat(follow_symlinks=False).st_size
         return listed
     with _remote(folder) as store:
@@ -207,14 +208,14 @@ def copy(source: str, target: str) -> None:
 
 
 def copy_missing(source: str, target: str) -> None:
-    """The files below one folder that the other lacks."""
+    """Copies the files below `source` that `target` lacks."""
     refresh(target)
     names = sorted(sizes(source).keys() - sizes(target).keys())
     for_each(lambda name: copy(join(source, name), join(target, name)), names)
 
 
 def link_or_copy(source: str, target: str) -> None:
-    """For a file that never changes again."""
+    """Makes a hard link where it can, so the file must never change again."""
     if not is_uri(source) and not is_uri(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with swallowed(OSError):  # another file system, another owner, or no hard links
@@ -247,7 +248,7 @@ def remove(folder: str) -> None:
 
 
 def for_each(action: Callable[[str], None], names: list[str]) -> None:
-    """Several at a time: an object store takes a round trip for each file."""
+    """Runs the actions in threads, as an object store takes a round trip for each file."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(16) as threads:
@@ -325,7 +326,7 @@ def _store(server: str) -> Any:
 
 
 def reconnect() -> None:
-    """A store keeps the credentials that it first found, or did not find, and cannot be used after a fork."""
+    """Drops the cached stores. Each looks for credentials only once, and cannot be used after a fork."""
     _store.cache_clear()
 
 

@@ -1,3 +1,5 @@
+"""What `kubeflow.compile_pipeline` writes, and what it refuses."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""What travels to the workers."""
+"""Which of the user's files are sent to the workers, and which libraries are imported ahead of them."""
 
 import io
 import subprocess
