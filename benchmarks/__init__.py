@@ -1,4 +1,7 @@
-"""Measures the trainer against its peers. `python -m benchmarks --help` lists the measures."""
+"""Measures the trainer against its peers. `python -m benchmarks --help` lists the measures.
+
+The measures run in that process, on a developer's machine. The files in `workloads` run in the workers.
+"""
 
 import os
 

@@ -1,4 +1,7 @@
-"""The real hub against simulated agents over loopback, which talk as much as real ones that report at every step."""
+"""Measures the real coordinator against simulated agents over loopback.
+
+They send as many messages as real agents whose ranks report at every step.
+"""
 
 import asyncio
 import multiprocessing
@@ -45,7 +48,7 @@ def _run(size: int, seconds: float) -> Figures:
         process.start()
         try:
             if not listening.wait(60):
-                raise TimeoutError("The hub did not start.")
+                raise TimeoutError("The coordinator did not start.")
             figures = asyncio.run(asyncio.wait_for(_play(job_spec, psutil.Process(process.pid), seconds), 180))
             without_driver.output_of(job_spec)
         finally:
@@ -115,7 +118,7 @@ class _Agent:
         self._send(messages.Hello(self._job_spec.token, self._worker, f"pod-{self._worker}"))
         try:
             await self._expect(messages.Welcome)
-        except (EOFError, ConnectionError):  # the hub keeps only so many connections that have not spoken yet
+        except (EOFError, ConnectionError):  # the coordinator keeps only so many connections that have not spoken yet
             self._writer.close()
             return False
         return True
@@ -139,4 +142,6 @@ class _Agent:
     async def _expect(self, kind: type) -> None:
         while not isinstance(heard := codec.decode(await self._reader.readuntil()), kind):
             if not isinstance(heard, messages.Ping):
-                raise RuntimeError(f"Worker {self._worker} expected {kind.__name__} from the hub, and got {heard}.")
+                raise RuntimeError(
+                    f"Worker {self._worker} expected {kind.__name__} from the coordinator, and got {heard}."
+                )

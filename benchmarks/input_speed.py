@@ -1,4 +1,4 @@
-"""The figures of `benchmarks.reading`, beside their targets."""
+"""Runs `benchmarks.reading`, and shows its figures beside their targets."""
 
 from collections.abc import Iterator
 

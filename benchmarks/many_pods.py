@@ -1,4 +1,7 @@
-"""64 real pods with a run_fn that imports no framework. On both sides each has a Service, as TensorFlow needs."""
+"""Times 64 real pods against a hand-written Job, with a run_fn that imports no framework.
+
+On both sides each pod has a Service, as TensorFlow needs.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""A local worker's memory after a training step, against the first release's, which has no warm parent."""
+"""Measures a local worker's memory after a training step, against the first release, which has no fork server."""
 
 import json
 import os

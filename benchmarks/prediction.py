@@ -18,7 +18,7 @@ from benchmarks.harness.trial import Trial
 from dev.cluster.waiting import wait_for
 from tests.support import pods, records
 
-_EVICTIONS = {0.15: 1, 0.4: 0, 0.65: 2}  # at which share of the rows, and which worker; 0 has the hub
+_EVICTIONS = {0.15: 1, 0.4: 0, 0.65: 2}  # at which share of the rows, and which worker; 0 has the coordinator
 
 
 def measure(session: Session) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Two pods and one all-reduce: how long until it happens, and until the caller knows that all is done."""
+"""Times two pods from the call to their first all-reduce and to the return, against a hand-written Job."""
 
 import functools
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """Steps a second on two PyTorch pods that print a line at every step. Ours also report, and ask about preemption.
 
 A machine's pace drifts by far more than the difference that is looked for. So both sides run at once and take turns of
-half a second, in which every process of the other side, its executor included, is stopped.
+half a second, in which every process of the other side, its driver included, is stopped.
 """
 
 import bisect

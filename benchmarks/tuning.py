@@ -46,7 +46,7 @@ def busy(session: Session) -> Iterator[str]:
 
 
 def kills(session: Session) -> Iterator[str]:
-    """Every worker has a copy of KerasTuner's oracle, and worker 0 has the hub, so each is killed in turn."""
+    """Every worker has a copy of KerasTuner's oracle, and worker 0 has the coordinator, so each is killed in turn."""
     blows, count = (1, 24) if session.smoke else (10, 200)
     with session.cluster.namespace() as namespace:
         search = Trial(namespace.root, "waiting_trial", "tensorflow", WORKERS, trials=count, seconds=SECONDS)

@@ -1,4 +1,7 @@
-"""What agent, hub, warm parent and rank add to a bare `python` that runs the same function, from spawn to exit."""
+"""Measures the time and memory that agent, coordinator, fork server and rank add to a bare `python`.
+
+Both sides run the same function, and are timed from spawn to exit.
+"""
 
 import json
 import os

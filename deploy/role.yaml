@@ -1,4 +1,4 @@
-# The smallest Role that the executor works with. Bind it, in the workers' namespace, to whoever runs the pipeline:
+# The smallest Role that the driver works with. Bind it, in the workers' namespace, to whoever runs the pipeline:
 #   kubectl -n ml apply -f role.yaml
 #   kubectl -n ml create rolebinding tfx-k8s-trainer --role tfx-k8s-trainer --serviceaccount ml:pipeline-runner
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,1 +1,1 @@
-"""The development environment and the test cluster. Not part of the installed package."""
+"""The development environment and the test cluster. They run on a developer's machine, and are not installed."""

@@ -1,1 +1,4 @@
-"""Random faults at random moments, put into real runs. `python -m benchmarks.chaos --help` says how."""
+"""Injects random faults into real runs on the test cluster. `python -m benchmarks.chaos --help` says how.
+
+`workload` runs in the ranks, and the rest in that command's process.
+"""

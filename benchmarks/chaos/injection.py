@@ -1,4 +1,4 @@
-"""Does the harm that comes from outside a rank, to one run on the chaos run's own cluster."""
+"""Injects the faults that come from outside a rank, for `run`: through kubectl, signals and the test cluster."""
 
 import contextlib
 import ctypes
@@ -113,7 +113,7 @@ class Injector:
     def _suspend(self, job: str, seconds: float) -> None:
         self._namespace.kubectl("patch", f"job/{job}", '--patch={"spec": {"suspend": true}}')
         time.sleep(seconds)
-        # The executor may have replaced the Job by now.
+        # The driver may have replaced the Job by now.
         self._namespace.kubectl("patch", f"job/{job}", '--patch={"spec": {"suspend": false}}', check=False)
 
     def _connect_as_stranger(self, pod: Manifest) -> bool:
@@ -132,7 +132,7 @@ def _exchange(one: Path, other: Path) -> None:
 
 
 def _role_of(process: psutil.Process) -> str:
-    """All are forks of the agent. A warm parent that is at rest has no rank's output to write to."""
+    """All are forks of the agent. An idle fork server is told from a rank by its output, which is /dev/null."""
     if not any(word.endswith(job_spec.ARCHIVE_FILE) for word in psutil.Process(process.ppid()).cmdline()):
         return "agent"
     return "parent" if os.readlink(f"/proc/{process.pid}/fd/1") == os.devnull else "rank"

@@ -1,4 +1,4 @@
-"""Holds what the trainer said, and what it published, against what was really done to it."""
+"""Compares a run's record, error and published model with the faults that `run` injected."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ class Blow:
 def wrong_verdicts(attempts: Sequence[Attempt], blows: Sequence[Blow], error: str, may_restart: bool) -> Iterator[str]:
     """`attempts` are the run records', in order. Where faults overlap, any of them may be named as the cause."""
     for position, attempt in enumerate(attempts):
-        # An executor that was killed has not closed its attempt.
+        # A driver that was killed has not closed its attempt.
         end = attempt["ended"] or min((later["started"] for later in attempts[position + 1 :]), default=math.inf)
         during = [blow for blow in blows if _seems_begun(blow) <= end and blow.ended + _LINGER >= attempt["started"]]
         if attempt["outcome"] == "succeeded":

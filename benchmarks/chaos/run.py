@@ -1,4 +1,4 @@
-"""One pipeline run with ML Metadata, the faults of its scenario, and what came of them."""
+"""Runs one pipeline with ML Metadata, injects the faults of its scenario, and has `judge` check the outcome."""
 
 import contextlib
 import dataclasses
@@ -90,7 +90,7 @@ class _Run:
         self._training.is_new_each_time = True
         self._control: Path = self._training.control
         self._doomed_groups: set[str] = set()
-        self._ending: tuple[str, float] | None = None
+        self._step_result: tuple[str, float] | None = None
 
     def perform(self) -> Result:
         result, scenario = self._result, self._result.scenario
@@ -112,18 +112,18 @@ class _Run:
         return result
 
     def _start_step(self) -> None:
-        log, self._ending = self._namespace.root / "pipeline.log", None
+        log, self._step_result = self._namespace.root / "pipeline.log", None
         self._step = Child(_run_step, self._training, log=log, kubeconfig=self._namespace.kubeconfig)
 
     def _await_step(self) -> tuple[str, float]:
-        if not self._ending:
+        if not self._step_result:
             if not self._step.has_ended(_TIMEOUT_SECONDS):
                 raise _HangError(f"Waited {_TIMEOUT_SECONDS} s for the step to end.")
             try:
-                self._ending = self._step.result()
+                self._step_result = self._step.result()
             except ChildDiedError:
-                self._ending = "its process died", time.time()
-        return self._ending
+                self._step_result = "its process died", time.time()
+        return self._step_result
 
     def _began_without_storage(self) -> bool:
         """Such a step is rightly refused, and its user would run it again."""
@@ -198,7 +198,7 @@ class _Run:
         error, ended = self._await_step()
         self._result.blows.append(Blow(fault, began, ended))
         if self._training.artifacts("Model"):  # the signal came after the step had done its work
-            self._ending = "", ended
+            self._step_result = "", ended
             raise _StepEndedError
         # Only before and after Do() may SIGTERM end the process outright.
         if (

@@ -1,4 +1,4 @@
-"""The kinds of fault, and which of them a seed puts into which run. Pure."""
+"""The kinds of fault, and the scenarios that the chaos command draws from a seed. Pure."""
 
 import dataclasses
 import itertools

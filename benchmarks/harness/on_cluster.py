@@ -1,4 +1,4 @@
-"""Times a trial on the cluster, whoever runs it, and leaves the cluster quiet for the next."""
+"""Times a trial on the test cluster, with our runner or a peer's, and empties the namespace for the next."""
 
 import threading
 import time

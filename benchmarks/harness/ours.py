@@ -1,4 +1,4 @@
-"""Runs a trial through `GenericExecutor.Do()`."""
+"""Our side of a comparison: runs a trial through `GenericExecutor.Do()`, in a `Child`."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""One run of the benchmarks: its cluster, and the order of its rounds."""
+"""The `Session` that every measure is given: it starts the test cluster, and alternates the sides of a comparison."""
 
 import contextlib
 import functools

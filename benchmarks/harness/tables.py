@@ -1,4 +1,4 @@
-"""Figures as Markdown."""
+"""Formats the measures' figures as Markdown tables, beside their targets."""
 
 import dataclasses
 import operator

@@ -1,4 +1,4 @@
-"""One run of one workload: its folder, and the marks that its ranks leave there."""
+"""One run of one workload: its folder, and the times and figures that its ranks write there through `marking`."""
 
 import json
 import shutil

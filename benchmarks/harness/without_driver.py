@@ -1,4 +1,4 @@
-"""What an engine prepares for its workers, for measures of the workers' side alone."""
+"""Prepares a job spec and a launch token as a driver would, for the measures that run only the workers' side."""
 
 import secrets
 import socket

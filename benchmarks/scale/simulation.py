@@ -1,4 +1,4 @@
-"""The real executor, API server, controllers and scheduler; simulated kubelets and hub."""
+"""Runs the real driver, API server, controllers and scheduler, with simulated kubelets and coordinator."""
 
 import contextlib
 import math
@@ -71,7 +71,7 @@ def _simulate(cluster: LocalCluster, size: int, seconds: float) -> Figures:
     ):
         trial = Trial(namespace.root, "meeting", "tensorflow", size)
         placement = {"nodeSelector": {SIMULATED: namespace.name}, "tolerations": [{"key": SIMULATED}]}
-        group = _Group(Api(cluster.state).follow_pods(namespace.name), size)
+        group = _SimulatedCoordinator(Api(cluster.state).follow_pods(namespace.name), size)
         driver = ours.start(trial, namespace, pod_template={"spec": placement})
         try:
             usage = _Usage(driver)
@@ -126,8 +126,8 @@ def _run_ordinary_pod(namespace: Namespace) -> float:
     return time.monotonic() - started if ended else math.inf
 
 
-class _Group:
-    """Plays the hub: a snapshot a second in the run folder, from the first pod until `finish`."""
+class _SimulatedCoordinator:
+    """Writes a group status to the run folder every second, from the first pod until `finish`."""
 
     def __init__(self, changes: Iterator[Manifest], size: int) -> None:
         self._members = tuple(range(size))
@@ -178,7 +178,7 @@ class _Group:
 
 
 class _Usage:
-    """The executor's peaks, sampled from outside. Memory is its anonymous pages, beyond those that TFX took."""
+    """The driver's peaks, sampled from outside. Memory is its anonymous pages, beyond those that TFX took."""
 
     def __init__(self, driver: Child) -> None:
         self.figures: Figures = dict.fromkeys((_PROCESSOR, _MEMORY, _THREADS, _CONNECTIONS), 0)

@@ -1,3 +1,5 @@
+"""One all-reduce in JAX, for the start-up measure."""
+
 import jax
 import numpy as np
 

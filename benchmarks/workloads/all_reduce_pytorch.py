@@ -1,3 +1,5 @@
+"""One all-reduce in PyTorch, for the start-up and local measures."""
+
 import torch
 import torch.distributed as dist
 

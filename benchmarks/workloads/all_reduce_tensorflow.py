@@ -1,3 +1,5 @@
+"""One all-reduce in TensorFlow, for the start-up measure."""
+
 import tensorflow as tf
 
 import marking

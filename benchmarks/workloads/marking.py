@@ -1,4 +1,7 @@
-"""What every workload does besides its work. These files run in workers, so they import each other by bare name."""
+"""Writes a workload's times and figures to the file that `harness/trial.py` reads.
+
+The workloads run in workers, so they import each other by bare name.
+"""
 
 import json
 import os

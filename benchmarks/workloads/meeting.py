@@ -1,4 +1,4 @@
-"""No framework. Like any training, it cannot end before every rank has begun."""
+"""A run_fn with no framework. It waits until every rank has begun, as any training would."""
 
 import os
 import time

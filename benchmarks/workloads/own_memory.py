@@ -1,4 +1,4 @@
-"""Does nothing but note the memory of its process and, under the trainer, of the agent and the warm parent."""
+"""Does nothing but note the memory of its process and, under the trainer, of the agent and the fork server."""
 
 import os
 

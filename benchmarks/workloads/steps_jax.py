@@ -1,3 +1,5 @@
+"""A small training step in JAX, which `stepping` runs."""
+
 import jax
 import numpy as np
 

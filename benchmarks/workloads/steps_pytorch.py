@@ -1,3 +1,5 @@
+"""A small training step in PyTorch, which `stepping` runs."""
+
 import torch
 
 import stepping

@@ -1,3 +1,5 @@
+"""A small training step in TensorFlow, which `stepping` runs."""
+
 import tensorflow as tf
 
 import stepping

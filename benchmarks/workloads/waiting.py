@@ -1,3 +1,5 @@
+"""A run_fn that only sleeps, for the sharing measure."""
+
 import time
 
 import marking

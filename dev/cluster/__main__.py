@@ -1,4 +1,4 @@
-"""The test cluster's command line."""
+"""`python -m dev.cluster`: installs, starts and stops a `LocalCluster`, or runs a command with one."""
 
 import contextlib
 import os

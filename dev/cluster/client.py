@@ -1,4 +1,4 @@
-"""Working with a cluster, ours or any other, through kubectl."""
+"""Runs kubectl against a cluster, ours or any other, and gives tests and benchmarks a fresh namespace."""
 
 import contextlib
 import json

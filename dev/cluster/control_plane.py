@@ -1,4 +1,7 @@
-"""Command lines of the control plane. Settings are Kubernetes' own unless a comment says why not."""
+"""The command lines with which the keeper starts the control plane.
+
+Settings are Kubernetes' own unless a comment says why not.
+"""
 
 from pathlib import Path
 

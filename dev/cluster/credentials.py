@@ -1,4 +1,4 @@
-"""A certificate authority for one cluster, and kubeconfigs for its administrator."""
+"""Writes a certificate authority for one cluster, and kubeconfigs for its administrator. The keeper calls it."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""The kubelet's device plugin API, v1beta1: the messages and fields that our plugin uses."""
+"""Encodes and decodes the messages of the kubelet's device plugin API, v1beta1, that `device_plugin` uses."""
 
 from typing import Any
 

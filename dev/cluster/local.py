@@ -1,4 +1,7 @@
-"""Starts, stops and breaks the test cluster. Any number of processes may hold a handle on the same one."""
+"""`LocalCluster`, with which tests and benchmarks start, stop and break the test cluster.
+
+It talks to the keeper through the state folder. Any number of processes may hold a handle on the same cluster.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The programs that the cluster is made of, and what it needs of the machine."""
+"""Installs and starts the programs that the cluster is made of, and checks that this machine can run them."""
 
 import ctypes
 import os
@@ -56,7 +56,7 @@ NEW_NETWORK_NAMESPACE = 0x40000000
 
 
 def why_unsupported() -> str | None:
-    """What no installing can cure."""
+    """Why this machine cannot run the cluster, whatever is installed. None if it can."""
     if sys.platform != "linux":
         return "the test cluster needs Linux"
     if os.geteuid() != 0:

@@ -1,4 +1,7 @@
-"""The one way in: carries connections from the machine's loopback to the API server's."""
+"""Forwards connections from the machine's loopback to the API server, in threads of the keeper.
+
+It is the only route into the cluster's network.
+"""
 
 import contextlib
 import socket

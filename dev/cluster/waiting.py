@@ -1,4 +1,4 @@
-"""Bounded polling."""
+"""Polls a condition until a time-out, for the cluster, the tests and the benchmarks."""
 
 import time
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Builds `.venv` from the lock. Standard library only, since it runs before anything is installed."""
+"""Builds `.venv` from the lock. It runs on the machine's own Python, so it uses only the standard library."""

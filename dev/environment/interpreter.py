@@ -1,4 +1,4 @@
-"""Finds or makes a Python on which the locked wheels run."""
+"""Finds a Python on which the locked wheels run, or installs one from conda-forge. `packages` calls it."""
 
 from __future__ import annotations
 

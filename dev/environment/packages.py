@@ -1,4 +1,4 @@
-"""Installs the locked packages into `.venv`, and writes the lock."""
+"""Installs the locked packages into `.venv`, and writes the lock, by running uv."""
 
 from __future__ import annotations
 
