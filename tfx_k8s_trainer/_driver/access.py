@@ -1,4 +1,7 @@
-"""Who may write to a run folder, and the key that tells the workers' result from anybody else's."""
+"""Sets who may write to a run folder, and makes the key with which the coordinator signs the result.
+
+`launching` opens the folder to the workers before they start, and `run` closes it when they are gone.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What the engine does next about a launch: replace a pod, launch afresh, or conclude. No I/O."""
+"""Decides what the driver does next about a launch: replace a pod, launch afresh, or conclude. No I/O.
+
+The supervisor asks it after each batch of events. It reads the `LaunchState`, and asks `policy` about the budgets.
+"""
 
 from __future__ import annotations
 
@@ -81,6 +84,7 @@ class Controller:
                 if self._may_learn_more(history, attempt_result, now)
                 else Conclude(attempt_result.failure, attempt_result)
             )
+        # A commit may finish. "sealing" is that phase's stored name.
         if self._clocks.total >= self._limits.total and not (
             state.group_status and state.group_status.phase == "sealing"
         ):
@@ -98,7 +102,7 @@ class Controller:
 
     def _why_as_good_as_dead(self, pod: PodState, now: float) -> Failure | None:
         state, status = self._state, pod.status
-        # After an API outage healthy nodes can be marked unreachable. While the hub speaks, it is the judge of that.
+        # After an API outage healthy nodes can be marked unreachable. A live coordinator knows better.
         if status.unreachable and not state.coordinator_has(status.worker, now):
             return Failure("preempted", "is on a node that stopped answering")
         if status.phase == "terminating":
@@ -130,10 +134,11 @@ class Controller:
         return is_preemption and state.seconds_since(terminal_failure, now) < _CONTEXT_SECONDS
 
     def _judge_launch(self, now: float) -> Conclude | Relaunch | None:
-        """Whether these Jobs can still make a whole group."""
+        """Returns a decision if these Jobs can no longer make a whole group."""
         state = self._state
         ended = [pod for pod in state.current.values() if pod.status.phase == "ended"]
-        if state.group_status and state.group_status.phase == "ended":  # the hub gave up, but the budgets allow more
+        # The coordinator gave up, but the budgets allow more.
+        if state.group_status and state.group_status.phase == "ended":
             return (
                 Relaunch(Failure("preempted", "The workers gave up."))
                 if now - state.heard_at > _RETRY_SECONDS
@@ -192,7 +197,7 @@ class Controller:
         return "they run, but have not reported. Check that the pipeline root answers in the pods."
 
     def _vacancies(self) -> list[PodState]:
-        """A suspended Job makes its own pods again."""
+        """The lost pods to replace. Those of a suspended Job are left out, as it makes its own again."""
         state = self._state
         ended = (
             pod for pod in state.current.values() if pod.status.phase == "ended" and pod.status.pod in state.losses
@@ -215,7 +220,7 @@ class Controller:
         return wanted
 
     def _back_off(self, worker: int, now: float) -> float:
-        """No budget stops a spare that dies again and again."""
+        """Seconds to wait before replacing this worker. No budget stops a spare that dies again and again."""
         losses = (loss for loss in self._state.losses.values() if loss.failure.worker == worker and now - loss.at < 600)
         count = sum(loss.failure.cause != "preempted" for loss in losses)
         return min(60.0, 2.0 ** min(count - 2, 10)) if count > 2 else 0.0

@@ -1,4 +1,7 @@
-"""The engine without a pipeline: it runs a function, or a script."""
+"""Runs a function or a script without TFX, for the public `run()` and for the `run` command.
+
+It packs the code into a `Work`, and hands that to `run.finished`.
+"""
 
 from __future__ import annotations
 

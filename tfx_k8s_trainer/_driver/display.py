@@ -1,4 +1,7 @@
-"""Tells the user how the run is going: plain lines in a log, and a live view in a terminal or a notebook."""
+"""Tells the user how the run is going: plain lines in a log, and a live view in a terminal or a notebook.
+
+The run recorder calls it with the run record and the launch state.
+"""
 
 from __future__ import annotations
 

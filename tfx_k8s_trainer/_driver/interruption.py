@@ -1,4 +1,7 @@
-"""Turns SIGINT and SIGTERM into an exception, so that clean-up runs and TFX records a failed execution."""
+"""Turns SIGINT and SIGTERM into an exception, so that clean-up runs and TFX records a failed execution.
+
+`run` installs the handlers for the length of a run. The supervisor stops the workers as the exception passes.
+"""
 
 from __future__ import annotations
 

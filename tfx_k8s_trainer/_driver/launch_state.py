@@ -1,4 +1,8 @@
-"""What is known about one launch, from its pods and from its hub. No I/O; the time is passed in."""
+"""What the driver knows about one launch. No I/O; the time is passed in.
+
+The supervisor feeds it the backend's events and the coordinator's group statuses. The controller, the run recorder and
+the display read it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ class PodState:
     status: PodStatus
     since: float  # in this phase
     troubled_since: dict[str, float] = dataclasses.field(default_factory=dict)  # by cure: one for each kind
-    absent_since: float | None = None  # it had joined, and the hub has dropped it
+    absent_since: float | None = None  # it had joined, and the coordinator has dropped it
     has_joined: bool = False
 
 
@@ -44,13 +48,13 @@ class LaunchState:
         self.losses: dict[str, Loss] = {}  # by pod
         self.group_status: GroupStatus | None = None
         self.heard_at = -math.inf
-        self.coordinator_silence = 0.0  # seconds for which storage has shown the same snapshot
+        self.coordinator_silence = 0.0  # seconds for which storage has shown the same group status
         self.queued: Queued = Queued(waiting=False)
         self.refusal: Refused | None = None
         self.refused_at = self.expired_at = math.inf
         self.halt: Failure | None = None
         self.is_stopping = False  # what goes wrong from now on is our own doing
-        self.attempt_results: dict[int, AttemptResult] = {}  # as the hubs saw them
+        self.attempt_results: dict[int, AttemptResult] = {}  # as the coordinators saw them
         self._result_heard_at: dict[int, float] = {}
         self._heard_while_stopping: set[int] = set()
         self._confirmed_at = -math.inf
@@ -61,7 +65,7 @@ class LaunchState:
 
     @property
     def is_training(self) -> bool:
-        """As far as the hub has said, and its pod is still there."""
+        """True if the coordinator last said so, and its pod is still there."""
         group_status = self.group_status
         return bool(
             group_status and group_status.is_running and group_status.started and not self._has_ended(group_status.pod)
@@ -77,7 +81,8 @@ class LaunchState:
 
     @property
     def may_have_succeeded(self) -> bool:
-        """Workers exit cleanly only when the run is over, and the hub's last word may not have come through."""
+        """Workers exit cleanly only when the run is over, and the last group status may not have arrived."""
+        # "sealing" is the stored name of the commit phase.
         if self.group_status and self.group_status.phase in ("sealing", "ended"):
             return self.group_status.phase == "sealing" or self.has_succeeded
         return any(pod.status.phase == "ended" and name not in self.losses for name, pod in self.pods.items())
@@ -117,7 +122,7 @@ class LaunchState:
         return worker == 0 or worker not in group_status.absent
 
     def history(self, now: float) -> list[AttemptResult]:
-        """The hubs' endings in the cluster's words, and what no hub can know of."""
+        """The coordinators' attempt results with the causes that the cluster gave, and losses that none of them saw."""
         known = [*self.launch_token.attempt_results]
         attempt_results = dict(self.attempt_results)
         group_status = self.group_status
@@ -230,7 +235,7 @@ def _may_be_suspension(failure: Failure, status: PodStatus) -> bool:
 
 
 def _counts_by_itself(loss: Loss) -> bool:
-    """A pod that goes while nothing trains costs nothing. One that fails by itself would do so for ever."""
+    """A pod that is taken away while nothing trains is free. One that fails is charged, or it could for ever."""
     if loss.failure.cause == "internal":
         return True
     return not loss.while_training and (loss.failure.category in ("crash", "fatal") or loss.failure.cause == "bad_node")

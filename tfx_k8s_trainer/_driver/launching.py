@@ -1,4 +1,7 @@
-"""Gets a claimed run its result from workers: adopts those that live, or else starts new ones."""
+"""Gets workers for a run that the driver owns: adopts those that are alive, or else starts new ones.
+
+`run` calls `train`, which builds a supervisor around the backend and returns its outcome.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,7 @@ def supervisor(
 
 
 def check_neighbours(plan: Plan, found: list[Found]) -> list[str]:
-    """Raises if another run writes this run's checkpoints. Returns warnings of runs that nobody attends."""
+    """Raises if another run writes this run's checkpoints. Returns warnings of runs that have no driver."""
     others = {each.run: each for each in found if each.run != plan.name}.values()
     for other in others:
         if other.checkpoint_key == plan.checkpoint_key:

@@ -1,4 +1,8 @@
-"""Which engine a run belongs to. Owners are numbered files that only one engine can create; the highest counts."""
+"""Decides which driver owns a run, through files in the run folder that other drivers read.
+
+Each owner creates the next numbered file, which only one can do, and keeps a heartbeat in it. The highest number
+counts. `work` acquires the ownership, and the run store checks it before it writes.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from tfx_k8s_trainer._protocol import codec, folder
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 BEAT_SECONDS = 3.0
-DEAD_SECONDS = 20.0  # without a beat
+DEAD_SECONDS = 20.0  # without a heartbeat
 _LONG_DEAD_SECONDS = 600.0  # by two machines' clocks, which may differ
 
 _held_here: set[str] = set()
@@ -34,7 +38,7 @@ class Owner(NamedTuple):
 
 
 def _this_machine() -> str:
-    """Process ids mean the same wherever this is the same."""
+    """A name for this machine and PID namespace, within which process ids can be compared."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
     return f"{socket.gethostname()} {round(psutil.boot_time())} {namespace}"
 
@@ -52,13 +56,13 @@ def find(run: RunFolder) -> tuple[int, Owner | None]:
 
 
 def seems_alive(owner: Owner | None) -> bool:
-    """At a glance, trusting the clocks."""
+    """Answers without waiting, by trusting the other machine's clock."""
     known = _is_alive_for_certain(owner)
     return bool(owner and time.time() - owner.beat < DEAD_SECONDS) if known is None else known
 
 
 def is_alive(run: RunFolder, number: int, owner: Owner | None) -> bool:
-    """An owner on another machine is watched until it beats, or has been still for too long."""
+    """An owner on another machine is watched until its heartbeat changes, or has stopped for too long."""
     known = _is_alive_for_certain(owner) if owner or not number else None
     if known is not None or (owner and time.time() - owner.beat > _LONG_DEAD_SECONDS):
         return bool(known)

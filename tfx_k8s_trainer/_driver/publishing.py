@@ -1,4 +1,7 @@
-"""Hands a result over. It only reads the run folder, so it can be cut off anywhere and done again."""
+"""Publishes a committed result: checks it, copies it to the caller's folders, and writes the report.
+
+`run.Finished` calls it. It only reads the result, so it can be cut off anywhere and done again.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _Value = TypeVar("_Value")
 
 
 def optionally(what: str, action: Callable[[], object]) -> None:
-    """Nothing that a result can do without may fail it. Stores raise errors of their own, hence any Exception."""
+    """For a step whose failure must not fail the run. Stores raise errors of their own, hence any Exception."""
     try:
         action()
     except Exception as error:
@@ -32,7 +35,7 @@ def optionally(what: str, action: Callable[[], object]) -> None:
 
 
 def verified_output(folder: RunFolder, result: RunResult) -> str:
-    """The output's folder, once it is seen to hold what the workers sealed."""
+    """The output's folder, after checking that it holds what the coordinator committed."""
     names = [result.output, *result.folders, *(name for name, _ in result.files)]
     if any(name.startswith("/") or ".." in name.split("/") for name in names):
         raise TrainingError(f"{folder.result} names files outside the run folder, so it is not the workers' own.")
@@ -106,12 +109,12 @@ def retry(what: str, action: Callable[[], _Value]) -> _Value:
     except OSError as error:
         raise TrainingError(
             f"Training has succeeded, but this process cannot {what}: {error}.\n"
-            "The result stays where it is. Mend that and run again, which only delivers it; or set resume to false."
+            "The result stays where it is. Mend that and run again, which only publishes it; or set resume to false."
         ) from None
 
 
 def _refuse_links(folder: RunFolder, output: str) -> None:
-    """The workers have replaced theirs. One that appears now would be followed with this process's rights."""
+    """The commit replaced all links. One that appears now would be followed with this process's rights."""
     if _storage.is_uri(output):
         return
     is_inside = os.path.realpath(output).startswith(os.path.realpath(folder.path) + "/")

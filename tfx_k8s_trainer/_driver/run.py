@@ -1,4 +1,8 @@
-"""One run, from its work to a delivered result."""
+"""Drives one run, from its work to a published result. `finished` is the driver's entry point.
+
+TFX's executors and `direct` call it. It chooses a run through `work`, trains through `launching`, and hands the result
+over through `publishing`.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ class _EndedError(Exception):
 
 
 class Finished:
-    """A run whose result is stored, and waits to be taken."""
+    """A run whose result is stored, and is ready to be published."""
 
     def __init__(self, plan: Plan, recorder: RunRecorder, result: RunResult) -> None:
         self._plan, self._recorder, self._result = plan, recorder, result
@@ -67,7 +71,7 @@ class Finished:
 
 @contextlib.contextmanager
 def finished(work: Work) -> Iterator[Finished]:
-    """The result counts as delivered when the block ends. Until then, the same work gets it again without training.
+    """The result counts as published when the block ends. Until then, the same work gets it again without training.
 
     Raises ConfigError before any worker exists, and TrainingError after.
     """
@@ -90,7 +94,7 @@ def finished(work: Work) -> Iterator[Finished]:
 
 
 class _RunDriver:
-    """Making one checks the plan and claims a run folder."""
+    """Its constructor checks the plan and claims a run folder."""
 
     def __init__(self, work: Work, shown: display.Display, resources: contextlib.ExitStack) -> None:
         self._work, self._index, self._resources = work, Index(work), resources
@@ -125,7 +129,7 @@ class _RunDriver:
     def obtain_result(self) -> RunResult:
         plan = self.plan
         if self._result:
-            _log.info("%s has already trained; delivering its result.", plan.name)
+            _log.info("%s has already trained; publishing its result.", plan.name)
             self._remove_leftovers()
             return self._result
         try:
@@ -139,14 +143,14 @@ class _RunDriver:
         return outcome.result
 
     def _remove_leftovers(self) -> None:
-        """A sidecar keeps its pod until the lease runs out. But delivering needs no cluster."""
+        """A sidecar would keep its pod until the lease runs out. Errors pass, as publishing needs no cluster."""
         with _debug.swallowed(ConfigError, TrainingError):
             self._connect().remove_all()
 
     def note_published(self) -> None:
         """The very last use of storage, as a new execution would train again after it."""
         self._ownership.release()
-        publishing.optionally("note the delivery", lambda: self._index.note_published(self._choice))
+        publishing.optionally("mark the result as published", lambda: self._index.note_published(self._choice))
 
 
 @contextlib.contextmanager

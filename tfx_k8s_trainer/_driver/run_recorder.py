@@ -1,4 +1,7 @@
-"""Keeps the run record, and tells the user what changes in it."""
+"""Keeps the run record, run.json, and tells the user what changes in it.
+
+The supervisor calls it with every event and launch state, and `run` with the outcome. It updates the display.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ class RunRecorder:
         )
 
     def go_on_from_earlier(self, last: GroupStatus | None) -> None:
-        """Takes over the earlier engines' record, and adds what the workers did with nobody attached."""
+        """Takes over the earlier drivers' record, and adds what the workers did with nobody attached."""
         with _debug.swallowed(FileNotFoundError, ConfigError):
             earlier, record = run_record.read(self._folder.record), self.record
             record.started, record.attempts, record.step = earlier.started, earlier.attempts, earlier.step
@@ -74,7 +77,7 @@ class RunRecorder:
             self._told[_key(attempt_result)] = attempt_result
 
     def begin_afresh(self, last: GroupStatus | None) -> int:
-        """When no worker of an earlier engine is left. Returns the number of the next attempt."""
+        """Call it when no worker of an earlier driver is left. Returns the number of the next attempt."""
         self._catch_up(last)
         if last and last.is_running and self._entry(last.attempt).outcome is None:
             failure = Failure("cancelled", "Its workers ended with nobody attached.")
@@ -178,7 +181,7 @@ class RunRecorder:
         return entry
 
     def _take(self, attempt_result: AttemptResult) -> None:
-        """An ending is told again when the cluster has explained it."""
+        """Records and logs an attempt's result. It comes again if the cluster later gives the cause."""
         earlier, self._told[_key(attempt_result)] = self._told.get(_key(attempt_result)), attempt_result
         failure = attempt_result.failure
         if attempt_result.started is not None:
@@ -232,8 +235,8 @@ class RunRecorder:
 
 
 def read_details(run: RunFolder, entry: AttemptRecord) -> None:
-    """Gives the attempt its curves and its ranks' paces, as the hub has last stored them."""
-    with _debug.swallowed(OSError):  # a hub that died early has left none
+    """Gives the attempt its curves and its ranks' paces, as the coordinator has last stored them."""
+    with _debug.swallowed(OSError):  # a coordinator that died early has left none
         details = folder.read(Details, run.details(entry.number)) or Details()
         entry.curves = {name: list(points) for name, points in details.curves}
         entry.ranks = [RankRecord(**pace._asdict()) for pace in details.ranks]

@@ -1,4 +1,8 @@
-"""The engine's side of the run folder while workers live, and its inbox."""
+"""The supervisor's I/O, other than the backend: the run folder while workers live, and the queue of events.
+
+The run store writes the launch token for the workers, and reads the group status and the result that the coordinator
+stores.
+"""
 
 from __future__ import annotations
 
@@ -133,10 +137,10 @@ class NullRunStore:
     """For a standalone plan, whose workers each have a run folder to themselves."""
 
     def issue(self, launch_token: LaunchToken) -> None:
-        """It is in the briefing."""
+        """The token is in the job spec."""
 
     def revoke(self) -> None:
-        """There is nothing to protect from a hub that lives on."""
+        """There is nothing to protect from a coordinator that lives on."""
 
     def last_group_status(self) -> None:
         return None

@@ -1,4 +1,8 @@
-"""Launches workers, acts on the controller's decisions, and removes them. All its I/O goes through its arguments."""
+"""The driver's main loop: launches workers, acts on the controller's decisions, and removes the workers.
+
+`launching` builds it. All its I/O goes through its arguments (the backend's launch, the inbox, the run store and the
+observer), so that the tests can simulate them.
+"""
 
 from __future__ import annotations
 
@@ -35,19 +39,19 @@ class Inbox(Protocol):
 
 
 class RunStore(Protocol):
-    """The run folder, as far as launches go."""
+    """The part of the run folder that the supervisor uses."""
 
     def issue(self, launch_token: LaunchToken) -> None: ...
 
     def revoke(self) -> None:
-        """Tells a hub that still lives, wherever it is, to end its group."""
+        """Tells a coordinator that still lives, wherever it is, to end its group."""
 
     def last_group_status(self) -> GroupStatus | None: ...
 
     def result(self, state: LaunchState) -> RunResult | None: ...
 
     def following(self, emit: Emit) -> contextlib.AbstractContextManager[None]:
-        """Emits the snapshots that are stored, for when the API server or the log is not to be had."""
+        """Emits the stored group statuses, for when the API server or the log is unavailable."""
 
 
 class Observer(Protocol):
@@ -86,14 +90,14 @@ class Supervisor:
     def run(
         self, launch_token: LaunchToken, adopt: bool = False, once_started: Callable[[], object] | None = None
     ) -> RunOutcome:
-        """However it ends, no worker is left, unless another engine has taken them over."""
+        """However it ends, no worker is left, unless another driver has taken them over."""
         pause = 0.0
         if adopt and (last := self._run_store.last_group_status()):
             self._clocks.total = policy.seconds_trained(last.attempt_results)
         while True:
             with self._attached(launch_token) as (launch, state, inbox):
                 if adopt:
-                    self._hear_last_word(state, inbox.now())
+                    self._read_stored_status(state, inbox.now())
                     launch.adopt()
                 else:
                     self._run_store.issue(launch_token)
@@ -106,7 +110,7 @@ class Supervisor:
                     verdict = Relaunch(Failure("stepped_down", warning))
                 self._is_restarting = isinstance(verdict, Relaunch)
             history = self._close_history(state, verdict.failure, inbox.now())
-            # The hub may have stored its result, and died before it could say so.
+            # The coordinator may have stored its result, and died before it could say so.
             is_wanted = verdict.failure is None or verdict.failure.category != "stop"
             if is_wanted and (result := self._run_store.result(state)):
                 return RunOutcome(result)
@@ -123,7 +127,7 @@ class Supervisor:
             launch_token = LaunchToken(new_launch_name(), number, tuple(history), launch_token.shape)
 
     def retire(self, launch_token: LaunchToken) -> None:
-        """Ends a launch that an earlier engine has left. Its ranks may checkpoint first."""
+        """Ends a launch that an earlier driver has left. Its ranks may checkpoint first."""
         with self._attached(launch_token) as (launch, _, _):
             launch.adopt()
             self._is_restarting = True
@@ -141,7 +145,7 @@ class Supervisor:
     def _watch(self, launch: Launch, state: LaunchState, inbox: Inbox) -> Conclude | Relaunch:
         deciding = Controller(state, self._limits, self._clocks, inbox.now())
         while True:
-            self._take_news(state, inbox)
+            self._take_events(state, inbox)
             decision = deciding.decide(inbox.now())
             self._observer.update(state, state.history(inbox.now()))
             self._bad_nodes |= controller.bad_nodes(state)
@@ -150,7 +154,7 @@ class Supervisor:
             for vacancy in decision:
                 launch.replace(vacancy.worker, vacancy.pod, self._bad_nodes)
 
-    def _take_news(self, state: LaunchState, inbox: Inbox) -> None:
+    def _take_events(self, state: LaunchState, inbox: Inbox) -> None:
         for event in inbox.take():
             state.observe(event, inbox.now())
             self._observer.note(event)
@@ -173,34 +177,33 @@ class Supervisor:
 
     def _let_ranks_finish(self, launch: Launch, state: LaunchState, inbox: Inbox) -> None:
         """Returns when no rank can be writing a checkpoint any more."""
-        self._hear_last_word(state, inbox.now())
+        self._read_stored_status(state, inbox.now())
         self._observer.update(state, state.history(inbox.now()))
         state.is_stopping = True
         if not launch.terminate(with_retries=self._is_restarting):
             return
-        self._take_news(state, inbox)
+        self._take_events(state, inbox)
         deadline = inbox.now() + max(self._limits.grace + _AFTER_GRACE_SECONDS, timeouts.SILENCE)
         if state.is_training:
             _log.info("Stopping the workers. They have up to %.0f s to checkpoint.", self._limits.grace)
         while _may_be_training(state) and inbox.now() < deadline:
-            self._take_news(state, inbox)
+            self._take_events(state, inbox)
         self._observer.update(state, state.history(inbox.now()))
 
-    def _hear_last_word(self, state: LaunchState, now: float) -> None:
+    def _read_stored_status(self, state: LaunchState, now: float) -> None:
         if last := self._run_store.last_group_status():
             state.observe(last, now)
 
     def _close_history(self, state: LaunchState, failure: Failure | None, now: float) -> list[AttemptResult]:
         if not state.has_succeeded:
-            self._hear_last_word(state, now)
+            self._read_stored_status(state, now)
         history, group_status = state.history(now), state.group_status
         closed = {attempt_result.attempt for attempt_result in history if attempt_result.started is not None}
         if failure and group_status and group_status.is_running and group_status.attempt not in closed:
             history.append(group_status.cut_off(failure, now))
         elif failure and self._is_restarting and len(history) == len(state.launch_token.attempt_results):
-            history.append(
-                AttemptResult(state.attempt, failure, now)
-            )  # every launch must cost something, or it would loop
+            # Every launch must cost something, or it would loop.
+            history.append(AttemptResult(state.attempt, failure, now))
         self._observer.update(state, history)
         return history
 
@@ -223,7 +226,7 @@ def new_launch_name() -> str:
 
 
 def _may_be_training(state: LaunchState) -> bool:
-    """A hub that is between attempts says so. Without it, only the pods' end shows that their ranks are gone."""
+    """A coordinator between attempts says so. Without it, only the pods' end shows that their ranks are gone."""
     if state.group_status is None or not state.group_status.is_running:
         return False
     pods = (pod.status for pod in state.pods.values())

@@ -1,4 +1,4 @@
-"""What each worker did in an attempt, for the record."""
+"""Works out when each worker was queued, starting and training in an attempt, for the run recorder."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class TimelineRecorder:
                 worker.pod, worker.node = pod.status.pod, pod.status.node
             trains = entry.training_since if entry.training_since and index in members else end
             placed = self._placed_at.get(pod.status.pod, end) if pod else end
-            if index in members and placed > trains:  # before this engine came
+            if index in members and placed > trains:  # before this driver came
                 placed = next((span.end for span in worker.spans[:-1] if span.state == "queued"), entry.started)
             placed = min(max(placed, entry.started), trains)
             spans = [

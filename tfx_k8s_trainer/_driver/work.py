@@ -1,7 +1,7 @@
-"""What is to be done, and which run does it.
+"""Describes the work to be done, and chooses and claims the run that does it. `run` calls it.
 
 A run is named by its work, and numbered when the same work is done again. An index beside the runs has a folder for
-each work, with an empty file `N` for each run, and `N.delivered-EXECUTION` once its result has been handed over.
+each work, with an empty file `N` for each run, and `N.delivered-EXECUTION` once its result has been published.
 """
 
 from __future__ import annotations
@@ -63,10 +63,10 @@ class Choice(NamedTuple):
 class Index:
     def __init__(self, work: Work) -> None:
         self._work, self._folder = work, _storage.join(work.root, _INDEX, work.identity)
-        self._published_here = f"delivered-{digest(work.execution)}"
+        self._published_here = f"delivered-{digest(work.execution)}"  # "delivered" is the stored name
 
     def choose(self) -> Choice:
-        """This execution's own run, else the latest unfinished one that nobody attends, else a new one."""
+        """This execution's own run, else the latest unfinished one that has no driver, else a new one."""
         marks: dict[int, set[str]] = {}
         for digits, _, mark in (name.partition(".") for name in _storage.list_files(self._folder)):
             if digits.isdigit() and (not mark or mark.startswith("delivered-")) and not mark.endswith(".tmp"):
@@ -80,11 +80,11 @@ class Index:
             plan = self._work.plan(number)
             if not ownership.is_alive(plan.folder, last, owner):
                 return Choice(number, last, is_new=not last)
-            _log.info("The run %s does the same work, and its pipeline is alive. Leaving it alone.", plan.name)
+            _log.info("The run %s does the same work, and its driver is alive. Leaving it alone.", plan.name)
         return Choice(max(marks, default=0) + 1)
 
     def claim(self, choice: Choice) -> ownership.Ownership | None:
-        """None if another engine was quicker."""
+        """None if another driver was quicker."""
         plan = self._work.plan(choice.number)
         if choice.is_new:
             _storage.write(_storage.join(self._folder, str(choice.number)), b"")
@@ -96,7 +96,7 @@ class Index:
         _storage.write(_storage.join(self._folder, f"{choice.number}.{self._published_here}"), b"")
 
     def _await_release(self, number: int) -> int:
-        """Two engines of one execution would deliver to the same place."""
+        """Two drivers of one execution would publish to the same place."""
         plan, started, told_at = self._work.plan(number), time.monotonic(), -60.0
         while ownership.is_alive(plan.folder, *(found := ownership.find(plan.folder))):
             if time.monotonic() - started > values.seconds(plan.args.startup_timeout):
