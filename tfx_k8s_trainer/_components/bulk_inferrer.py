@@ -1,4 +1,7 @@
-"""A BulkInferrer for a model of any framework."""
+"""A BulkInferrer for a model of any framework, and the executor that TFX calls for it.
+
+The executor has the workers predict through `_tfx.predicting`, and copies their output into an Examples artifact.
+"""
 
 from __future__ import annotations
 

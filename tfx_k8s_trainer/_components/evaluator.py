@@ -1,4 +1,7 @@
-"""An Evaluator for a model of any framework: the workers predict, and TFX's own Evaluator scores the predictions."""
+"""An Evaluator for a model of any framework, and the executor that TFX calls for it.
+
+The workers predict, through `_tfx.predicting`. TFX's own Evaluator then scores the stored predictions.
+"""
 
 from __future__ import annotations
 

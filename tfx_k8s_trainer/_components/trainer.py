@@ -1,4 +1,7 @@
-"""TFX's Trainer with our executor, and with its training arguments checked when the pipeline is defined."""
+"""TFX's Trainer with our `GenericExecutor`.
+
+It checks its training arguments when the pipeline is defined, through `_tfx.definition`.
+"""
 
 from __future__ import annotations
 

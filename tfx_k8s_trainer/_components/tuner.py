@@ -1,4 +1,7 @@
-"""TFX's Tuner with our executor, and with its arguments checked when the pipeline is defined."""
+"""TFX's Tuner with an executor of ours, which hands the search to the driver through `_tfx.tuning`.
+
+It checks its arguments when the pipeline is defined.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a run's attempts add up to: where the time went, which metrics count, and who held the group up. Pure."""
+"""Works out a run's goodput, the metrics that count and the slowest rank, from its attempts. No I/O.
+
+The run recorder and the report call it.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,7 @@ def goodput(attempts: Sequence[AttemptRecord], started: float, now: float) -> Go
 
     for attempt in attempts:
         if has_trained:
-            spent.waiting += advance(attempt.started)  # with no engine and no workers
+            spent.waiting += advance(attempt.started)  # with no driver and no workers
         get_ready(attempt.started)
         members = (worker for worker in attempt.workers if worker.index in attempt.members or not attempt.members)
         queued = [span.end for worker in members for span in worker.spans if span.state == "queued"]

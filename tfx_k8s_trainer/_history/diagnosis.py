@@ -1,4 +1,7 @@
-"""Puts a failure into words: what happened, where, and what to do. Pure."""
+"""Puts a failure into words: what happened, where, and what to do. No I/O.
+
+The run recorder uses these texts in the log, the run record and the `TrainingError`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The run record, run.json. Times are seconds since the epoch. Fields may be added within a version."""
+"""The format of the run record, run.json. The run recorder writes it; the report and the command line read it.
+
+Times are seconds since the epoch. Fields may be added within a version. docs/report.md describes each one.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the training arguments among TFX's execution properties."""
+"""Reads the training arguments from the execution properties that TFX gives each of our executors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Turns a result into artifacts, and writes how it came about where TFX's users look: ML Metadata."""
+"""Publishes the driver's result as TFX's artifacts, and describes the run in their ML Metadata properties.
+
+Our executors call it once the run has finished.
+"""
 
 from __future__ import annotations
 

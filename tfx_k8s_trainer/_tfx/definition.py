@@ -1,4 +1,7 @@
-"""What every component does when the pipeline is defined: it checks its training arguments, and names its module."""
+"""Checks a component's training arguments, turns them into execution properties, and has TFX package its module.
+
+The components' constructors call it when the pipeline is defined. `arguments` reads the properties back.
+"""
 
 from __future__ import annotations
 

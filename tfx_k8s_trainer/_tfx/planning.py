@@ -1,4 +1,4 @@
-"""Turns what TFX hands an executor into work for the engine."""
+"""Turns what TFX hands one of our executors into a `Work` for the driver: the code, the task and the root."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def portable(fn_args: Any) -> dict[str, Any]:
 
 
 def users_part(custom_config: str) -> object:
-    """Placement must not name a run, and the training arguments travel in custom_config."""
+    """custom_config without the training arguments, so that a change of placement is still the same work."""
     config = json.loads(custom_config.removeprefix("\ufeff").strip() or "null") or {}
     return {name: value for name, value in config.items() if name != TRAINING_ARGS_KEY}
 

@@ -1,4 +1,7 @@
-"""What the Evaluator and the BulkInferrer share: their further arguments, and having the workers predict."""
+"""The arguments that the Evaluator and the BulkInferrer share, and the run in which their workers predict.
+
+Their executors build a `Request` here, and the driver runs it as the `prediction` task.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +92,7 @@ def model_folder(artifacts: list[Any]) -> str:
 
 @contextlib.contextmanager
 def predicted(asked: Request, given: Mapping[str, Any], output_uri: str, context: Any) -> Iterator[Finished]:
-    """As the engine's `finished`. The result's `output_dir` is laid out as an Examples artifact."""
+    """As the driver's `finished`. The result's `output_dir` is laid out as an Examples artifact."""
     # So that the Trainer's arguments can be given as they are.
     args = arguments.read(given).model_copy(update={"num_ps": 0, "checkpoint_dir": None})
     step = planning.Step(args, output_uri, context)

@@ -1,4 +1,7 @@
-"""Turns an ordinary EvalConfig into one that scores stored predictions, and says what it needs of them. Pure."""
+"""Turns an ordinary EvalConfig into one that scores stored predictions. No I/O.
+
+It also tells the Evaluator which predictions and columns the workers must store.
+"""
 
 from __future__ import annotations
 

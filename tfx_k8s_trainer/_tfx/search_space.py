@@ -1,4 +1,7 @@
-"""Checks what a search of `run_fn` is given, and draws its trials' values, so that workers need no KerasTuner."""
+"""Checks the Tuner's `search_space`, and draws its trials' values, so that workers need no KerasTuner.
+
+The Tuner calls `describe` when the pipeline is defined, and `tuning` calls `with_candidates` when it runs.
+"""
 
 from __future__ import annotations
 

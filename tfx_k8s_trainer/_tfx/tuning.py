@@ -1,4 +1,7 @@
-"""Turns TFX's inputs into a search, and the trials into the stock Tuner's artifacts."""
+"""Turns the Tuner's inputs into work for the driver, and the ended trials into the stock Tuner's artifacts.
+
+The Tuner's executor calls it.
+"""
 
 from __future__ import annotations
 
@@ -97,7 +100,7 @@ def publish(done: Finished, best: Any, results: Any) -> None:
 
 
 def _reject(done: Finished, trials: list[Trial]) -> NoReturn:
-    """The trials go, or the same work would fail again at once, even with more memory."""
+    """Deletes the trials too. Otherwise the same work would fail again at once, even with more memory."""
     publishing.optionally("discard the trials", lambda: _storage.remove(RunFolder(done.run_dir).trials))
     for trial in trials:
         if outcome := trial.outcome:

@@ -1,4 +1,8 @@
-"""The run report: one HTML file that needs no script and no network."""
+"""Renders the run report: one HTML file that needs no script and no network.
+
+The driver calls `render` when a run ends, and the `report` command at any time. The modules here turn the run record
+into the values that `page.html.j2` shows.
+"""
 
 from __future__ import annotations
 

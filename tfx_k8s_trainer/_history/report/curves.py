@@ -1,4 +1,4 @@
-"""Lays out a chart for each metric, in a bounded number of points. Pure."""
+"""Lays out the report's chart for each metric, in a bounded number of points. No I/O."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The report's headline figures. Pure."""
+"""Works out the report's headline figures from the run record. No I/O."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def number(value: float) -> str:
 
 
 def end_of(attempt: AttemptRecord) -> float:
-    """An attempt that still runs, or whose executor was killed, ends where the record does."""
+    """An attempt that still runs, or whose driver was killed, ends where the record does."""
     ends = (span.end for worker in attempt.workers for span in worker.spans)
     return max(attempt.started, attempt.ended or 0, *ends)
 

@@ -1,4 +1,4 @@
-"""A search's trials as the report lists them. Pure."""
+"""Sorts a search's trials into the rows of the report's table. No I/O."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The ends of the logs that are most likely to explain a run."""
+"""Reads, for the report, the ends of the ranks' logs that are most likely to explain a run."""
 
 from __future__ import annotations
 

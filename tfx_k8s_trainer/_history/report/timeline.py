@@ -1,4 +1,4 @@
-"""Lays out what each worker did in an attempt, in a bounded number of rows. Pure."""
+"""Lays out the report's timeline: what each worker did in an attempt, in a bounded number of rows. No I/O."""
 
 from __future__ import annotations
 
