@@ -85,14 +85,14 @@ def write_numbered(folder, sizes, file_format="plain", **more):
 
 @contextlib.contextmanager
 def tiny_blocks():
-    """Blocks, rounds and pieces so small that a few rows cross all of their limits."""
+    """Blocks, windows and chunks so small that a few rows cross all of their limits."""
     checked = api.checked
     with (
         mock.patch.object(example_source, "BLOCK_BYTES", 150),
         mock.patch.object(example_source, "_MOST_BOOKMARKS", 8),
         mock.patch.object(parquet_source, "BLOCK_BYTES", 200),
-        mock.patch.object(order, "_UNSHUFFLED_ROUND_BYTES", 2000),
-        mock.patch.object(reader, "_PIECE_BYTES", 1000),
+        mock.patch.object(order, "_UNSHUFFLED_WINDOW_BYTES", 2000),
+        mock.patch.object(reader, "_CHUNK_BYTES", 1000),
         mock.patch.object(api, "checked", lambda *args, **more: checked(*args, **more)._replace(shuffle_bytes=6000)),
     ):
         yield

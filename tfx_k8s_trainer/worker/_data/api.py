@@ -1,4 +1,7 @@
-"""The public input functions. Each imports what it needs when it is called."""
+"""The public input functions of `worker`, which the user's training code calls.
+
+Each checks its options, and only then imports the reader or a framework's adapter.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Rows held by Arrow: decoded blocks of the cache, and Parquet. A column is single values, or large lists of them."""
+"""Turns Arrow record batches into the NumPy arrays of a batch, and columns into record batches.
+
+The cache, the sources and `table` use it. A column is single values, or large lists of them.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.layout import Arrays, Column, Layout
 
-_MOST_PADDING = 2  # a column that grows by more is padded only a piece at a time
+_MOST_PADDING = 2  # a column that grows by more is padded only a chunk at a time
 
 
 class ArrowRows:
@@ -22,17 +25,17 @@ class ArrowRows:
         self._layout = layout
         self._dense: Arrays = {}
         self._ragged: dict[str, tuple[Column, list[NDArray[Any]]]] = {}
-        pieces: dict[str, list[Column]] = {name: [] for name in layout.features}
+        by_feature: dict[str, list[Column]] = {name: [] for name in layout.features}
         for alike in groups:
             rows = sum(part.stop - part.start for part in alike)
             table = pa.Table.from_batches([part.block.slice(part.start, part.stop - part.start) for part in alike])
             arrays = dict(zip(table.schema.names, table.columns))
             for name in filter(layout.unexpected, arrays):
                 layout.leave_out(name)
-            for name, found in pieces.items():
+            for name, found in by_feature.items():
                 found.append(layout.conformed(name, column(arrays[name]) if name in arrays else None, rows))
         for name, feature in layout.features.items():
-            whole = _joined(pieces.pop(name))
+            whole = _joined(by_feature.pop(name))
             rows = len(whole.levels[0])
             if rows * feature.size <= _MOST_PADDING * (rows + len(whole.values)):
                 for key, array in layout.fit(name, whole).items():
@@ -40,10 +43,10 @@ class ArrowRows:
             else:
                 self._ragged[name] = whole, [np.cumsum(lengths) - lengths for lengths in whole.levels]
 
-    def arrays(self, piece: slice) -> Arrays:
-        arrays = {key: array[piece] for key, array in self._dense.items()}
+    def arrays(self, chunk: slice) -> Arrays:
+        arrays = {key: array[chunk] for key, array in self._dense.items()}
         for name, (whole, starts) in self._ragged.items():
-            items, levels = self._picks[piece], []
+            items, levels = self._picks[chunk], []
             for all_lengths, all_starts in zip(whole.levels, starts):
                 levels.append(lengths := all_lengths[items])
                 items = np.arange(lengths.sum()) + np.repeat(all_starts[items] - np.cumsum(lengths) + lengths, lengths)

@@ -1,4 +1,7 @@
-"""The data as numbered blocks of rows, and what it takes to read a format that way."""
+"""The data as numbered blocks of rows, and the `Source` interface through which the reader gets them.
+
+Each file format in formats/ implements that interface.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,7 @@ class Part(NamedTuple):
 class Rows(Protocol):
     """Rows that were picked from several parts. Raises DataError where they do not fit the layout."""
 
-    def arrays(self, piece: slice) -> Arrays: ...
+    def arrays(self, chunk: slice) -> Arrays: ...
 
 
 class BlockReader(Protocol):

@@ -1,4 +1,7 @@
-"""What else divides the batches, besides us: a DataLoader's workers, and libraries that shard by themselves."""
+"""Detects who else divides the batches: a DataLoader's workers, and libraries that shard by themselves.
+
+The reader and the PyTorch adapter ask it, so that no batch is divided twice.
+"""
 
 from __future__ import annotations
 

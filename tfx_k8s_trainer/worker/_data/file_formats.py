@@ -1,4 +1,4 @@
-"""Tells a file's format from its first bytes, and names what cannot be read."""
+"""Tells a file's format from its first bytes, for `files`. It names a format that cannot be read in its error."""
 
 from __future__ import annotations
 

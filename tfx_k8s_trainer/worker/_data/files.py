@@ -1,4 +1,7 @@
-"""Finds the input files. One matcher serves paths and URIs, so a pattern means the same on both."""
+"""Finds the input files for the reader and `table`, through `stores`.
+
+One matcher serves paths and URIs, so a pattern means the same on both.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The keys, types and shapes of a batch, and how rows with any number of values are fitted to them."""
+"""The keys, types and shapes of a batch, and how rows with any number of values are fitted to them.
+
+A source fills a `Survey` from the first rows, and the reader derives the `Layout` from that.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The arguments of `worker.batches`, checked."""
+"""Checks the arguments of `worker.batches` and the libraries that it needs. `api` hands the result to the reader."""
 
 from __future__ import annotations
 

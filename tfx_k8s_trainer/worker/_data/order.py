@@ -1,8 +1,8 @@
-"""Which rows make up each step. It is arithmetic on row counts: nothing is read, and nothing replayed.
+"""Tells the reader which rows make up each step. It is arithmetic on row counts: nothing is read or replayed.
 
 To shuffle, an epoch cuts the data into equal **lanes**, and each lane passes through its blocks in a random order.
 Every lane fills fixed places of every global batch, so a batch draws on all of the data even if that is sorted, and a
-rank reads only the lanes that fill its places. Steps go by in **rounds**, within which the rows are mixed.
+rank reads only the lanes that fill its places. Rows are mixed within a **window** of consecutive steps.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from tfx_k8s_trainer.worker._data.blocks import BlockAccess
 from tfx_k8s_trainer.worker._data.options import Options
 
-_UNSHUFFLED_ROUND_BYTES = 8 << 20
-_MOST_ROUNDS_AT_ONCE = 8  # a rank's part of one round can be too little to hide the latency of storage
+_UNSHUFFLED_WINDOW_BYTES = 8 << 20
+_MOST_WINDOWS_AT_ONCE = 8  # a rank's part of one window can be too little to hide the latency of storage
 
 
 class Selection(NamedTuple):
@@ -34,51 +34,51 @@ class Order:
         self._rows, self._batch = int(starts[-1]), options.batch_size
         self._whole_steps, remainder = divmod(self._rows, self._batch)
         self.steps_per_epoch = self._whole_steps + bool(remainder and not options.drop_remainder)
-        # One round is being fetched while another is used.
-        round_bytes = options.shuffle_bytes // 2 if options.shuffle else _UNSHUFFLED_ROUND_BYTES
-        self._round_steps = max(1, round_bytes // (row_bytes * self._batch))
+        # One window is being fetched while another is used.
+        window_bytes = options.shuffle_bytes // 2 if options.shuffle else _UNSHUFFLED_WINDOW_BYTES
+        self._window_steps = max(1, window_bytes // (row_bytes * self._batch))
 
     def selections(self, steps: range, places: range) -> Iterator[Selection]:
         """The rows at these places of the global batch, for these steps."""
-        at_once = min(self._batch // len(places), _MOST_ROUNDS_AT_ONCE) if self._options.shuffle else 1
+        at_once = min(self._batch // len(places), _MOST_WINDOWS_AT_ONCE) if self._options.shuffle else 1
         while steps:
             number, first = divmod(steps[0], self.steps_per_epoch)
             epoch = self._epoch(number)
             wanted = range(first, min(self.steps_per_epoch, steps.stop - number * self.steps_per_epoch), steps.step)
             steps = steps[len(wanted) :]
             while wanted:
-                rounds: list[tuple[NDArray[Any], ...]] = []
-                while wanted and len(rounds) < at_once:
-                    span = self._round_of(wanted[0])
+                windows: list[tuple[NDArray[Any], ...]] = []
+                while wanted and len(windows) < at_once:
+                    span = self._window_of(wanted[0])
                     these = range(wanted[0], min(span.stop, wanted.stop), wanted.step)
                     wanted = wanted[len(these) :]
-                    rounds.append(self._round(epoch, span, these, places))
-                yield _selection(rounds)
+                    windows.append(self._window(epoch, span, these, places))
+                yield _selection(windows)
 
     def _epoch(self, number: int) -> _Stored | _Lanes:
         if not self._options.shuffle:
             return _Stored(self._starts)
         return _Lanes(self._starts, self._access, self._options, number)
 
-    def _round_of(self, step: int) -> range:
+    def _window_of(self, step: int) -> range:
         if step == self._whole_steps:
             return range(step, step + 1)
-        first = step - step % self._round_steps
-        return range(first, min(first + self._round_steps, self._whole_steps))
+        first = step - step % self._window_steps
+        return range(first, min(first + self._window_steps, self._whole_steps))
 
-    def _round(self, epoch: _Stored | _Lanes, span: range, steps: range, places: range) -> tuple[NDArray[Any], ...]:
+    def _window(self, epoch: _Stored | _Lanes, span: range, steps: range, places: range) -> tuple[NDArray[Any], ...]:
         first, own = span.start * self._batch, np.arange(places.start, places.stop)
         if span.start == self._whole_steps:
             left = self._rows - first
             parts, grid = epoch.remainder(first, self._rows)
             return parts, grid[own % left], own < left
-        parts, grid = epoch.round(span, self._batch, places)
+        parts, grid = epoch.window(span, self._batch, places)
         picks = grid[steps.start - span.start : steps.stop - span.start : steps.step].ravel()
         return parts, picks, np.ones(len(picks), bool)
 
 
 class _Path:
-    """Pieces of blocks in some order, as one sequence of rows."""
+    """Slices of blocks in some order, as one sequence of rows."""
 
     def __init__(self, blocks: NDArray[Any], offsets: NDArray[Any], lengths: NDArray[Any]) -> None:
         self._blocks, self._offsets = blocks, offsets
@@ -89,11 +89,11 @@ class _Path:
         starts, stops = starts[starts < stops], stops[starts < stops]
         firsts = self._edges.searchsorted(starts, "right") - 1
         counts = self._edges.searchsorted(stops) - firsts
-        pieces = np.arange(counts.sum()) + np.repeat(firsts - np.cumsum(counts) + counts, counts)
-        shift = self._offsets[pieces] - self._edges[pieces]
-        begin = np.maximum(self._edges[pieces], np.repeat(starts, counts))
-        end = np.minimum(self._edges[pieces + 1], np.repeat(stops, counts))
-        return np.stack([self._blocks[pieces], begin + shift, end + shift], axis=1)
+        slices = np.arange(counts.sum()) + np.repeat(firsts - np.cumsum(counts) + counts, counts)
+        shift = self._offsets[slices] - self._edges[slices]
+        begin = np.maximum(self._edges[slices], np.repeat(starts, counts))
+        end = np.minimum(self._edges[slices + 1], np.repeat(stops, counts))
+        return np.stack([self._blocks[slices], begin + shift, end + shift], axis=1)
 
 
 class _Stored:
@@ -103,7 +103,7 @@ class _Stored:
         lengths = np.diff(starts)
         self._path = _Path(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
 
-    def round(self, span: range, batch: int, places: range) -> tuple[NDArray[Any], NDArray[Any]]:
+    def window(self, span: range, batch: int, places: range) -> tuple[NDArray[Any], NDArray[Any]]:
         """Parts of blocks, and for each step and place the number of a row of theirs."""
         parts, rows = self.remainder(span.start * batch, span.stop * batch)
         return parts, rows.reshape(len(span), batch)[:, places.start : places.stop]
@@ -140,7 +140,7 @@ class _Lanes:
         path = np.lexsort((in_run, of_run, lanes[borders.searchsorted(cuts, "right") - 1]))
         self._path = _Path(blocks[path], (firsts - starts[blocks])[path], np.diff(cuts, append=rows)[path])
 
-    def round(self, span: range, batch: int, places: range) -> tuple[NDArray[Any], NDArray[Any]]:
+    def window(self, span: range, batch: int, places: range) -> tuple[NDArray[Any], NDArray[Any]]:
         bands, cells = (edges[_covering(edges, places)] for edges in (self._bands, self._cells))
         own = slice(*self._bands.searchsorted(bands[[0, -1]]))
         starts, stops = ((self._origins + self._taken(step * batch))[own].ravel() for step in (span.start, span.stop))
@@ -186,11 +186,11 @@ def _rows_of(keys: NDArray[Any]) -> NDArray[Any]:
     return keys.astype(np.uint32).astype(np.intp)
 
 
-def _selection(rounds: list[tuple[NDArray[Any], ...]]) -> Selection:
-    """Joins the rounds, and leaves out the parts from which nothing is picked."""
-    totals = np.cumsum([0, *((parts[:, 2] - parts[:, 1]).sum() for parts, _, _ in rounds)])
-    picks = np.concatenate([picks + total for (_, picks, _), total in zip(rounds, totals)])
-    parts, real = (np.concatenate([each[field] for each in rounds]) for field in (0, 2))
+def _selection(windows: list[tuple[NDArray[Any], ...]]) -> Selection:
+    """Joins the windows, and leaves out the parts from which nothing is picked."""
+    totals = np.cumsum([0, *((parts[:, 2] - parts[:, 1]).sum() for parts, _, _ in windows)])
+    picks = np.concatenate([picks + total for (_, picks, _), total in zip(windows, totals)])
+    parts, real = (np.concatenate([each[field] for each in windows]) for field in (0, 2))
     lengths = parts[:, 2] - parts[:, 1]
     part_of = np.repeat(np.arange(len(parts)), lengths)[picks]
     used = np.bincount(part_of, minlength=len(parts)) > 0

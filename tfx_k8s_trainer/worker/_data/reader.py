@@ -1,4 +1,7 @@
-"""Puts files, order and layout together into one rank's batches."""
+"""Makes one rank's batches, for `api` and the adapters.
+
+It asks `order` for each step's rows, fetches their blocks from the source or the cache, and fits them to the layout.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,9 @@ from tfx_k8s_trainer.worker._data.order import Order, Selection
 from tfx_k8s_trainer.worker._session import note_progress
 
 _Item = TypeVar("_Item")
-# Turned into arrays at a time, but never less than a step: enough to spread the cost of a feature's calls, little
-# enough that malloc reuses its memory.
-_PIECE_BYTES = 1 << 20
+# This much is turned into arrays at a time, but never less than a step. It is enough to spread the cost of a
+# feature's calls, and little enough that malloc reuses its memory.
+_CHUNK_BYTES = 1 << 20
 
 
 class Reader:
@@ -53,7 +56,7 @@ class Reader:
         self._order = Order(self.blocks.starts, source.access, row_bytes, options)
         self.steps_per_epoch = self._order.steps_per_epoch
         padded_bytes = sum(feature.size * feature.dtype.itemsize for feature in self._layout.features.values())
-        self._piece_rows = max(1, _PIECE_BYTES // max(row_bytes, padded_bytes))
+        self._chunk_rows = max(1, _CHUNK_BYTES // max(row_bytes, padded_bytes))
 
     def signature(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
         mask = {} if self._options.drop_remainder else {MASK: (np.dtype(bool), ())}
@@ -76,11 +79,11 @@ class Reader:
 
     def _shares(self, steps: range, places: range, size: int) -> Iterator[Arrays]:
         ahead = _ahead if self._options.prefetch else iter
-        piece_rows = max(1, self._piece_rows // len(places)) * len(places)
+        chunk_rows = max(1, self._chunk_rows // len(places)) * len(places)
         fetched = ahead(self._fetched(self._order.selections(steps, places)))
         keys = list(self.signature())
-        for piece in ahead(itertools.chain.from_iterable(self._arrays(*each, piece_rows) for each in fetched)):
-            for batch in zip(*(piece[key].reshape(-1, size, *piece[key].shape[1:]) for key in keys)):
+        for chunk in ahead(itertools.chain.from_iterable(self._arrays(*each, chunk_rows) for each in fetched)):
+            for batch in zip(*(chunk[key].reshape(-1, size, *chunk[key].shape[1:]) for key in keys)):
                 note_progress()
                 yield dict(zip(keys, batch))
 
@@ -96,7 +99,7 @@ class Reader:
             note_progress()
             return [(number, self._stored.read(number)) for number in numbers]
 
-        held: dict[int, Any] = {}  # a block often reaches into the next round
+        held: dict[int, Any] = {}  # a block often reaches into the next window
         for selection in selections:
             needed = {number for number, _, _ in selection.parts}
             held = {number: held[number] for number in needed & held.keys()}
@@ -104,13 +107,13 @@ class Reader:
             held.update(itertools.chain.from_iterable(stores.for_each(read, [list(run) for _, run in runs])))
             yield [Part(number, held[number], start, stop) for number, start, stop in selection.parts], selection
 
-    def _arrays(self, parts: list[Part], selection: Selection, piece_rows: int) -> Iterator[Arrays]:
+    def _arrays(self, parts: list[Part], selection: Selection, chunk_rows: int) -> Iterator[Arrays]:
         try:
             rows = self._stored.pick(parts, selection.picks, self._layout)
-            for start in range(0, len(selection.picks), piece_rows):
-                piece = slice(start, start + piece_rows)
-                arrays = rows.arrays(piece)
-                yield arrays if self._options.drop_remainder else {**arrays, MASK: selection.real[piece]}
+            for start in range(0, len(selection.picks), chunk_rows):
+                chunk = slice(start, start + chunk_rows)
+                arrays = rows.arrays(chunk)
+                yield arrays if self._options.drop_remainder else {**arrays, MASK: selection.real[chunk]}
         except DataError:
             self._blame(parts)
             raise
@@ -120,8 +123,8 @@ class Reader:
         for part in parts:
             try:
                 rows = self._stored.pick([part], np.arange(part.stop - part.start), self._layout)
-                for start in range(0, part.stop - part.start, self._piece_rows):
-                    rows.arrays(slice(start, start + self._piece_rows))
+                for start in range(0, part.stop - part.start, self._chunk_rows):
+                    rows.arrays(slice(start, start + self._chunk_rows))
             except DataError as error:
                 raise ValueError(f"{self.files[self.blocks.files[part.number]].path}: {error}") from None
 

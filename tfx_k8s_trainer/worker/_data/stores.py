@@ -1,4 +1,7 @@
-"""Lists folders and reads ranges of bytes, on paths and URIs alike. Failures are OSErrors."""
+"""Lists folders and reads ranges of bytes, on paths and URIs alike, for `files`, the sources and the cache.
+
+It calls the operating system, fsspec or TensorFlow's file API. Failures are OSErrors.
+"""
 
 from __future__ import annotations
 

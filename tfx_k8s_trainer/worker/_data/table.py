@@ -1,4 +1,7 @@
-"""Files as one table, of which any stretch of rows can be read: as batches for a model, and as it is stored."""
+"""Reads any range of rows of the files: as batches for a model, and as the columns are stored.
+
+The prediction task reads its input through it. The Evaluator calls `first_features` in the driver, to check labels.
+"""
 
 from __future__ import annotations
 

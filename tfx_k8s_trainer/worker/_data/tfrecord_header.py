@@ -1,4 +1,4 @@
-"""A TFRecord's header and checksums. They are enough to tell the format, without its reader."""
+"""A TFRecord's header and checksums, for `formats.tfrecord`, and for `file_formats` to tell the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's share of a batch as its part of global JAX arrays."""
+"""Makes a rank's share of a batch its part of global JAX arrays, for `worker.jax_arrays`."""
 
 from __future__ import annotations
 

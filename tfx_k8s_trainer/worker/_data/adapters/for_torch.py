@@ -1,4 +1,4 @@
-"""Batches as a PyTorch dataset, of which each pass is the next epoch."""
+"""Wraps the reader in a PyTorch dataset, for `worker.torch_dataset`. Each pass over it is the next epoch."""
 
 from __future__ import annotations
 

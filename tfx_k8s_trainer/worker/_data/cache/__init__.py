@@ -1,1 +1,1 @@
-"""Indexes and decoded blocks, which the workers build once and share through storage."""
+"""The cache of indexes and decoded blocks. Runs in the ranks, which build it once and share it through storage."""

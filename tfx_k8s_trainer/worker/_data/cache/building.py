@@ -1,7 +1,7 @@
-"""Has the workers build the indexes and the decoded blocks together, through storage alone.
+"""Builds the indexes and the decoded blocks for the reader. Ranks share that work through claim files in the cache.
 
-Each builds its own share first. Then it builds whatever else is missing, unless someone is visibly at it. So nobody
-waits for a rank that died or that reads other data, and work that is done twice only wastes time.
+Each builds its own share first. Then it builds whatever else is missing, unless another's claim is being renewed. So
+nobody waits for a rank that died or that reads other data, and work that is done twice only wastes time.
 """
 
 from __future__ import annotations

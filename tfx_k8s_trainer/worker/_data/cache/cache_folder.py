@@ -1,4 +1,4 @@
-"""Where the cache lies, and how one input file's folder in it is written and read.
+"""Reads and writes the cache's files, for `building` and `cached_blocks`. Each input file has a folder:
 
     <root>/v1/<file's name>-<identity>/index                  the blocks of a TFRecord file
                                        <variant>-<n>.blocks   a segment: a table, then blocks as Arrow IPC streams

@@ -1,4 +1,4 @@
-"""A source's blocks, decoded once and read from the cache. What is lost or damaged there is decoded again."""
+"""Gives the reader a source's decoded blocks from the cache. The source decodes again what is lost or damaged."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Encodes many tf.Examples at once, column by column. Protobuf would need a message for each value."""
+"""Encodes many tf.Examples at once, column by column, for the prediction task's output.
+
+Protobuf would need a message for each value.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""tf.Example's wire format as protobuf classes, with no generated code, in the several views that decoding needs."""
+"""Protobuf classes for tf.Example's wire format, built without generated code, for the decoder in `tf_example`.
+
+Besides TensorFlow's own definitions, there are variants that leave inner messages encoded.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""TFRecords of tf.Example as blocks. Records stay encoded until a rank has picked its rows."""
+"""The reader's `Source` for TFRecords of tf.Example. `tfrecord` cuts the blocks, and `tf_example` decodes them.
+
+Records stay encoded until a rank has picked its rows.
+"""
 
 from __future__ import annotations
 
@@ -145,8 +148,8 @@ class _Records:
         self._records = np.fromiter(records, object, sum(part.stop - part.start for part in parts))[picks]
         self._layout = layout
 
-    def arrays(self, piece: slice) -> Arrays:
-        records = self._records[piece].tolist()
+    def arrays(self, chunk: slice) -> Arrays:
+        records = self._records[chunk].tolist()
         size = max(1, _DECODED_BYTES * len(records) // max(1, sum(map(len, records))))
         if 2 * size > len(records):
             return self._decoded(records)

@@ -1,4 +1,7 @@
-"""Parquet's columns as features: structs taken apart, and one type for each over all files."""
+"""Turns Parquet's columns into features, for `parquet_source`.
+
+It takes structs apart, and gives each feature one type over all files.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Parquet as blocks. pyarrow enters a file only at a row group, so each of those is a run."""
+"""The reader's `Source` for Parquet, through pyarrow.
+
+pyarrow can start reading only at a row group, so the blocks of each group are read together, as one run of blocks.
+"""
 
 from __future__ import annotations
 

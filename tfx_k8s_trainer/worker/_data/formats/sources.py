@@ -1,4 +1,4 @@
-"""Chooses the source that suits the files, and looks at its first rows."""
+"""Chooses the source that suits the files and surveys its first rows, for the reader and `table`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A file's content from front to back, inflated if it is compressed, in few requests."""
+"""Reads a TFRecord file from front to back through `stores`, in few requests. A compressed one is inflated."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decodes many tf.Examples or tf.SequenceExamples at once.
+"""Decodes many tf.Examples or tf.SequenceExamples at once, for `example_source`. It needs no TensorFlow.
 
 Walking messages in Python is ten times too slow. But protobuf parses concatenated messages as one, appending their
 repeated fields. So one parse gives all keys and undecoded values of many rows, and one more for each feature gives

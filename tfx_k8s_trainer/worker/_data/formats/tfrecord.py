@@ -1,6 +1,7 @@
 """Cuts a TFRecord file into blocks of whole records, and a block into its records, verifying every checksum.
 
-A record is stored as: length (8 bytes), checksum of the length (4), the bytes, their checksum (4).
+`example_source` reads through it, and the prediction task writes. A record is stored as: length (8 bytes), checksum of
+the length (4), the bytes, their checksum (4).
 """
 
 from __future__ import annotations

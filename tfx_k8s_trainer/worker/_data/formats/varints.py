@@ -1,4 +1,7 @@
-"""Turns packed integers into an array, and back. Protobuf's runtime would make a Python object of each."""
+"""Turns packed integers into an array and back, for `tf_example` and `example_encoding`.
+
+Protobuf's runtime would make a Python object of each.
+"""
 
 from __future__ import annotations
 
