@@ -1,4 +1,4 @@
-"""The other cluster tests prove little unless the cluster is what they take it for."""
+"""The test cluster behaves as the other cluster tests assume."""
 
 import json
 
@@ -37,7 +37,7 @@ def pod(name, image, command, container=(), **spec):
     }
 
 
-def ending_of(namespace, name):
+def termination_of(namespace, name):
     def terminated():
         statuses = namespace.get(f"pod/{name}")[0]["status"].get("containerStatuses")
         return statuses and statuses[0]["state"].get("terminated")
@@ -46,9 +46,9 @@ def ending_of(namespace, name):
 
 
 def output_of(namespace, name):
-    ending = ending_of(namespace, name)
+    termination = termination_of(namespace, name)
     output = namespace.kubectl("logs", name)
-    assert ending["exitCode"] == 0, output
+    assert termination["exitCode"] == 0, output
     return output
 
 
@@ -85,4 +85,4 @@ def test_a_memory_limit_kills(cluster, namespace):
     limit = {"resources": {"limits": {"memory": "64Mi"}}}
     namespace.apply(pod("greedy", cluster.image, ["python", "-c", "b'x' * 2**28"], container=limit))
 
-    assert ending_of(namespace, "greedy")["reason"] == "OOMKilled"
+    assert termination_of(namespace, "greedy")["reason"] == "OOMKilled"

@@ -1,4 +1,4 @@
-"""Plans and briefings for tests that need no TFX."""
+"""Plans and job specs for tests that need no TFX."""
 
 from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config.args import parse

@@ -1,4 +1,4 @@
-"""Runs the executor with a fault at one chosen use of storage."""
+"""Runs the Trainer's executor with a fault at one chosen use of storage."""
 
 import functools
 import itertools

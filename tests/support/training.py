@@ -132,7 +132,7 @@ class Training:
         return self
 
     def step(self):
-        """The last that the hub has stored."""
+        """The last group status that the coordinator has stored."""
         steps = json.loads((self.run_dir / "group" / "state.json").read_text())[1]["steps"]
         return steps["last"] if steps else 0
 

@@ -53,7 +53,7 @@ def test_ten_kills_lose_no_finished_trial_and_disturb_no_other_workers_trial(clu
 
     expected, finished = {}, []
     for kill in range(KILLS):
-        worker, is_eviction = kill % WORKERS, kill % 2 == 0  # worker 0 has the hub
+        worker, is_eviction = kill % WORKERS, kill % 2 == 0  # worker 0 has the coordinator
         for each in range(WORKERS):
             wait_for(lambda: running(each) or tuning._check_running(), f"a trial on worker {each}", TIMEOUT_SECONDS)  # noqa: B023
         (x,) = running(worker)

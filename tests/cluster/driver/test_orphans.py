@@ -1,4 +1,4 @@
-"""The executor is interrupted, killed or run again."""
+"""The driver is interrupted, killed or run again, with its workers on real pods."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The engine without a pipeline, on real pods."""
+"""`run()` and the `run` command, without TFX, on real pods."""
 
 import base64
 import os

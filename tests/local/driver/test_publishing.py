@@ -1,4 +1,4 @@
-"""From the last rank's return to the end of the step, nothing loses a model."""
+"""A storage fault between the last rank's return and the end of the step never loses a model."""
 
 import itertools
 import json
@@ -64,7 +64,7 @@ def test_after_a_fault_at_any_use_of_storage_a_retry_publishes_the_same_bytes(tm
         shutil.rmtree(root)
         return landed.read_text() if landed.exists() else None
 
-    # Up to the start of the delivery each try must train. From there on a copy of the trained run will do.
+    # Until publishing starts, each try must train. From there on a copy of the trained run will do.
     for at in itertools.count():
         (tmp_path / "trained").unlink(missing_ok=True)
         shutil.rmtree(unpublished, ignore_errors=True)

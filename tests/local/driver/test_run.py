@@ -1,4 +1,4 @@
-"""The engine without a pipeline."""
+"""`run()` and the `run` command, without TFX, on local workers."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""What shows of a run while it trains, and after it has failed."""
+"""What TensorBoard and the report show of a run while it trains, and after it has failed."""
 
 import math
 import os
@@ -49,7 +49,7 @@ def test_tensorboard_and_the_report_show_the_running_attempt_and_the_failed_run(
 @pytest.mark.parametrize("scheme", ["", "local://"])
 def test_each_point_is_written_once_whatever_its_value(tmp_path, scheme, monkeypatch):
     monkeypatch.setattr(tensorboard, "_URI_FILE_BYTES", 5000)
-    files = tensorboard.EventFiles(f"{scheme}{tmp_path}", "hub")
+    files = tensorboard.EventFiles(f"{scheme}{tmp_path}", "coordinator")
     points = [(-1, 1e300), (0, -math.inf), *((step**5, step / 4) for step in range(1, 1000))]
     for count in (1, 500, 500, 1001):
         files.add(1, Details((), (("x" * 200, tuple(points[:count])),)))

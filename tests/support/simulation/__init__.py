@@ -1,1 +1,1 @@
-"""The real supervisor and the real hub decisions, among simulated pods, ranks, storage and time."""
+"""The real supervisor and the real rendezvous, among simulated pods, ranks, storage and time."""

@@ -1,4 +1,4 @@
-"""A launch whose pods come and go as Kubernetes has been seen to make them, and whose news is late."""
+"""A simulated launch for the supervisor. Its pods come and go as on Kubernetes, and its events arrive late."""
 
 from tests.support.simulation.workers import Agent
 from tfx_k8s_trainer._backends.events import CANCELLED, Halted, PodStatus, Queued

@@ -1,4 +1,4 @@
-"""A hub around the real Group, and an agent with one rank that takes a step a second."""
+"""A simulated coordinator around the real `Rendezvous`, and an agent with one rank that takes a step a second."""
 
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
@@ -87,7 +87,7 @@ class Coordinator:
         if world.has_storage:
             world.state, self.silent_at = group_status, world.now + timeouts.SILENCE
             rendezvous.note_stored(group_status, world.now)
-            if group_status.phase == "sealing":
+            if group_status.phase == "sealing":  # the stored name of the commit phase
                 world.result = RunResult(rendezvous.attempt_result(None, world.now), rendezvous.output_dir, ())
                 world.after(0.3, self._note_committed)
             self._wake() if rendezvous.stage != self._stage else None
@@ -190,7 +190,7 @@ class Agent:
             self.shutdown = messages.Dismiss()
             self.leave_if_done()
             return
-        # Unless the engine vouches for its end, a hub that was training gets time to fall silent.
+        # Unless the driver confirms its end, a coordinator that was training gets time to fall silent.
         earlier = launch.coordinator
         waits = earlier and not self.is_replacement and world.state.is_running and world.now < earlier.silent_at
         if self.worker == 0 and not self.own_coordinator and world.has_storage and not waits:

@@ -1,4 +1,4 @@
-"""The clock, the run folder and the engine's ports."""
+"""The simulated clock and run folder, and the inbox, run store and observer that the supervisor is given."""
 
 import contextlib
 import heapq
@@ -31,7 +31,7 @@ class World:
         heapq.heappush(self._agenda, (self.now + seconds, next(self._order), action, arguments))
 
     def advance(self, seconds=IDLE_TICK):
-        """Until the engine has news, or the time has passed."""
+        """Until the driver has an event, or the time has passed."""
         until = self.now + seconds
         while self._agenda and self._agenda[0][0] <= until:
             moment, _, action, arguments = heapq.heappop(self._agenda)

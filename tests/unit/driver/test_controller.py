@@ -1,4 +1,4 @@
-"""The engine's decisions, over arbitrary orders of events."""
+"""The controller's and the restart policy's decisions, over arbitrary orders of events."""
 
 import pytest
 from hypothesis import given
@@ -151,7 +151,7 @@ def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_
 
 
 def test_a_suspension_does_not_explain_the_loss_of_a_pod_that_has_been_replaced():
-    state, replacement = LaunchState(LaunchToken("ab12"), SIZE), PodStatus(1, "successor", "pending")
+    state, replacement = LaunchState(LaunchToken("ab12"), SIZE), PodStatus(1, "replacement", "pending")
     for event in (*TRAINING, pod(1, "ended", failure=EVICTED), after(SILENT), replacement, Queued(True)):
         state.observe(event, 1)
     assert state.history(1)[0].failure.cause == "preempted"

@@ -1,3 +1,5 @@
+"""What the driver shows of a run, in a terminal and in a log file."""
+
 import io
 import logging
 import types

@@ -1,3 +1,5 @@
+"""The report's figures, charts, timeline and log tails, from made-up run records."""
+
 import math
 import re
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Gives each test of `worker.batches` a cache of its own."""
+
 import pytest
 
 from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
