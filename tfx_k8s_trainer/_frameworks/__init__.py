@@ -76,8 +76,18 @@ class Framework:
         raise NotImplementedError
 
     def missed_group(self) -> str | None:
-        """After the task: what it should have called, if it never joined the other ranks."""
+        """What the program should have used, if it has computed with the framework without joining the other ranks.
+
+        The rank asks at the first step and at the return, and an answer fails the step.
+        """
         return None
+
+    def has_idle_group(self) -> bool:
+        """Whether the program has trained in a group through which it is known to have exchanged nothing."""
+        return False
+
+    def watch_updates(self, on_update: Callable[[], None]) -> None:
+        """Has `on_update` called after each step of an optimizer, where the framework allows it."""
 
     def count_collectives(self) -> int | None:
         """How many blocking group operations this rank has begun, or None if that is not known.

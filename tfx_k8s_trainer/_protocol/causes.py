@@ -57,6 +57,12 @@ def internal_error(error: BaseException, traceback: str, worker: int | None = No
     return Failure("internal", summary, worker, detail=shorten(traceback), cure="Please report it.")
 
 
+def trains_alone(evidence: str, cure: str) -> Failure:
+    """`evidence` completes "it ..."."""
+    otherwise = "If the ranks are meant to work alone, set the training argument independent_ranks."
+    return Failure("invalid", f"trains alone: it {evidence}", cure=f"{cure} {otherwise}")
+
+
 def shorten(text: str, limit: int = MAX_DETAIL) -> str:
     if len(text) <= limit:
         return text

@@ -105,11 +105,11 @@ class Tally(NamedTuple):
 
 @record
 class AllReduceRequest(NamedTuple):
-    """Asks for the least of all ranks' numbers."""
+    """Asks for the least of all ranks' numbers, position by position."""
 
     rank: int
     question: str
-    number: int
+    numbers: tuple[float, ...]
 
 
 @record
@@ -133,6 +133,7 @@ class Settled(NamedTuple):
     """The threads that it left behind are done."""
 
     rank: int
+    collectives: int | None = None  # how many it has begun in all; None if unknown, or if it was asked to stop
 
 
 # From the hub to an agent, which passes some on to its ranks.
@@ -173,7 +174,15 @@ class StopAt(NamedTuple):
 @record
 class AllReduceResult(NamedTuple):
     question: str
-    number: int
+    numbers: tuple[float, ...]
+
+
+@record
+class PeerReturned(NamedTuple):
+    """A rank that begins more collectives than this one did would wait for ever."""
+
+    rank: int
+    collectives: int
 
 
 @record

@@ -18,8 +18,8 @@ def main() -> None:
     job_spec = job_specs.load(os.path.dirname(archive))
     if sys.argv[1:2] == ["parent"]:
         fork_server.serve(job_spec, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
+    _set_at_startup(_startup_variables(job_spec))
     if not job_spec.local:
-        _find_the_driver()
         _make_a_home()
     if sys.argv[1:] == [job_specs.GPU_PROBE]:
         from tfx_k8s_trainer._runtime.agent import gpu_probe
@@ -44,10 +44,18 @@ def main() -> None:
     os._exit(lifetime.run_worker(job_spec, archive, fork_servers, may_fork))
 
 
-def _find_the_driver() -> None:
-    paths = nvidia.missing_paths(os.environ)
-    os.environ.update(paths)
-    if "LD_LIBRARY_PATH" in paths:  # the loader reads it only when a process starts
+def _startup_variables(job_spec: job_specs.JobSpec) -> dict[str, str]:
+    """Those that are missing. Ranks are forked from this interpreter, so they share its hash seed."""
+    variables = {} if job_spec.local else dict(nvidia.missing_paths(os.environ))
+    if job_spec.runs_one_program and not os.environ.get("PYTHONHASHSEED"):
+        variables["PYTHONHASHSEED"] = str(job_spec.seed)
+    return variables
+
+
+def _set_at_startup(variables: dict[str, str]) -> None:
+    """Sets the variables, and starts this process again if one of them is read only at the start."""
+    os.environ.update(variables)
+    if variables.keys() & {"LD_LIBRARY_PATH", "PYTHONHASHSEED"}:
         os.execv(sys.executable, [sys.executable, *getattr(sys, "orig_argv", ["", "-u", *sys.argv])[1:]])
 
 

@@ -8,10 +8,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
 from tfx_k8s_trainer._protocol import timeouts
+from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.group_status import Pace
 from tfx_k8s_trainer._protocol.messages import AllReduceRequest, AllReduceResult, Progress, Warn
 from tfx_k8s_trainer.worker._context import context
@@ -32,10 +33,15 @@ class Session:
         self,
         on_batch_size: Callable[[int], None] = lambda rows: None,
         send: Callable[[object], None] = lambda message: None,
+        fail: Callable[[Failure], None] = lambda failure: None,
     ) -> None:
-        self.on_batch_size, self.send = on_batch_size, send
+        self.on_batch_size = on_batch_size
+        self.send = send
+        self.fail = fail  # ends the attempt and never returns, so that no handler of the user's can go on
+        self.holds_a_replica = False  # the ranks are meant to train one model
+        self.on_first_step: Callable[[], None] | None = None
         self.on_metrics: Callable[[int, dict[str, float]], None] = lambda step, metrics: None
-        self._answers: dict[str, int] = {}
+        self._answers: dict[str, tuple[float, ...]] = {}
         self._changed = threading.Condition()
         self._points: dict[str, list[tuple[int, float]]] = {}
         self._first: tuple[int, float] | None = None
@@ -62,6 +68,7 @@ class Session:
             self._withdraw(self._automatic_names & own_names)
             self._withdraw(sorted(self._automatic_names)[MAX_METRICS - len(own_names) :])
             position = self._record(step, metrics)
+        self._announce_first_step()
         self.on_metrics(position, metrics)
 
     def report_for_program(self, step: int | None, metrics: Mapping[str, float]) -> None:
@@ -74,6 +81,7 @@ class Session:
                     self._automatic_names.add(name)
                     self._points[name] = []
             self._record(step, {name: float(value) for name, value in metrics.items() if name in self._automatic_names})
+        self._announce_first_step()
 
     def note_progress(self) -> None:
         """Tells the stall detector that this rank is alive, without reporting a step."""
@@ -94,6 +102,11 @@ class Session:
                 del points[1::2]
             points.append((position, value))
         return position
+
+    def _announce_first_step(self) -> None:
+        if self.has_stepped and (on_first_step := self.on_first_step):
+            self.on_first_step = None
+            on_first_step()
 
     def _withdraw(self, names: Iterable[str]) -> None:
         for name in list(names):
@@ -124,16 +137,16 @@ class Session:
             pace = Pace(rank, last, seconds, self._samples, self._waiting)
             return Progress(pace, first, now - first_at, now - last_at, points, self.polls, withdrawn)
 
-    def all_reduce_min(self, rank: int, question: str, number: int) -> int:
+    def all_reduce_mins(self, rank: int, question: str, numbers: Sequence[float]) -> Sequence[float]:
         """If a rank never answers, the attempt stalls or ends, and this process with it."""
-        self.send(AllReduceRequest(rank, question, number))
+        self.send(AllReduceRequest(rank, question, tuple(numbers)))
         with self._changed:
             self._changed.wait_for(lambda: question in self._answers)
             return self._answers.pop(question)
 
     def note_answer(self, answer: AllReduceResult) -> None:
         with self._changed:
-            self._answers[answer.question] = answer.number
+            self._answers[answer.question] = answer.numbers
             self._changed.notify_all()
 
     @property
@@ -220,10 +233,20 @@ def note_progress() -> None:
 
 def all_reduce_min(question: str, number: int) -> int:
     """The least of the numbers that all ranks give to this question. Any thread may ask."""
+    return int(all_reduce_mins(question, [int(number)])[0])
+
+
+def all_reduce_mins(question: str, numbers: Sequence[float]) -> Sequence[float]:
+    """The same, position by position. The answer is as long as the shortest list that a rank gave."""
     me = context()
-    return (
-        int(number) if _active is None or me.world_size == 1 else _active.all_reduce_min(me.rank, question, int(number))
-    )
+    if _active is None or me.world_size == 1:
+        return numbers
+    return _active.all_reduce_mins(me.rank, question, numbers)
+
+
+def holds_a_replica() -> bool:
+    """Whether this rank is meant to have the same weights as the others."""
+    return _active is not None and _active.holds_a_replica
 
 
 def warn(text: str) -> None:

@@ -83,7 +83,7 @@ class LocalWorkerGroup:
         elif isinstance(message, messages.AllReduceResult):
             for rank in self._ranks:
                 rank.link.send(message)
-        elif isinstance(message, (messages.Hold, messages.StopAt, messages.Release)):
+        elif isinstance(message, (messages.Hold, messages.StopAt, messages.PeerReturned, messages.Release)):
             self._signal_after_polls |= isinstance(message, messages.Hold) and message.signal
             self._orders.append(message)
             for rank in self._ranks:

@@ -47,7 +47,8 @@ class Attempt:
         self._imposed: Failure | None = None  # it is the reason, whatever else goes wrong afterwards
         self._growth: Failure | None = None
         self._polls: dict[int, messages.Polls] = {}
-        self._all_reduces: dict[str, list[int]] = {}
+        self._all_reduces: dict[str, list[tuple[float, ...]]] = {}
+        self._fewest_collectives = math.inf  # of the ranks that have returned
         self._was_interrupted = self._has_agreed = False
         self._agree_by = self._deadline = math.inf
 
@@ -88,7 +89,7 @@ class Attempt:
             self.value = self.value if message.rank else message.value
             self.watchdog.note_activity(now)
         elif isinstance(message, messages.Settled):
-            self._settled.add(message.rank)
+            self._settle(message)
         elif isinstance(message, messages.Failed):
             self._fail(message.failure, now)
         elif isinstance(message, messages.Signalled):
@@ -96,10 +97,7 @@ class Attempt:
         elif isinstance(message, messages.Polls):
             self._polls[message.rank] = message
         elif isinstance(message, messages.AllReduceRequest):
-            numbers = self._all_reduces.setdefault(message.question, [])
-            numbers.append(message.number)
-            if len(numbers) == len(self.members.ranks):
-                self._tell(messages.AllReduceResult(message.question, min(self._all_reduces.pop(message.question))))
+            self._all_reduce(message)
         elif isinstance(message, messages.Stack):
             self.watchdog.note_stack(message)
         elif isinstance(message, messages.Idle):
@@ -153,6 +151,20 @@ class Attempt:
 
     def _tell(self, message: object) -> None:
         self._send(self.busy, message)
+
+    def _settle(self, message: messages.Settled) -> None:
+        self._settled.add(message.rank)
+        count = message.collectives
+        if self.state == "running" and count is not None and count < self._fewest_collectives:
+            self._fewest_collectives = count
+            self._tell(messages.PeerReturned(message.rank, count))
+
+    def _all_reduce(self, request: messages.AllReduceRequest) -> None:
+        given = self._all_reduces.setdefault(request.question, [])
+        given.append(request.numbers)
+        if len(given) == len(self.members.ranks):
+            del self._all_reduces[request.question]
+            self._tell(messages.AllReduceResult(request.question, tuple(map(min, zip(*given)))))
 
     def _fail(self, failure: Failure, now: float) -> None:
         assert failure.worker is not None

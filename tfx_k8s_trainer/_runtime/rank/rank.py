@@ -18,6 +18,7 @@ from tfx_k8s_trainer._protocol import causes, messages, wire
 from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._runtime import tasks
+from tfx_k8s_trainer._runtime.rank import group_check
 from tfx_k8s_trainer._runtime.shared import background_writes, blame, devices, processes
 from tfx_k8s_trainer.worker import _context, _session
 
@@ -26,7 +27,6 @@ MAX_VALUE_BYTES = 1 << 20
 _WARNING = 30
 _SAMPLE_SECONDS = 0.125
 _LEAVE_ALONE_SECONDS = 3.0
-_ALONE_SECONDS = 5.0
 _LEAST_CHILD_SECONDS = 0.5  # less than importing a framework
 
 
@@ -66,14 +66,16 @@ class Rank:
     ) -> None:
         self._job_spec, self._framework, self._link, self._files = job_spec, framework, link, files
         self._connection, self._pid = connection, os.getpid()
-        self._session = _session.Session(self._on_batch_size, link.send)
+        self._session = _session.Session(self._on_batch_size, link.send, self._fail_and_wait)
+        self._group_check: group_check.GroupCheck | None = None
+        self._returned_peer: messages.PeerReturned | None = None
         self._go, self._released = threading.Event(), threading.Event()
         self._members, self._rank = job_spec.membership(0), 0
         self._trial_failure: messages.TrialFailure | None = None
         self._sending_progress = threading.Lock()
         self._batch_sizes: set[int] = set()
         self._modules = set(sys.modules)
-        self._in_task = self._has_failed = self._is_alone = False
+        self._in_task = self._has_failed = False
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -93,7 +95,7 @@ class Rank:
             self._fail(blame.of_exception(error, self._framework, self._job_spec.local))
         if self._has_failed:
             self._wait_to_be_killed()  # exiting would close our sockets, and the peers' errors would hide the cause
-        self._link.send(messages.Settled(self._rank))
+        self._link.send(messages.Settled(self._rank, self._final_count_of_collectives()))
         if self._members.is_server(self._rank):
             self._wait_to_be_killed()  # the chief may need us as it shuts down
         self._released.wait(_LEAVE_ALONE_SECONDS if self._framework.leaves_alone else None)
@@ -120,6 +122,8 @@ class Rank:
         if job_spec.task.joins_group:
             self._framework.attach(self._session)
             self._framework.start(job_spec, members, self._rank)
+        if job_spec.ranks_train_together and len(members.ranks) > 1 and not is_server:
+            self._start_group_check()
         if job_spec.task.log_level < _WARNING:
             _show_log_records(job_spec.task.log_level)
         before = dict(os.environ)
@@ -144,15 +148,22 @@ class Rank:
         finally:
             self._in_task = False
         self._check_accelerators()  # the task itself may have been the first to import the framework
-        if self._session.has_stepped or not _children_did_the_work(spent):
-            self._check_company()
+        trained_here = self._session.has_stepped or not _children_did_the_work(spent)
+        if self._group_check and trained_here and not self._session.was_interrupted:
+            self._group_check.check_exchanged()
         return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
 
-    def _check_company(self) -> None:
-        count = len(self._members.ranks) if self._job_spec.task.joins_group else 1
-        if self._rank == 0 and count > 1 and not self._is_alone and (missed := self._framework.missed_group()):
-            self._is_alone = True
-            self._warn(f"The training code has not used {missed}, so its {count} ranks have each trained alone.")
+    def _start_group_check(self) -> None:
+        self._group_check = group_check.GroupCheck(self._framework, self._fail_and_wait)
+        self._group_check.start()
+        self._session.on_first_step = self._group_check.check_joined
+        self._session.holds_a_replica = not self._members.num_ps
+
+    def _final_count_of_collectives(self) -> int | None:
+        """A rank that was asked to stop may rightly have left before its peers."""
+        if self._group_check is None or self._session.was_asked_to_stop:
+            return None
+        return self._framework.count_collectives()
 
     def _check_accelerators(self) -> None:
         kind = devices.promised(self._job_spec, self._members.worker_of(self._rank), os.environ)
@@ -188,6 +199,11 @@ class Rank:
         self._flush()
         self._link.send(messages.Failed(failure))
 
+    def _fail_and_wait(self, failure: Failure) -> None:
+        if os.getpid() == self._pid:  # a forked child has no link
+            self._fail(failure)
+            self._wait_to_be_killed()
+
     def _fail_in_background(self, error: BaseException) -> None:
         failure = blame.of_exception(error, self._framework, self._job_spec.local)
         summary = f"had returned when work that it left running {failure.summary}"
@@ -214,7 +230,7 @@ class Rank:
 
     def _keep_in_touch(self) -> None:
         interval = min(0.25 * max(1, len(self._members.ranks) / 64), 5)
-        sent_at, began_at, noted_modules = 0.0, time.monotonic(), len(sys.modules)
+        sent_at, noted_modules = 0.0, len(sys.modules)
         try:
             while True:
                 for message in self._link.receive(_SAMPLE_SECONDS):
@@ -222,12 +238,10 @@ class Rank:
                 if self._in_task and (frame := sys._current_frames().get(threading.main_thread().ident or 0)):
                     self._session.note_sample(blame.is_waiting(frame.f_code.co_filename, self._framework))
                 frame = None  # it would keep the user's variables alive
+                self._check_returned_peer()
                 if time.monotonic() - sent_at >= interval:
                     sent_at = time.monotonic()
                     self._send_progress()
-                    began_at = began_at if self._in_task else time.monotonic()
-                    if time.monotonic() - began_at > _ALONE_SECONDS and self._has_begun_to_train():
-                        self._check_company()
                     if noted_modules != len(sys.modules) and not self._job_spec.task.sets_variables:
                         noted_modules = len(sys.modules)
                         self._note_late_imports()
@@ -235,11 +249,11 @@ class Rank:
             for pid in (*processes.descendants(self._pid), -self._pid):
                 processes.kill(pid)
 
-    def _has_begun_to_train(self) -> bool:
-        """Once its runtime is up, TensorFlow can no longer join a group."""
-        with _debug.swallowed(AttributeError):  # the framework is only half imported
-            return self._session.has_stepped or (self._framework.dials_every_worker and self._framework.has_started())
-        return False
+    def _check_returned_peer(self) -> None:
+        if not self._returned_peer or not self._in_task or self._has_failed:
+            return
+        if failure := group_check.waiting_in_vain(self._framework, self._returned_peer):
+            self._fail(failure)
 
     def _obey(self, message: object) -> None:
         if isinstance(message, messages.Go):
@@ -254,6 +268,8 @@ class Rank:
             self._session.stop_at(message.poll)
         elif isinstance(message, messages.AllReduceResult):
             self._session.note_answer(message)
+        elif isinstance(message, messages.PeerReturned):
+            self._returned_peer = message
         elif isinstance(message, messages.Release):
             self._released.set()
         else:

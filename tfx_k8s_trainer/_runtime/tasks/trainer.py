@@ -11,7 +11,7 @@ from typing import Any
 
 from tfx_k8s_trainer import _frameworks, _storage
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._runtime.tasks import Place, user_module
+from tfx_k8s_trainer._runtime.tasks import Place, model_folder, user_module
 from tfx_k8s_trainer.worker._context import context
 
 # The names that TFX gives these two folders of a Model artifact.
@@ -60,6 +60,7 @@ def make_fn_args(data: dict[str, Any], model_dir: str, model_run_dir: str) -> An
         "model_run_dir": model_run_dir,
         "custom_config": _custom_config(data["custom_config"]),
     }
+    model_folder.make_on_first_write(fields["serving_model_dir"])
     if _TFX_MODULE not in sys.modules:
         return FnArgs(data["examples"], fields)
     stock = sys.modules[_TFX_MODULE].FnArgs(data_accessor=_data_accessor(data["examples"]))
@@ -75,20 +76,6 @@ def _custom_config(text: str) -> Any:
     return json_utils.loads(text)
 
 
-def _for_any_number_of_files(factory: Callable[..., Any]) -> Callable[..., Any]:
-    """A strategy deals files to its workers, and fails if there are too few. ExampleGen often writes one."""
-
-    def make(file_pattern: list[str], *arguments: Any, **named: Any) -> Any:
-        import tensorflow as tf
-
-        options = tf.data.Options()
-        if len(tf.io.gfile.glob(file_pattern)) < context().world_size:
-            options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-        return factory(file_pattern, *arguments, **named).with_options(options)
-
-    return make
-
-
 def _data_accessor(described: list[dict[str, Any]]) -> Any:
     try:
         from tfx import types
@@ -99,9 +86,7 @@ def _data_accessor(described: list[dict[str, Any]]) -> Any:
         raise ImportError(message) from error
     examples = [types.Artifact.from_json_dict(artifact) for artifact in described]
     return fn_args_utils.DataAccessor(
-        tf_dataset_factory=_for_any_number_of_files(
-            tfxio_utils.get_tf_dataset_factory_from_artifact(examples, ["Trainer"])
-        ),
+        tf_dataset_factory=tfxio_utils.get_tf_dataset_factory_from_artifact(examples, ["Trainer"]),
         record_batch_factory=tfxio_utils.get_record_batch_factory_from_artifact(examples, ["Trainer"]),
         data_view_decode_fn=tfxio_utils.get_data_view_decode_fn_from_artifact(examples, ["Trainer"]),
     )

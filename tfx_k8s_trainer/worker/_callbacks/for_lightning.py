@@ -46,7 +46,7 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             self._saves.wait()
             draft = trainer.strategy.broadcast(tempfile.mkdtemp() if trainer.is_global_zero else None)
             trainer.save_checkpoint(os.path.join(draft, _FILE))
-            self._saves.save(step, saves.Draft(draft))
+            self._saves.save(step, saves.Draft(draft, model=trainer.strategy.model))
         self._saves.stop_if_asked()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:

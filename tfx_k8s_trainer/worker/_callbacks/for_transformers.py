@@ -40,11 +40,12 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saves.stop_if_asked()  # save_strategy="best" has overruled our save
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         step = state.global_step
         if step < state.max_steps:  # resumed from its last step, the Trainer would take one more
             is_temporary = self._is_our_save and state.best_global_step != step
-            self._saves.save(step, saves.Draft(os.path.join(args.output_dir, f"checkpoint-{step}"), is_temporary))
+            folder = os.path.join(args.output_dir, f"checkpoint-{step}")
+            self._saves.save(step, saves.Draft(folder, is_temporary, model))
         self._is_our_save = False
         self._saves.stop_if_asked()
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer.worker import _session
+from tfx_k8s_trainer.worker._checkpoints import replicas
 from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints, Format
 from tfx_k8s_trainer.worker._context import context
 
@@ -19,6 +20,7 @@ class Draft(NamedTuple):
 
     folder: str
     is_temporary: bool = True
+    model: Any = None  # the PyTorch module that was saved
 
 
 class Saves(Checkpoints):
@@ -63,6 +65,11 @@ class _Drafts:
         if _storage.is_uri(folder):
             _storage.copy_missing(folder, folder := tempfile.mkdtemp())
         return Draft(folder)
+
+    def weights(self, state: Draft) -> replicas.Weights:
+        from tfx_k8s_trainer.worker._checkpoints.for_torch import weights_of
+
+        return replicas.Weights({}) if state.model is None else weights_of(state.model, [])
 
 
 def report(metrics: Mapping[str, Any] | None) -> None:

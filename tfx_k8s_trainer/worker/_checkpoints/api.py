@@ -12,8 +12,9 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from tfx_k8s_trainer import _durations
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import store
+from tfx_k8s_trainer.worker._checkpoints import replicas, store
 from tfx_k8s_trainer.worker._context import context
 
 _State = TypeVar("_State")
@@ -24,7 +25,10 @@ class Format(Protocol):
         """Returns once the state may change again. The result waits until this rank's part is written."""
 
     def restore(self, folder: str, state: Any) -> Any:
-        """Raises shelf.MisfitError if it was saved from another model."""
+        """Raises store.MisfitError if it was saved from another model."""
+
+    def weights(self, state: Any) -> replicas.Weights:
+        """Samples of what should be the same on all ranks."""
 
 
 class Checkpoints:
@@ -80,6 +84,8 @@ class Checkpoints:
         self.wait()
         if step == self._saved_step:
             return
+        if _session.holds_a_replica():
+            self._compare_ranks(step, state)
         token = _session.all_reduce_min("name", int.from_bytes(os.urandom(4), "big"))
         folder = store.folder_for(self._me.checkpoint_dir, step, token)
         written = self._format_of(state).save(folder, state)
@@ -108,6 +114,12 @@ class Checkpoints:
         if self._is_stopping:
             self.wait()
             raise _session.StopTraining
+
+    def _compare_ranks(self, step: int, state: Any) -> None:
+        form, weights = self._format_of(state), replicas.Weights({})
+        with swallowed(Exception):  # state that cannot be sampled is no evidence
+            weights = form.weights(state)
+        replicas.check(weights, step)
 
     def _load(self, saved: store.Saved, state: Any) -> Any:
         try:

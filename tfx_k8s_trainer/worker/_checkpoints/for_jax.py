@@ -10,7 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import store
+from tfx_k8s_trainer.worker._checkpoints import replicas, store
 
 
 class Format:
@@ -32,6 +32,34 @@ class Format:
         restored = self._checkpointer.restore(path, wanted)
         leaves, structure = jax.tree.flatten(state)
         return structure.unflatten([_like(leaf, restored[name]) for leaf, name in zip(leaves, wanted)])
+
+    def weights(self, state: Any) -> replicas.Weights:
+        """A pytree does not say which of its arrays are weights, so these are all that hold floats."""
+        leaves = {jax.tree_util.keystr(place): leaf for place, leaf in jax.tree_util.tree_flatten_with_path(state)[0]}
+        on_devices = [leaf for leaf in leaves.values() if isinstance(leaf, jax.Array)]
+        if not on_devices or any(_is_sharded(leaf) for leaf in on_devices):
+            return replicas.Weights({})
+        arrays = {
+            f"state{name}": leaf
+            for name, leaf in leaves.items()
+            if isinstance(leaf, (jax.Array, np.ndarray))
+            and leaf.ndim
+            and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+        }
+        samples = {name: _sample(array) for name, array in replicas.choose(arrays).items()}
+        return replicas.Weights(samples, may_hold_buffers=True)
+
+
+def _is_sharded(array: Any) -> bool:
+    """Over several processes."""
+    return not array.is_fully_addressable and not array.is_fully_replicated
+
+
+def _sample(array: Any) -> replicas.Sample:
+    # This process's own copy: the copies of a replicated array differ if each process made it from its own values.
+    own = array.addressable_data(0) if isinstance(array, jax.Array) else array
+    values = np.asarray(own[replicas.middle_row(own.shape)]).astype(float)
+    return replicas.Sample(values.tolist(), array.dtype.itemsize)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import store
+from tfx_k8s_trainer.worker._checkpoints import replicas, store
 from tfx_k8s_trainer.worker._context import context
 
 
@@ -39,3 +39,32 @@ class Format:
         except (AssertionError, ValueError) as error:
             raise store.MisfitError(str(error)[:500].rstrip(".")) from None
         return state
+
+    def weights(self, state: dict[str, Any]) -> replicas.Weights:
+        """The trainable variables. A bare scalar is trainable by default, and is more often a count or a score."""
+        variables = [variable for part in tf.nest.flatten(state) for variable in _variables_of(part)]
+        if any(hasattr(variable, "layout") for variable in variables):  # DTensor's
+            return replicas.Weights({})
+        # Numbered, as Keras's names repeat.
+        trained = {
+            f"variable {number} ({variable.name})": variable
+            for number, variable in enumerate(variables)
+            if variable.trainable
+            and variable.dtype.is_floating
+            and variable.shape.rank
+            and variable.shape.is_fully_defined()
+        }
+        return replicas.Weights({name: _sample(variable) for name, variable in replicas.choose(trained).items()})
+
+
+def _variables_of(part: Any) -> list[Any]:
+    """Keras 3 wraps each of TensorFlow's variables in one of its own."""
+    found = getattr(part, "trainable_variables", None) or [part]
+    unwrapped = [it if isinstance(it, tf.Variable) else getattr(it, "_value", None) for it in found]
+    return [it for it in unwrapped if isinstance(it, tf.Variable)]
+
+
+def _sample(variable: Any) -> replicas.Sample:
+    own = variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
+    values = own[replicas.middle_row(own.shape)].numpy().astype(float)
+    return replicas.Sample(values.tolist(), own.dtype.size)

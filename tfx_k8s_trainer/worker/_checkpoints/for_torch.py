@@ -13,13 +13,19 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import store
+from tfx_k8s_trainer._frameworks.pytorch.activity import ACTIVITY, CHECKPOINT_GROUP
+from tfx_k8s_trainer.worker._checkpoints import replicas, store
+
+# What DTensor, the first FSDP, Megatron and DeepSpeed set on a parameter that is one part of a whole.
+_SHARD_MARKS = ("placements", "_fsdp_flattened", "tensor_model_parallel", "ds_id")
 
 
 class Format:
     def __init__(self) -> None:
         # A group of its own, on the CPU, so that a save in the background never meets training's collectives.
-        self._group = dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
+        self._group = None
+        if dist.is_available() and dist.is_initialized():
+            self._group = dist.new_group(backend="gloo", group_desc=CHECKPOINT_GROUP)
 
     def save(self, folder: str, state: dict[str, Any]) -> Callable[[], object]:
         modules, optimizers, rest = _split(state)
@@ -58,6 +64,42 @@ class Format:
             if hasattr(part, "load_state_dict"):
                 part.load_state_dict(others.pop(name))
         return {**state, **others}
+
+    def weights(self, state: dict[str, Any]) -> replicas.Weights:
+        modules, optimizers, _ = _split(state)
+        return weights_of(modules, optimizers)
+
+
+def weights_of(model: Any, optimizers: list[Any]) -> replicas.Weights:
+    """The parameters that are trained. Buffers may differ, and so may an average that only the chief keeps."""
+    if _is_sharded(model):
+        return replicas.Weights({})
+    known = [*optimizers, *ACTIVITY.optimizers]
+    updated = {id(it) for optimizer in known for group in optimizer.param_groups for it in group["params"]}
+    trained = {
+        name: parameter.detach()
+        for name, parameter in model.named_parameters()
+        if (not updated or id(parameter) in updated) and _is_trainable_replica(parameter)
+    }
+    samples = {
+        name: replicas.Sample(tensor[replicas.middle_row(tensor.shape)].tolist(), tensor.element_size())
+        for name, tensor in replicas.choose(trained).items()
+    }
+    return replicas.Weights(samples)
+
+
+def _is_sharded(model: Any) -> bool:
+    """By FSDP, or by tensor or pipeline parallelism."""
+    has_shards = any(
+        getattr(parameter, mark, False) is not False for parameter in model.parameters() for mark in _SHARD_MARKS
+    )
+    return has_shards or ACTIVITY.has_sent_to_a_peer
+
+
+def _is_trainable_replica(parameter: Any) -> bool:
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided and not parameter.is_meta
+    is_left_to_the_rank = getattr(parameter, "_ddp_ignored", False)
+    return is_plain and parameter.requires_grad and parameter.is_floating_point() and not is_left_to_the_rank
 
 
 def _split(state: dict[str, Any]) -> tuple[Any, list[Any], dict[str, Any]]:

@@ -6,9 +6,11 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
+from tfx_k8s_trainer._frameworks.pytorch.activity import ACTIVITY
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
@@ -93,11 +95,14 @@ class _PyTorch(Framework):
         return AllReduce(run, torch.distributed.get_world_size())
 
     def missed_group(self) -> str | None:
-        distributed = sys.modules.get("torch.distributed")
-        # init_process_group wraps sys.excepthook, which is the one trace that destroy_process_group leaves.
-        if distributed and (distributed.is_initialized() or sys.excepthook is not sys.__excepthook__):
-            return None
-        return "torch.distributed.init_process_group"
+        is_alone = ACTIVITY.has_trained() and not ACTIVITY.has_joined()
+        return "torch.distributed.init_process_group" if is_alone else None
+
+    def has_idle_group(self) -> bool:
+        return ACTIVITY.has_trained() and ACTIVITY.has_idle_group()
+
+    def watch_updates(self, on_update: Callable[[], None]) -> None:
+        ACTIVITY.watch(on_update)
 
     def cure(self, traceback: str) -> str:
         if "shared memory" in traceback or "Bus error" in traceback:
