@@ -44,8 +44,7 @@ def train(cluster, namespace):
         usual = {**namespace.args, "image": cluster.lean_image, "framework": "pytorch", "startup_timeout": 120}
         result = tfx_k8s_trainer.run(look, root=namespace.root, training_args=usual | args)
         ranks = [json.loads(path.read_text()) for path in sorted(Path(result.output_dir).iterdir())]
-        warnings = json.loads(Path(result.run_dir, "run.json").read_text())["warnings"]
-        return ranks, [text for text in warnings if "trained alone" not in text]
+        return ranks, json.loads(Path(result.run_dir, "run.json").read_text())["warnings"]
 
     return train
 
@@ -89,7 +88,7 @@ def test_two_workers_and_a_neighbour_have_a_device_each(cluster, namespace, plug
     assert ranks[0]["path"].endswith(":/usr/local/nvidia/bin") != offer.is_amd
 
 
-def test_privilege_that_is_insisted_on_is_refused_unless_the_worker_has_the_whole_node(plug_in, train):
+def test_privilege_that_is_asked_for_is_refused_unless_the_worker_has_the_whole_node(plug_in, train):
     plug_in(Offer(count=2, naming="void", driver="library"))
     with pytest.raises(tfx_k8s_trainer.TrainingError, match=r"(?s)sees 2 GPU.*which are its own.*Leave privileged out"):
         train(num_gpus_per_worker=1, privileged=True)

@@ -137,7 +137,6 @@ def test_awkward_names_arrive_unchanged_and_a_second_run_is_cached(namespace, tm
     expected = {"num_workers": 2, "framework": "tensorflow", "attempts": 1, "image": namespace.args["image"]}
     assert {**expected, "metric.loss/é x": 0.5, "metric.diverged": "nan"}.items() <= training.properties().items()
     assert {"[rank 0] hello from 0", "[rank 1] hello from 1"} <= set(caplog.messages)
-    assert "ranks have each trained alone" in caplog.text
     model_run = Path(training.artifacts("ModelRun")[0].uri)
     assert json.loads((model_run / "run.json").read_text())["status"] == "succeeded"
     assert "hello from 1" in (model_run / "attempt-1/logs/rank-1.log").read_text()
@@ -175,5 +174,5 @@ def test_the_users_own_packages_travel_with_the_job(namespace, tmp_path, monkeyp
     monkeypatch.syspath_prepend(tmp_path)
     model, _ = direct.do(namespace.root, namespace.args, **properties)
     assert saved(model) == {"names": ["fare"], "words": "cash card"}
-    assert "acme" not in sys.modules, "the executor may lack what the module imports"
+    assert "acme" not in sys.modules, "the driver may lack what the module imports"
     namespace.assert_empty()

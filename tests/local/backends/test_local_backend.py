@@ -1,3 +1,5 @@
+"""A Trainer on the local backend, with real processes."""
+
 import json
 import os
 import signal
@@ -238,7 +240,7 @@ def test_a_script_written_for_jaxjob_works_unchanged(tmp_path, caplog):
     assert "sets JAX_ENABLE_X64 too late" in caplog.text
 
 
-def test_a_plain_torchrun_script_works_with_one_worker_and_spawned_loaders(tmp_path, caplog):
+def test_a_plain_torchrun_script_works_with_one_worker_and_spawned_loaders(tmp_path):
     source = """
         import json, os, sys
         import torch
@@ -263,7 +265,6 @@ def test_a_plain_torchrun_script_works_with_one_worker_and_spawned_loaders(tmp_p
     """
     model = local(tmp_path, source, framework="pytorch", num_workers=1, processes_per_worker=2).run()
     assert saved_by_rank(model) == [[8, []]] * 2
-    assert "trained alone" not in caplog.text
 
 
 def test_the_keras_switch_that_transform_leaks_does_not_reach_workers(tmp_path):

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import direct
-from tests.support.functions import record, run
+from tests.support.functions import run
 from tests.support.wheels import wheel
-from tfx_k8s_trainer import ConfigError, TrainingError, worker
+from tfx_k8s_trainer import ConfigError, TrainingError
 
 LOCAL = {"backend": "local", "framework": "pytorch"}
 
@@ -97,17 +97,3 @@ def test_packages_are_installed_once_for_all_workers_and_runs_and_a_failure_show
     assert run(tmp_path, train, packages="extra", **args).value[0] == "extra"
     with pytest.raises(TrainingError, match=r"(?s)cannot install packages.*No matching distribution found for absent"):
         run(tmp_path, train, packages=["absent"], **args | {"num_workers": 1})
-
-
-def test_ranks_that_train_alone_are_told_so_while_they_train(tmp_path):
-    def train():
-        import time
-
-        for step in range(70):
-            worker.report(step=step)
-            time.sleep(0.1)
-        raise ValueError("before the end")
-
-    with pytest.raises(TrainingError, match="before the end"):
-        run(tmp_path, train, num_workers=2)
-    assert "each trained alone" in record(tmp_path)["warnings"][0]

@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.support.functions import record, run
-from tfx_k8s_trainer import worker
+from tfx_k8s_trainer import TrainingError, worker
 from tfx_k8s_trainer._protocol.messages import Signalled
 from tfx_k8s_trainer.worker import _session
 
@@ -159,6 +159,25 @@ def test_preempted_within_an_epoch_and_crashed_at_its_end_it_trains_as_if_undist
     assert "checkpoint of step 5, and training has not resumed" in attempts[2]["cause"]
     assert result.metrics["loss"] > 0
     assert len(list(tmp_path.glob("saved/*.json"))) == 2
+
+
+@pytest.mark.parametrize("library", [transformers(), lightning()], ids=["transformers", "lightning"])
+def test_a_callback_refuses_to_save_weights_that_differ_between_ranks(tmp_path, library):
+    (framework, fit), file = library, str(tmp_path / "rows.parquet")
+    x = np.random.default_rng(0).normal(size=(BATCH * STEPS_IN_EPOCH, 3)).astype("f")
+    parquet.write_table(pa.table({"x": list(x), "y": x.sum(1)}), file)
+
+    def train():
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def drift(optimizer, *_):
+            optimizer.param_groups[0]["params"][0].data += worker.context().rank
+
+        register_optimizer_step_post_hook(drift)
+        fit(file, True, True, lambda step: None)
+
+    with pytest.raises(TrainingError, match=r"trains alone: .* at the save of step 2, such as \S*net\.\S*weight"):
+        run(tmp_path, train, framework=framework, num_workers=2)
 
 
 def test_keras_needs_a_keras_model():

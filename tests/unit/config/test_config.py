@@ -1,3 +1,5 @@
+"""Parsing and resolving the training arguments, and the site file."""
+
 import contextlib
 import json
 import math
@@ -32,6 +34,7 @@ JSON = st.recursive(
     ("name", "typed", "meant"),
     [
         ("num_workers", "4", 4),
+        ("independent_ranks", "true", True),
         ("num_workers", 4.0, 4),
         ("NUM_WORKERS", " 4 ", 4),
         ("framework", "TensorFlow", "tensorflow"),

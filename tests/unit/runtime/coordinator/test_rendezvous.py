@@ -1,4 +1,4 @@
-"""The hub's decisions, and a rank's side of agreeing when to stop."""
+"""The coordinator's decisions, and a rank's side of agreeing when to stop."""
 
 import pytest
 from hypothesis import given
@@ -63,6 +63,17 @@ class Rendezvous(real.Rendezvous):
 
 def progress(rank, step=1, polls=0):
     return messages.Progress(Pace(rank, step, None, 0, 0), step, polls=polls)
+
+
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_ranks_learn_the_fewest_collectives_of_those_that_have_returned_unless_they_are_preempted(is_preempted):
+    rendezvous = Rendezvous()
+    if is_preempted:
+        rendezvous.tell(0, SIGTERM)
+    rendezvous.tell(1, messages.Returned(1), messages.Settled(1, collectives=5))
+    rendezvous.tell(2, messages.Returned(2), messages.Settled(2, collectives=5))
+    told = [message for message in rendezvous.sent() if isinstance(message, messages.PeerReturned)]
+    assert told == ([] if is_preempted else [messages.PeerReturned(1, 5)])
 
 
 @given(st.permutations([0, 1, 2, "sigterm"]))

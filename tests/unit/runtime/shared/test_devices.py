@@ -1,3 +1,5 @@
+"""Which GPUs a worker may use, for each way in which a device plugin names them."""
+
 import pytest
 
 from tests.support import plans
