@@ -1,4 +1,4 @@
-"""Who runs what, and where. Frozen data and pure functions of it."""
+"""The plan of a run: who runs what, and where. The driver makes it, and a backend launches workers from it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The training arguments."""
+"""The training arguments, each checked by itself. The components, `run` and the command line all parse them here."""
 
 from __future__ import annotations
 

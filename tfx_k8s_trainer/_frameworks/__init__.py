@@ -1,4 +1,7 @@
-"""One adapter for each framework. A module here that defines FRAMEWORK is a valid `framework` argument."""
+"""One adapter for each framework. A module here that defines FRAMEWORK is a valid `framework` argument.
+
+The driver, the agent and the coordinator ask an adapter about its framework. Only a rank has it start the framework.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class Reporter(Protocol):
 
 
 class Framework:
-    """Importing an adapter does not import its framework: the executor and the agent load adapters too."""
+    """Importing an adapter does not import its framework: the driver and the agent load adapters too."""
 
     module: str  # what `doctor` imports to try an image
     rank_per_gpu = False  # then every rank sees all of its worker's GPUs and picks its own
@@ -47,7 +50,7 @@ class Framework:
         raise NotImplementedError
 
     def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
-        """The import statements for the warm parent, given those that lead the user's code, and all its text."""
+        """The import statements for the fork server, given those that lead the user's code, and all its text."""
         return leading
 
     def has_started(self) -> bool:

@@ -1,4 +1,4 @@
-"""JAX: the distributed runtime is up before the user's module is imported."""
+"""The adapter for JAX. A rank has it start JAX's distributed runtime before the user's module is imported."""
 
 from __future__ import annotations
 

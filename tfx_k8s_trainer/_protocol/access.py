@@ -1,4 +1,7 @@
-"""How a worker proves that it shares the run folder, and what it says if it does not."""
+"""Checks that a worker shares the run folder with the driver, and words the error if it does not.
+
+The agent uses it as it starts, and so does `doctor`'s probe.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +29,13 @@ def denied(verb: str, path: str, error: OSError, local: bool) -> TaskError:
 
 
 def may_pass(error: OSError) -> bool:
-    """Storage that is full or away, as against storage that is not this user's to write."""
+    """True if storage is full or away. False if this user may not write to it."""
     is_final = isinstance(error, (PermissionError, NotADirectoryError)) or error.errno == errno.EROFS
     return not is_final and "Forbidden" not in str(error)  # gcsfs has no class for that
 
 
 def read_launch_token(run_dir: str, launch: str, local: bool, at_least: float = 0) -> LaunchToken:
-    """The ticket was written for this launch, so an old copy of the folder does not pass for the shared one."""
+    """The token is written for this launch, so an old copy of the folder does not pass for the shared one."""
     lag = _CLOUD_CREDENTIALS_LAG if _storage.is_uri(run_dir) else _NETWORK_FILE_SYSTEM_LAG
     run = RunFolder(run_dir)
     deadline = time.monotonic() + max(lag, at_least)

@@ -1,4 +1,7 @@
-"""The one vocabulary for why something ended, and what each word means for the run."""
+"""The causes for which an attempt can end, and the category of each, which the restart policy acts on.
+
+Ranks, agents, the coordinator and the driver all describe a failure in these terms.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The run folder, which the engine and the workers share."""
+"""The paths and records of the run folder, which the driver and the workers share."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tfx_k8s_trainer._protocol.group_status import AttemptResult
 _Record = TypeVar("_Record")
 
 
+# This and the file names below are stored, so they keep their older words.
 @codec.stored("Ticket", "launch", "attempt", "shape", "serial", attempt_results="endings")
 class LaunchToken(NamedTuple):
     """Which launch may train now. Reading it proves that storage is shared; a group that it does not name stops."""
@@ -22,7 +23,7 @@ class LaunchToken(NamedTuple):
     serial: int = 0  # higher in each new one
 
     def is_revoked_by(self, current: LaunchToken) -> bool:
-        """A mounted bucket may go on showing a file that has been replaced, so an older ticket revokes nothing."""
+        """A mounted bucket may go on showing a file that has been replaced, so an older token revokes nothing."""
         return current.launch != self.launch and current.serial >= self.serial
 
 
@@ -33,7 +34,7 @@ class RunFolder:
         self.report = _storage.join(path, "report.html")
         self.debug_log = _storage.join(path, "debug.log")
         self.checkpoints = _storage.join(path, "checkpoints")
-        # Only the engine writes these.
+        # Only the driver writes these.
         self.owners = _storage.join(path, "owners")
         self.key = _storage.join(path, "key")
         self.code = _storage.join(path, "code.zip")
@@ -63,11 +64,11 @@ class RunFolder:
         return _storage.join(self.attempt(attempt), "details.json")
 
     def output(self, attempt: int, launch: str, coordinator: int) -> str:
-        """No two hubs name the same folder, so one that was given up for dead cannot spoil another's output."""
+        """Each coordinator has its own, so one that was given up for dead cannot spoil another's output."""
         return _storage.join(self.attempt(attempt), f"output-{launch}-{coordinator}")
 
     def claim(self, launch: str, coordinator: int) -> str:
-        """A hub leads until the next one's claim exists."""
+        """A coordinator leads until the next one's claim exists."""
         return _storage.join(self.group, f"hub-{launch}-{coordinator}")
 
     def proof(self, worker: int) -> str:

@@ -1,4 +1,6 @@
-"""What the hub tells the engine, and its own successor."""
+"""The group status, attempt results and run result. The coordinator stores them for the driver, and for the coordinator
+of a replacement pod. Some stored names differ from Python's, and must stay.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +10,8 @@ from tfx_k8s_trainer._protocol import codec
 from tfx_k8s_trainer._protocol.causes import Failure
 
 # gathering and pausing: the attempt has not begun. opening: it is being written down. draining: it has failed, and its
-# ranks are being ended. sealing: it has succeeded, and its result is being stored. left: a successor must go on.
+# ranks are being ended. sealing (a stored name): it has succeeded, and its result is being committed. left: the
+# coordinator of a replacement pod must go on.
 Phase = Literal["gathering", "pausing", "opening", "training", "draining", "sealing", "ended", "left"]
 
 
@@ -56,7 +59,7 @@ class GroupStatus(NamedTuple):
     """The whole group at one moment. Each replaces all earlier ones, so losing some loses nothing."""
 
     launch: str
-    coordinator: int  # counts the launch's hubs
+    coordinator: int  # counts the launch's coordinators
     sequence: int
     phase: Phase
     attempt: int  # the one that runs, or else the next
@@ -69,7 +72,7 @@ class GroupStatus(NamedTuple):
     batch_sizes: tuple[int, ...] = ()
     warnings: tuple[str, ...] = ()
     notice: str = ""  # what it waits for
-    value: str | None = None  # only where no engine can read the result
+    value: str | None = None  # only where no driver can read the result
     attempt_results: tuple[AttemptResult, ...] = ()  # all in the run folder; the last few in the log
 
     @property
@@ -81,7 +84,7 @@ class GroupStatus(NamedTuple):
         return self.attempt + self.is_running
 
     def cut_off(self, failure: Failure, now: float) -> AttemptResult:
-        """The ending of the attempt that ran when its hub was lost."""
+        """The result of the attempt that ran when its coordinator was lost."""
         return AttemptResult(self.attempt, failure, now, self.started or now, self.workers, self.steps)
 
 
@@ -96,7 +99,7 @@ class Pace(NamedTuple):
 
 @codec.stored("Details", "ranks", "curves")
 class Details(NamedTuple):
-    """What is too large for a snapshot."""
+    """What is too large for a group status."""
 
     ranks: tuple[Pace, ...] = ()
     curves: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()

@@ -1,4 +1,4 @@
-"""What the engine tells every worker of one launch."""
+"""The job spec: what the driver tells every worker of one launch. A backend hands it over beside the archive."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._protocol.policy import Budgets
 
 ARCHIVE_FILE = "agent.zip"
-JOB_SPEC_FILE = "briefing"
+JOB_SPEC_FILE = "briefing"  # this, REPLACEMENT_VARIABLE and GPU_PROBE are stored names
 LEASE_FILE = "lease"  # of the local backend: workers end once its modification time has passed
 
 # What differs from worker to worker, or is known only on the node, arrives in the environment.
@@ -35,7 +35,7 @@ DISMISSED = "dismissed"  # the termination message of an agent whose run is over
 EXIT_UNFIT_IMAGE = 78  # of an agent that cannot run at all
 
 # The two folders of the code archive. TFX puts the files beside the module last on sys.path, where one called
-# random.py or jax.py does no harm. The project's packages won the import in the executor, so they go first.
+# random.py or jax.py does no harm. The project's packages won the import in the driver, so they go first.
 BESIDE = "beside"
 PROJECT = "project"
 WORKING = "working"  # files that the code opens by a relative path
@@ -97,7 +97,7 @@ class JobSpec(NamedTuple):
     quiet_helper: float = timeouts.QUIET_HELPER
     grace_seconds: float = 30.0
     settle_seconds: float = 0.0  # after a new worker is up, for its name to reach DNS
-    launch_token: LaunchToken | None = None  # for workers whose run folders are their own, which no engine can reach
+    launch_token: LaunchToken | None = None  # for workers whose run folders are their own, which no driver can reach
 
     @property
     def num_workers(self) -> int:

@@ -1,4 +1,7 @@
-"""A rank's full log in the run folder. Objects cannot be appended to, so under a URI it is numbered parts."""
+"""A rank's full log in the run folder. The agent writes it; `logs`, the report and publishing read it.
+
+An object cannot be appended to, so under a URI the log is a series of numbered parts.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ class LogFile:
         elif self._file is not None:
             with swallowed(OSError):
                 os.close(self._file)
-            self._file = None  # a later round appends again
+            self._file = None  # a later trial appends again
 
     def _upload(self) -> None:
         if self._unsaved:

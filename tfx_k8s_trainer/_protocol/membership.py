@@ -1,4 +1,4 @@
-"""Who takes part in an attempt. All arithmetic between workers and ranks is here."""
+"""Who takes part in an attempt, as the coordinator tells the agents. All arithmetic on workers and ranks is here."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What ranks, agents and the hub say to each other.
+"""The messages between ranks, agents and the coordinator.
 
 No message names its attempt: a link keeps its order, and the next attempt starts only when every member is `Idle`.
 """
@@ -15,7 +15,7 @@ from tfx_k8s_trainer._protocol.membership import Membership
 Variables = tuple[tuple[str, str], ...]
 
 
-# From an agent to the hub.
+# From an agent to the coordinator.
 
 
 @record
@@ -96,10 +96,10 @@ class BatchSize(NamedTuple):
 
 @record
 class Tally(NamedTuple):
-    """From a solo task. Until the next one, a failure is that of this piece of work, and does not end the run."""
+    """From a task that runs trials. Until the next one, a failure is this trial's, and does not end the run."""
 
     trial: int | None
-    done: int  # pieces, by all workers
+    done: int  # trials, by all workers
     metrics: tuple[tuple[str, float], ...] = ()
 
 
@@ -136,7 +136,7 @@ class Settled(NamedTuple):
     collectives: int | None = None  # how many it has begun in all; None if unknown, or if it was asked to stop
 
 
-# From the hub to an agent, which passes some on to its ranks.
+# From the coordinator to an agent, which passes some on to its ranks.
 
 
 @record
@@ -146,7 +146,7 @@ class Welcome(NamedTuple):
 
 @record
 class TrialFailure(NamedTuple):
-    """How a solo worker's last round failed, for the next to record."""
+    """How a worker's last trial failed. The next rank on that worker records it."""
 
     trial: int
     failure: Failure
@@ -210,7 +210,7 @@ class Dismiss(NamedTuple):
 
 @record
 class Prepare(NamedTuple):
-    """Asks a warm parent for a rank. The rank's link and output pipe come with it."""
+    """Asks a fork server for a rank. The rank's link and output pipe come with it."""
 
     variables: Variables
     safe_imports: int | None  # how many of its imports are known to leave it fit to fork
@@ -218,9 +218,9 @@ class Prepare(NamedTuple):
 
 @record
 class Forked(NamedTuple):
-    pid: int | None  # None if the imports have spoilt the parent for being a rank as well
+    pid: int | None  # None if the imports have left the fork server unfit even to be the rank
     variables_read: tuple[str, ...]  # by the libraries, as they were imported
-    safe_imports: int | None  # given if the parent could not fork, and has become the rank
+    safe_imports: int | None  # given if the fork server could not fork, and has become the rank
 
 
 @record

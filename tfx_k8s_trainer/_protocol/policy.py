@@ -1,4 +1,4 @@
-"""Whether to try again, and when. The hub and the engine both ask this, about the same history. Pure."""
+"""The restart policy: whether to try again, and when. The coordinator and the driver both ask it. No I/O."""
 
 from __future__ import annotations
 

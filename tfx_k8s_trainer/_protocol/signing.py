@@ -1,4 +1,7 @@
-"""Other users may be able to write to a run folder. Only the run's workers and its engines have the key."""
+"""Signs a run's result in the coordinator, and checks the signature in the driver.
+
+Other users may be able to write to a run folder. Only the run's workers and its drivers have the key.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""A search's trials in the run folder. No file is ever replaced, and of two writers the first wins.
+"""A search's trials in the run folder. The workers write them, and the driver reads them.
 
-So a worker takes a trial by creating the next number's file, and nobody has to lead the search.
+No file is ever replaced, and of two writers the first wins. So a worker takes a trial by creating the next number's
+file, and nobody has to lead the search.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Bounded lines of records over a socket, and the kinds of line in an agent's output."""
+"""Sends records over a socket, one line of bounded length each, between ranks, agents and the coordinator.
+
+It also has the prefixes by which the driver sorts the lines of an agent's output.
+"""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What runs in a worker: the agent, the hub in worker 0, and the ranks with their warm parents."""
+"""What runs in a worker: the agent, the coordinator in worker 0, and the ranks with their fork servers."""

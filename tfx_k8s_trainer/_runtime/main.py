@@ -1,4 +1,4 @@
-"""The entry point of the archive that travels with a job: a worker, or by its argument a warm parent or a scout."""
+"""The entry point of the archive that a backend starts. It runs a worker, a fork server or the GPU probe."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tfx_k8s_trainer._runtime.shared import processes
 def main() -> None:
     archive = os.path.abspath(sys.argv[0])
     job_spec = job_specs.load(os.path.dirname(archive))
-    if sys.argv[1:2] == ["parent"]:
+    if sys.argv[1:2] == ["fork-server"]:
         fork_server.serve(job_spec, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
     _set_at_startup(_startup_variables(job_spec))
     if not job_spec.local:
@@ -27,7 +27,7 @@ def main() -> None:
         gpu_probe.look(job_spec)
         return
     may_fork = processes.adopt_orphans()
-    # The first parents are forked while this process has no thread, which spares each an interpreter's start.
+    # The first fork servers are forked before this process has a thread, which spares each an interpreter's start.
     fork_servers: list[tuple[int, socket.socket]] = []
     for _ in range(job_spec.ranks_per_worker if may_fork else 0):
         ours, theirs = socket.socketpair()

@@ -1,4 +1,4 @@
-"""What a `run_fn` may ask of its worker. All of it also works under TFX's stock Trainer, as a group of one."""
+"""The API for training code. It runs in a rank, and also under TFX's stock Trainer, as a group of one."""
 
 from tfx_k8s_trainer.worker._callbacks.api import keras_callback, lightning_callback, transformers_callback
 from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints

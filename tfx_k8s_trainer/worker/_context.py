@@ -1,4 +1,4 @@
-"""Where this process stands in its group."""
+"""`worker.context()`: this process's place in its group, read from a variable that the agent sets."""
 
 from __future__ import annotations
 

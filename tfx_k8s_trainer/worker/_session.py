@@ -1,4 +1,8 @@
-"""A rank's side of its link to the agent: progress, metrics and preemption."""
+"""`worker.report` and `worker.preempted`, and the session that holds their state.
+
+The training code writes to the session. The rank's background thread sends its progress to the agent, and brings back
+the coordinator's answers.
+"""
 
 from __future__ import annotations
 

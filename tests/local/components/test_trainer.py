@@ -1,3 +1,5 @@
+"""Defining our Trainer in a pipeline."""
+
 import json
 
 import pytest

@@ -208,7 +208,7 @@ def test_storage_that_is_away_at_a_restart_is_waited_for(tmp_path, caplog):
         running = threads.submit(run, root, train, str(root), max_restarts=1)
         try:
             wait_for(lambda: "Waiting for storage" in caplog.text, "the reason", 120)
-            time.sleep(4)  # longer than the engine's heartbeat
+            time.sleep(4)  # longer than the driver's heartbeat
         finally:
             (tmp_path / "root-away").rename(root)
     assert "attempt-2" in running.result().output_dir

@@ -1,4 +1,4 @@
-"""PyTorch: the variables that torchrun sets."""
+"""The adapter for PyTorch. It gives the agent torchrun's variables, and tells a rank whether it trains alone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The first process of a worker. It outlives attempts and hubs, and speaks to the hub for its ranks."""
+"""The agent's main loop. It passes messages between the coordinator and this worker's ranks.
+
+It outlives attempts, and connects again if worker 0 is replaced.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ class Agent:
         self._trial_runner = (
             TrialRunner(job_spec, worker, obey, self._tell_coordinator) if job_spec.task.runs_trials else None
         )
-        self._log_file = functools.lru_cache(job_spec.ranks_per_worker)(LogFile)  # the rounds of an attempt share one
+        self._log_file = functools.lru_cache(job_spec.ranks_per_worker)(LogFile)  # the trials of an attempt share one
         self._between_attempts = threading.Event()
         self._between_attempts.set()
         self._is_warm = False
@@ -219,7 +222,7 @@ class Agent:
         if slot is None:
             return
         if message is None:
-            if rank.state == "importing":  # a fork that died at birth is known by no id, so its parent stands in
+            if rank.state == "importing":  # the fork died before we learnt its id, so its fork server is killed
                 rank.signal(signal.SIGKILL)
             self._reap()
         elif isinstance(message, messages.Output):
@@ -243,7 +246,7 @@ class Agent:
         for pid, code in self._pool.reap().items():
             for rank in self._pool.ranks.values():
                 if pid == rank.pid or rank.state == "importing":  # it may have died before we learnt its id
-                    rank.await_last_words()
+                    rank.await_last_messages()
             self._post(self._on_exit, pid, code)
 
     def _on_exit(self, pid: int, code: int) -> None:

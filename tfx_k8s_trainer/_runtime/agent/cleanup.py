@@ -1,4 +1,4 @@
-"""What one attempt would otherwise leave to the next, in a pod that outlives it."""
+"""Cleans up for the agent between attempts: it refreshes cached folder listings and empties shared memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The variables that each rank gets, on top of its worker's."""
+"""Works out the variables that the agent gives each rank, with the help of the framework's adapter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps a warm parent for each of a worker's ranks, and has them fork the ranks of the next attempt."""
+"""The agent's fork servers, one for each of its ranks. It has them fork the ranks of the next attempt."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""An init container with the worker's devices and without its privilege. What it sees is the worker's own."""
+"""Finds out which GPUs were allocated to a privileged worker, which itself sees all of the node's.
+
+It runs as an init container without privilege, and leaves its answer in a file for the agent.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _TIMEOUT_SECONDS = 60.0  # GPUs that nothing keeps awake take seconds each to an
 
 
 def look(job_spec: JobSpec) -> None:
-    """It never fails: a worker that learns nothing steps down."""
+    """It never fails: a worker that learns nothing is launched again without privilege."""
     with swallowed(OSError, subprocess.SubprocessError):
         gpus, names = devices.find_hardware(devices.resource_of(job_spec)).gpus, []
         if gpus:

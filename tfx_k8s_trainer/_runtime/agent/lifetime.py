@@ -1,4 +1,7 @@
-"""A worker from start to exit: the hub if it is worker 0, the agent, and the termination message."""
+"""Runs a worker from start to exit: set-up, the agent, and in worker 0 the coordinator.
+
+`main` calls it. It writes the termination message, from which the driver learns why the worker ended.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""On the local backend, what Kubernetes does for a Job: ending workers that nobody has asked after, and cleaning up."""
+"""Ends a local worker once the driver has stopped renewing its lease, and removes the launch's folder.
+
+It is a thread of the agent. On Kubernetes the Job does both.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from tfx_k8s_trainer._protocol.job_spec import LEASE_FILE
 
 
 def keep(folder: str, grace: float, end_children: Callable[[], None]) -> Callable[[], None]:
-    """Returns what to call on the way out. The engine and each agent hold a shared lock on the launch's folder."""
+    """Returns what to call on the way out. The driver and each agent hold a shared lock on the launch's folder."""
     lock = os.open(folder, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_SH)
 

@@ -1,4 +1,4 @@
-"""Finds NVIDIA's driver, which the node lends to the container."""
+"""Finds NVIDIA's driver, which the node mounts into the container. The agent checks it before any rank starts."""
 
 from __future__ import annotations
 

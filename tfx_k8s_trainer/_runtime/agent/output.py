@@ -1,4 +1,4 @@
-"""What a rank prints: secrets masked, all of it saved, and a bounded share shown live."""
+"""Reads what a rank prints, for the agent. It masks secrets, saves all to the log, and shows a bounded part live."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfx_k8s_trainer._protocol.logfile import LogFile, readable
 
 _LINES_A_SECOND = 100
 _BURST = 1000
-# Passing on each line by itself wakes every process between here and the executor, at the cost of training's cores.
+# Passing on each line by itself wakes every process between here and the driver, at the cost of training's cores.
 _GATHER_SECONDS = 0.25
 _BUSY_BYTES = 1 << 13  # with this much waiting the pipe may fill, and the rank would wait for us
 _TAIL_BYTES = 4000

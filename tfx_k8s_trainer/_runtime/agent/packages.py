@@ -1,4 +1,4 @@
-"""Installs `packages` once, with the image's own Python, where other workers and later runs find them."""
+"""Installs `packages` for the agent with the image's own pip, and stores them for other workers and later runs."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def _requirement(resolved: dict) -> str:  # type: ignore[type-arg]
 
 def _run(command: list[str], beat: Callable[[], None]) -> None:
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pip:
-        while True:  # the engine's startup_timeout bounds this
+        while True:  # the driver's startup_timeout bounds this
             with swallowed(subprocess.TimeoutExpired):
                 said = pip.communicate(timeout=_BEAT_SECONDS)[0].decode(errors="replace").strip()
                 break

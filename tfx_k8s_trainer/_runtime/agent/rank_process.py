@@ -1,4 +1,4 @@
-"""The agent's handles on a warm parent, and on one rank that it forks."""
+"""The agent's handles on a fork server and on one rank that it forks: their sockets, pipes and signals."""
 
 from __future__ import annotations
 
@@ -25,7 +25,14 @@ class ForkServerHandle:
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
-            command = [sys.executable, "-u", archive, "parent", str(theirs.fileno()), "fork" if may_fork else "once"]
+            command = [
+                sys.executable,
+                "-u",
+                archive,
+                "fork-server",
+                str(theirs.fileno()),
+                "fork" if may_fork else "once",
+            ]
             return cls(os.posix_spawn(sys.executable, command, os.environ), ours)
 
 
@@ -44,7 +51,7 @@ class RankProcess:
         ours, theirs = socket.socketpair()
         self.pipe, sink = os.pipe()
         request = wire.encode(messages.Prepare(tuple(variables.items()), safe_imports))
-        with _debug.swallowed(OSError):  # the parent has died, which its exit will tell
+        with _debug.swallowed(OSError):  # the fork server has died, which its exit will tell
             sent = socket.send_fds(fork_server.control, [request], [theirs.fileno(), sink])
             fork_server.control.sendall(request[sent:])
         theirs.close()
@@ -55,18 +62,18 @@ class RankProcess:
     def is_gone(self) -> bool:
         return self.exit_code is not None
 
-    def listen(self, deliver: Callable[[RankProcess, object], None], on_error: Callable[[Exception], None]) -> None:
+    def listen(self, on_message: Callable[[RankProcess, object], None], on_error: Callable[[Exception], None]) -> None:
         def keep_listening() -> None:
             try:
                 while True:
                     for message in self.link.receive():
-                        deliver(self, message)
+                        on_message(self, message)
             except EOFError:
-                deliver(self, None)
+                on_message(self, None)
 
         self._listener = _debug.start_thread(keep_listening, on_error)
 
-    def await_last_words(self) -> None:
+    def await_last_messages(self) -> None:
         self._listener.join(0.2)  # a child of its own may hold the link open
 
     def signal(self, number: int) -> None:

@@ -1,7 +1,7 @@
-"""A worker that works by itself, in rounds. No I/O; the time is passed in.
+"""Runs a search's trials on one worker, apart from the other workers. No I/O; the time is passed in.
 
-Each round is an attempt of a group of one worker, so this is the hub of its own agent. To the real hub it is a worker
-whose ranks return when the task has no work left. Its rounds go on through that hub's attempts, and without a hub.
+It acts as the coordinator of its own agent, and starts local attempts of one worker until no trial is left. To the real
+coordinator it is a worker whose ranks return then. It goes on through that one's restarts, and without it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
 _NO_WORK_LEFT = "true"  # as the task's value
-_MAX_MISHAPS = 3  # rounds in a row that were killed before they took any work
+_MAX_MISHAPS = 3  # local attempts in a row that were killed before they took a trial
 
 Send = Callable[[object], None]
 
@@ -23,22 +23,22 @@ class TrialRunner:
     def __init__(self, job_spec: JobSpec, worker: int, tell_agent: Send, tell_coordinator: Send) -> None:
         self._job_spec = job_spec._replace(task=job_spec.task._replace(runs_trials=False))
         self._worker, self._tell_agent, self._tell_coordinator = worker, tell_agent, tell_coordinator
-        self.ranks = job_spec.membership(0).ranks_of(worker)  # as the hub counts them
-        self._start: messages.Start | None = None  # the hub's latest
-        self._is_awaited = False  # the hub's attempt counts this worker as busy
+        self.ranks = job_spec.membership(0).ranks_of(worker)  # as the coordinator counts them
+        self._start: messages.Start | None = None  # the coordinator's latest
+        self._is_awaited = False  # the coordinator's attempt counts this worker as busy
         self._attempt: Attempt | None = None
-        self._trial: int | None = None  # of this round
+        self._trial: int | None = None  # of this local attempt
         self._trial_failure: messages.TrialFailure | None = None
         self._mishaps = 0
-        self._tally: list[object] = []  # with the last words, what each new attempt must be told again
-        self._last_words: list[object] = []
+        self._tally: list[object] = []  # each new attempt must be told this again, and the final messages
+        self._final_messages: list[object] = []
         self._is_leaving = False
 
     def obey(self, message: object, now: float) -> None:
-        """From the hub."""
+        """From the coordinator."""
         if isinstance(message, messages.Start):
             self._start, self._is_awaited = message, True
-            self._report([*self._tally, *self._last_words])
+            self._report([*self._tally, *self._final_messages])
         elif isinstance(message, messages.Hold):
             self._answer_hold()
         elif isinstance(message, messages.Dismiss):
@@ -79,7 +79,7 @@ class TrialRunner:
         if self._is_leaving:
             self._answer_hold()
             self._stand_down()
-        elif self._start and not self._last_words:
+        elif self._start and not self._final_messages:
             members = self._start.membership._replace(workers=(self._worker,))
             self._attempt, self._trial = Attempt(self._job_spec, members, self._order, now), None
             self._tell_agent(messages.Start(members, self._start.output_dir, self._trial_failure))
@@ -87,7 +87,7 @@ class TrialRunner:
     def _conclude(self, ended: Attempt) -> None:
         failure = ended.failure
         if ended.value == _NO_WORK_LEFT:
-            self._last_words = [kind(rank) for rank in self.ranks for kind in (messages.Returned, messages.Settled)]
+            self._final_messages = [kind(rank) for rank in self.ranks for kind in (messages.Returned, messages.Settled)]
         elif failure is None or self._is_leaving:
             return
         elif failure.cause in ("setup", "internal"):
@@ -96,13 +96,13 @@ class TrialRunner:
             self._trial_failure = messages.TrialFailure(self._trial, failure)
         elif failure.cause in ("signal", "preempted") and self._mishaps < _MAX_MISHAPS:
             self._mishaps += 1
-        else:  # no piece of work is to blame, so every round would end like this
+        else:  # no trial is to blame, so every local attempt would end like this
             self._give_up(failure._replace(cause="invalid"))
-        self._report(self._last_words)
+        self._report(self._final_messages)
 
     def _give_up(self, failure: Failure) -> None:
         rank = None if failure.rank is None else self.ranks[failure.rank]
-        self._last_words = [messages.Failed(failure._replace(rank=rank))]
+        self._final_messages = [messages.Failed(failure._replace(rank=rank))]
 
     def _order(self, workers: Iterable[int], message: object) -> None:
         if self._worker in workers:

@@ -1,4 +1,7 @@
-"""One worker's part of one attempt: its ranks, and all that they start."""
+"""The local worker group: one worker's ranks in one attempt, and all the processes that they start.
+
+The agent gives it the coordinator's orders and the ranks' messages. It reports failures to the coordinator.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The hub's decisions within one attempt. No I/O; the time is passed in.
+"""The coordinator's decisions within one attempt. No I/O: the rendezvous passes in the messages and the time.
 
 | State | Entered when | Left for |
 |---|---|---|
@@ -103,7 +103,7 @@ class Attempt:
         elif isinstance(message, messages.Idle):
             self.busy.discard(worker)
         else:
-            raise TypeError(f"the hub cannot take {type(message).__name__}")
+            raise TypeError(f"the coordinator cannot take {type(message).__name__}")
 
     def lose(self, worker: int, how: str, now: float) -> None:
         if worker in self.busy:
@@ -133,7 +133,7 @@ class Attempt:
         if self.state == "interrupting":
             self._reach_agreement(now)
         is_at_work = self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned
-        if is_at_work and not self._job_spec.task.runs_trials:  # a solo worker watches its own rounds
+        if is_at_work and not self._job_spec.task.runs_trials:  # a trial runner watches its own trials
             steps = {rank: pace.step or 0 for rank, pace in self.progress.ranks.items()}
             if stall := self.watchdog.tick(list(self._returned), steps, now):
                 self._fail(stall, now)
@@ -144,7 +144,7 @@ class Attempt:
         if self.state not in ("aborting", "over") and (now >= self._deadline or only_servers_are_left):
             self._abort(now)
         elif self.state == "aborting" and now >= self._deadline:
-            self.state = "over"  # the group drops those that are still busy
+            self.state = "over"  # the rendezvous drops those that are still busy
         if not self.busy and self.state != "over":
             assert self.failure or self._all_have_returned
             self.state = "over"
@@ -183,7 +183,7 @@ class Attempt:
         self._deadline = min(self._deadline, now + wait)
 
     def _preempt(self, worker: int, now: float) -> None:
-        if worker not in self.busy and worker != 0:  # the hub goes with worker 0
+        if worker not in self.busy and worker != 0:  # the coordinator goes with worker 0
             return
         reason = Failure("preempted", "received SIGTERM", worker)
         if self.state == "failing" and all(failure.secondary for failure in self._failures):

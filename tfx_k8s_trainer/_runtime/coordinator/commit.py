@@ -1,4 +1,7 @@
-"""Makes a successful attempt's output into something that never changes again, and that the engine can read."""
+"""Commits a successful attempt's output: checks that it is whole, and makes it plain files that the driver can read.
+
+The state writer calls it before it stores the result.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ def check_saves(files: Collection[str], marks_its_commits: bool) -> None:
 
 
 def _replace_links(folder: str) -> None:
-    """With the rights and the view of a worker, so that the engine never has to follow one."""
+    """With a worker's rights and mounts, so that the driver never has to follow one."""
     for entry in list(_storage.walk(folder)):
         info = entry.stat(follow_symlinks=False)
         if stat.S_ISDIR(info.st_mode) or (stat.S_ISREG(info.st_mode) and info.st_nlink == 1):
@@ -81,7 +84,7 @@ def _unusable(path: str) -> TaskError:
 
 
 def hand_over(folder: RunFolder) -> None:
-    """Lets the engine read, link and delete what workers wrote, when it is another user."""
+    """Lets the driver read, link and delete what workers wrote, when it is another user."""
     if _storage.is_uri(folder.path):
         return
     with swallowed(OSError):

@@ -1,4 +1,7 @@
-"""The meeting point in worker 0: one thread that serves every agent's connection, and runs the Group."""
+"""The coordinator's main loop, a thread in worker 0. It connects the server, the rendezvous and the state writer.
+
+It also prints the group status, which the driver reads from worker 0's log.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ _RESULTS_PRINTED = 2
 def serve_beside(
     agent: Callable[[], Failure | None], job_spec: JobSpec, launch_token: LaunchToken, console: Console
 ) -> Failure | None:
-    """Runs worker 0's agent, and returns its answer once the hub has ended too."""
+    """Runs worker 0's agent, and returns its answer once the coordinator has ended too."""
     lead: list[tuple[int, GroupStatus | None]] = []
 
     def take_the_lead() -> None:
@@ -43,7 +46,7 @@ def serve_beside(
     thread = _debug.start_thread(coordinator.serve, coordinator.break_down)
     shutdown = agent()
     coordinator.note_agent_gone()
-    thread.join()  # the grace period bounds this after a SIGTERM; otherwise the hub has ended, or is about to
+    thread.join()  # after a SIGTERM the grace period bounds this; otherwise the coordinator is ending
     return None if coordinator.has_ended_the_run else shutdown
 
 
@@ -70,7 +73,7 @@ class Coordinator:
         self._printed: GroupStatus | None = None
         self._stage: object = None
         self._value = "null"
-        self._printed_at = self._offered_at = self._details_at = 0.0
+        self._printed_at = self._published_at = self._details_at = 0.0
 
     def serve(self) -> None:
         _debug.start_thread(self._state_writer.run, functools.partial(self._post, self._on_internal_error))
@@ -87,7 +90,7 @@ class Coordinator:
         self._server.close()
 
     def break_down(self, error: Exception) -> None:
-        """Worker 0's termination message then tells the engine."""
+        """Worker 0's termination message then tells the driver."""
         self._server.send([0], messages.Dismiss(causes.internal_error(error, _debug.describe(error), 0)))
         self._server.close()
 
@@ -127,9 +130,9 @@ class Coordinator:
     def _publish(self, now: float) -> None:
         rendezvous, attempt = self._rendezvous, self._rendezvous.attempt
         is_new_stage = rendezvous.stage != self._stage
-        if not is_new_stage and now - self._offered_at < _PRINT_SECONDS:
+        if not is_new_stage and now - self._published_at < _PRINT_SECONDS:
             return
-        self._stage, self._offered_at = rendezvous.stage, now
+        self._stage, self._published_at = rendezvous.stage, now
         self._state_writer.details.update(rendezvous.details)
         rendezvous.details.clear()
         is_committing = is_new_stage and rendezvous.phase == "sealing"
@@ -154,7 +157,7 @@ class Coordinator:
             self._console.write(wire.STATE_PREFIX + codec.encode(group_status).decode())
 
     def _finish(self) -> None:
-        """The last snapshot is printed only when everything that it vouches for is in place."""
+        """The last group status is printed only when all that it describes has been stored."""
         last = self._rendezvous.group_status()._replace(value=self._value if self._job_spec.launch_token else None)
         self._state_writer.details.update(self._rendezvous.details)
         storing = _debug.start_thread(lambda: self._state_writer.finish(last), lambda error: None)

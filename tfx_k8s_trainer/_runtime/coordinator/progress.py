@@ -1,4 +1,4 @@
-"""The group's steps and metrics, in bounded memory."""
+"""Keeps an attempt's steps and metrics from the ranks' `Progress` messages, in bounded memory."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class ProgressTracker:
                     known.add(*point)
 
     def count(self, news: messages.Tally, now: float) -> None:
-        """Among solo workers a step is a piece of work, whoever has done it."""
+        """In a search a step is an ended trial, whichever worker ran it."""
         if self.steps is None or news.done > self.steps.last:
             self.steps = (self.steps or Steps(news.done, now, 0, 0))._replace(last=news.done, last_at=now)
             for name, value in news.metrics:

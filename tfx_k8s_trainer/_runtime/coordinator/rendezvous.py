@@ -1,4 +1,7 @@
-"""The hub's decisions between attempts: who is a member, when to start, and whether to go on. No I/O."""
+"""The coordinator's decisions between attempts: who is a member, when to start, and whether to go on.
+
+No I/O: the server passes the agents' messages in, and the coordinator sends what is left in the outbox.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
 _STRAGGLER_SECONDS = 2.0  # an elastic group waits this long for more workers, rather than start or grow twice
-_DRIVER_FIRST_SECONDS = 60.0  # an engine that is attached can say more about a time-out than the hub can
+_DRIVER_FIRST_SECONDS = 60.0  # an attached driver can say more about a timeout than the coordinator can
 _MAX_WARNINGS = 20
 
 
@@ -36,11 +39,11 @@ class Rendezvous:
         previous: GroupStatus | None,
         now: float,
     ) -> None:
-        """`previous` is the last that an earlier hub of this launch stored."""
+        """`previous` is the last that an earlier coordinator of this launch stored."""
         self._job_spec, self._coordinator, self._pod = job_spec, coordinator, pod
         self.outbox: list[tuple[tuple[int, ...], object]] = []
-        self.unresponsive: list[int] = []  # the hub must close their connections
-        self.details: dict[int, Details] = {}  # of ended attempts, until the hub takes them
+        self.unresponsive: list[int] = []  # the coordinator must close their connections
+        self.details: dict[int, Details] = {}  # of ended attempts, until the coordinator takes them
         self.attempt: Attempt | None = None
         self.phase: Phase = "gathering"
         self._history = list(previous.attempt_results if previous else launch_token.attempt_results)
@@ -70,11 +73,11 @@ class Rendezvous:
 
     @property
     def stage(self) -> object:
-        """When this changes, a snapshot is due at once."""
+        """When this changes, a group status is due at once."""
         return self.phase, self._number, self._opened_at
 
     def note_own_agent_gone(self, now: float) -> None:
-        """Worker 0 is about to exit, perhaps without a word, and this hub with it."""
+        """Worker 0 is about to exit, perhaps without a word, and this coordinator with it."""
         if self.attempt:
             self.attempt.lose(0, "could not end its ranks", now)
         self._is_leaving = True
@@ -108,7 +111,7 @@ class Rendezvous:
             self.phase = "gathering"
 
     def note_stored(self, group_status: GroupStatus, now: float) -> None:
-        """An attempt starts only once a successor would know of it, so no number is used twice."""
+        """An attempt starts only once its number is stored, so that no later coordinator uses it again."""
         if self.phase == "opening" and group_status.sequence > self._opened_at:
             self._start(now)
 
@@ -242,7 +245,7 @@ class Rendezvous:
         attempt_result = self.attempt_result(failure and policy.reconsider(failure, self._history), now)
         if self.attempt:
             self.details[self._number] = self.attempt.progress.details()
-        # Only the last ending is shown in full, and every snapshot carries them all.
+        # Every group status carries all results, and only the last is shown in full.
         self._history[-1:] = [_without_detail(earlier) for earlier in self._history[-1:]]
         self._history.append(attempt_result)
         self.attempt, self._number, self._notice = None, self._number + 1, ""

@@ -1,4 +1,4 @@
-"""The hub's sockets. It lets in the agents that know the token, and tells the Group what they say."""
+"""The coordinator's sockets. It lets in the agents that know the token, and passes their messages to the rendezvous."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class CoordinatorServer:
         self._peers: dict[socket.socket, _Peer] = {}
         self._workers: dict[int, _Peer] = {}
         self._listener = _listen(job_spec)
-        self._bell, self._rope = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self._capacity = len(job_spec.hosts) + _MAX_UNKNOWN_PEERS
         self._pinged_at = now()
         _allow_open_files(self._capacity + 256)
@@ -44,8 +44,8 @@ class CoordinatorServer:
         for key, _ in self._selector.select(timeout):
             if key.fileobj is self._listener:
                 self._accept()
-            elif key.fileobj is self._bell:
-                self._bell.recv(4096)
+            elif key.fileobj is self._wake_reader:
+                self._wake_reader.recv(4096)
             elif key.data.connection in self._peers:
                 self._read(key.data)
         now = self._now()
@@ -56,7 +56,7 @@ class CoordinatorServer:
 
     def wake(self) -> None:
         """From any thread."""
-        self._rope.send(b"!")
+        self._wake_writer.send(b"!")
 
     def send(self, workers: Iterable[int], message: object) -> None:
         data = wire.encode(message)

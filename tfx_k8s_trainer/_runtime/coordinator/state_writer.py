@@ -1,4 +1,7 @@
-"""The hub's use of the run folder. It has a thread of its own, as storage may be slow, full or away."""
+"""Writes the coordinator's group status, curves and result to the run folder, where the driver reads them.
+
+It has a thread of its own, as storage may be slow, full or away.
+"""
 
 from __future__ import annotations
 
@@ -21,25 +24,25 @@ _LAST_TRIES = 3
 
 
 def take_the_lead(job_spec: JobSpec, say: Callable[[str], None]) -> tuple[int, GroupStatus | None]:
-    """This hub's number, and the last word of the one before it."""
+    """This coordinator's number, and the last group status of the one before it."""
     run = RunFolder(job_spec.run_dir)
 
-    def last_word() -> GroupStatus | None:
+    def last_status() -> GroupStatus | None:
         state = folder.read(GroupStatus, run.state)
         return state if state and state.launch == job_spec.launch else None
 
-    # Kubernetes makes a pod's successor while that one still has its grace period, in which it may checkpoint.
-    previous, changed_at = last_word(), time.monotonic()
+    # Kubernetes makes a replacement while the old pod still has its grace period, in which it may checkpoint.
+    previous, changed_at = last_status(), time.monotonic()
     if previous and previous.is_running and REPLACEMENT_VARIABLE not in os.environ:
         say("Waiting for the earlier worker 0 to end.")
         while previous and previous.is_running and time.monotonic() - changed_at < timeouts.SILENCE:
             time.sleep(_RETRY_SECONDS)
-            earlier, previous = previous, last_word()
+            earlier, previous = previous, last_status()
             changed_at = changed_at if earlier[:3] == (previous or ())[:3] else time.monotonic()
     number, mark = previous.coordinator + 1 if previous else 1, os.urandom(8).hex().encode()
     while not _storage.create(run.claim(job_spec.launch, number), mark):
         number += 1
-    return number, last_word() if number > 1 else None
+    return number, last_status() if number > 1 else None
 
 
 class StateWriter:
@@ -54,7 +57,7 @@ class StateWriter:
         committed: Callable[[Failure | None], None],
         fenced: Callable[[bool], None],
     ) -> None:
-        """`fenced` is told whether the whole launch has been given up, and not only this hub."""
+        """`fenced` is told whether the whole launch has been given up, and not only this coordinator."""
         self._job_spec, self._coordinator, self._folder = job_spec, coordinator, RunFolder(job_spec.run_dir)
         self._launch_token = launch_token
         self._stored, self._committed, self._fenced = stored, committed, fenced
@@ -82,7 +85,7 @@ class StateWriter:
                     self.trouble = f"cannot write to {self._folder.path} ({error.strerror or error})."
 
     def finish(self, last: GroupStatus) -> None:
-        """Takes as long as handing the files over does, and the hub goes on reporting meanwhile."""
+        """Takes as long as handing the files over does, and the coordinator goes on reporting meanwhile."""
         with self._working:
             self._is_finished, self.group_status, self.uncommitted = True, last, None
             if last.phase == "ended" and last.attempt_results[-1].failure:

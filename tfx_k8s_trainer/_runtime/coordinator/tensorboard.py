@@ -1,4 +1,4 @@
-"""Writes the reported metrics as TensorBoard's event files, while training goes on."""
+"""Writes the reported metrics as TensorBoard's event files. The state writer calls it while training goes on."""
 
 from __future__ import annotations
 

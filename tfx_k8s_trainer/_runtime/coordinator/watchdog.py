@@ -1,4 +1,4 @@
-"""Notices a group that makes no progress, and finds out from the stacks who holds it up. No I/O."""
+"""Notices an attempt that makes no progress, asks the agents for stacks, and finds who holds it up. No I/O."""
 
 from __future__ import annotations
 

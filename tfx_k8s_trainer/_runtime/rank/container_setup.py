@@ -1,4 +1,7 @@
-"""Makes a pod fit for libraries that expect a workstation."""
+"""Sets a container up for libraries that expect a workstation: a writable working folder, TMPDIR, gloo's interface.
+
+The fork server calls it before it imports anything.
+"""
 
 from __future__ import annotations
 

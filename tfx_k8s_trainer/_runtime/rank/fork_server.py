@@ -1,4 +1,4 @@
-"""A warm parent: it imports a rank's libraries once, and forks a fresh rank for each attempt.
+"""Imports a rank's libraries once, and forks a fresh rank whenever the agent asks for one.
 
 It never runs the user's code. If the libraries leave it unfit to fork, it becomes the rank itself.
 """

@@ -1,4 +1,4 @@
-"""One training process, for one attempt."""
+"""One training process, for one attempt. Its main thread runs the task, and a background thread talks to the agent."""
 
 from __future__ import annotations
 
@@ -187,7 +187,7 @@ class Rank:
             self._wait_to_be_killed()
 
     def _wait_to_be_killed(self) -> NoReturn:
-        """The hub ends the attempt, and if the agent is lost the background thread ends this process."""
+        """The coordinator ends the attempt, and if the agent is lost the background thread ends this process."""
         while True:
             time.sleep(3600)
 
@@ -281,7 +281,7 @@ class Rank:
                 self._link.send(progress)
 
     def _note_late_imports(self) -> None:
-        """For the warm parent, which imports these libraries ahead of the next attempt."""
+        """For the fork server, which imports these libraries ahead of the next attempt."""
         names, modules = [], sys.modules.copy()
         if not modules.keys().isdisjoint(self._job_spec.task.setters):
             return

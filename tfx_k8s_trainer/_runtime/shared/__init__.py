@@ -1,1 +1,1 @@
-"""What more than one of the agent, the coordinator and the ranks use."""
+"""Code that runs in more than one of the agent, the coordinator and the ranks."""

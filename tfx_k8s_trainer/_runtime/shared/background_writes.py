@@ -1,4 +1,7 @@
-"""Waits for the threads and children that a task leaves running, for as long as they seem to work."""
+"""Waits for what a task leaves running, for as long as it seems to work.
+
+A rank uses it for its threads, and the agent for the ranks' child processes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns what a rank did into a Failure, and picks the cause among several. Pure."""
+"""Turns an exception or an exit into a Failure, for ranks and agents, and picks the true cause for the coordinator."""
 
 from __future__ import annotations
 

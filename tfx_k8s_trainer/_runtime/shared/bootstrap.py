@@ -1,4 +1,4 @@
-"""What an agent does before it is part of the group: prove the storage, fetch the code, find the hub."""
+"""What an agent does before it is in the group: it checks the storage, unpacks the code and dials the coordinator."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def read_launch_token(job_spec: JobSpec) -> LaunchToken:
 
 
 def retry(job_spec: JobSpec, verb: str, path: str, action: Callable[[], object], say: Say) -> None:
-    """Waits while storage is full or away. The engine's startup_timeout bounds that, or else the lease."""
+    """Waits while storage is full or away. The driver's startup_timeout bounds that, or else the lease."""
     told_at = -_TELL_SECONDS
     while True:
         try:
@@ -73,7 +73,7 @@ def unseen_input(job_spec: JobSpec) -> str | None:
 
 
 def is_over(job_spec: JobSpec) -> bool:
-    """For a worker that has missed the hub's last word."""
+    """For a worker that has missed the coordinator's last message."""
     run = RunFolder(job_spec.run_dir)
     with swallowed(OSError):
         launch_token, state = folder.read(LaunchToken, run.launch_token), folder.read(GroupStatus, run.state)
@@ -86,7 +86,7 @@ def is_over(job_spec: JobSpec) -> bool:
 
 
 def join(job_spec: JobSpec, worker: int, say: Say) -> tuple[wire.Link, list[object]] | None:
-    """Dials the hub until it answers, and returns its first messages. None if the run is over."""
+    """Dials the coordinator until it answers, and returns its first messages. None if the run is over."""
     host = job_spec.hosts[0] if worker else "127.0.0.1"
     started = told_at = checked_at = time.monotonic()
     while True:

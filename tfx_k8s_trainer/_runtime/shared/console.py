@@ -1,4 +1,4 @@
-"""The agent's standard output. A reader that falls behind loses old lines; it never holds up training."""
+"""The standard output of the agent and the coordinator. A slow reader loses old lines, and never holds up training."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Which accelerators a worker may use. The decisions take the environment and the device files as arguments."""
+"""Decides which accelerators a worker may use, from its environment and its device files.
+
+The agent allocates them with this, and a rank checks that it sees what was promised.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _KFD = "/dev/kfd"
 
 @record
 class Sighting(NamedTuple):
-    """What the scout saw."""
+    """What the GPU probe saw."""
 
     gpus: int
     names: tuple[str, ...]

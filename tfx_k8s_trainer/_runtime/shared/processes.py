@@ -1,4 +1,4 @@
-"""What Linux says about the processes of a worker. Elsewhere there is no /proc, and every answer is empty."""
+"""Tells the agent and the ranks about a worker's processes, from Linux's /proc. Elsewhere every answer is empty."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rank can run. A task's module has `load(data, place)`, which imports the user's code and returns a call."""
+"""The tasks that run in a rank. Each module's `load(data, place)` imports the user's code and returns a call."""
 
 from __future__ import annotations
 

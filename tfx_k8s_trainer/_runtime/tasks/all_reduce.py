@@ -1,4 +1,7 @@
-"""Times an all-reduce, as a child of a rank. It takes the briefing on standard input, and prints what it learns."""
+"""Times an all-reduce for the `accelerators` task, in a child process of the rank.
+
+It reads the job spec from standard input, and prints what it learns.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver, with no framework between, which GPUs this process has."""
+"""Asks NVIDIA's driver directly which GPUs this process has. The `accelerators` task reports the answer."""
 
 from __future__ import annotations
 

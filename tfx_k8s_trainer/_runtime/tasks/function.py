@@ -1,4 +1,4 @@
-"""The function that was given to `run`."""
+"""The task that unpickles and calls the function that was given to `run`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lets ranks exchange JSON data without a framework, through rank 0's address."""
+"""Lets the ranks of the `accelerators` task exchange JSON data without a framework, through rank 0's address."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A script, run as `python SCRIPT ARGS...` would."""
+"""The task of the `run` command: it runs a script as `python SCRIPT ARGS...` would."""
 
 from __future__ import annotations
 

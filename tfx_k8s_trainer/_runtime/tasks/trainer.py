@@ -1,4 +1,7 @@
-"""A TFX Trainer's `run_fn`. Its argument is made without importing TFX, which costs ten seconds and a gigabyte."""
+"""The task that calls a TFX Trainer's `run_fn`. The tuning tasks make their `fn_args` here too.
+
+It does not import TFX, which costs ten seconds and a gigabyte.
+"""
 
 from __future__ import annotations
 

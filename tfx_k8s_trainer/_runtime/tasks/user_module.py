@@ -1,4 +1,4 @@
-"""Finds a function in a component's `module_file`."""
+"""Imports a component's `module_file` and finds a function in it, for the training, tuning and prediction tasks."""
 
 from __future__ import annotations
 

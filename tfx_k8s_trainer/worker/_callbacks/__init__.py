@@ -1,1 +1,1 @@
-"""One callback for each library that owns the training loop."""
+"""One callback for each library that owns the training loop. They run in a rank."""

@@ -1,4 +1,6 @@
-"""The public callbacks. Each reports metrics, saves checkpoints, leaves in good order and says where to resume."""
+"""The public functions that make the callbacks. A callback reports metrics, saves checkpoints, stops training at a
+preemption and says where to resume.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lightning writes its own checkpoint, to the worker's disk. It is then stored as one of ours."""
+"""The callback for Lightning. Lightning writes a checkpoint to the worker's disk, and this stores it as one of ours."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""transformers.Trainer writes its own checkpoint, to `output_dir`. Each is then stored as one of ours."""
+"""The callback for transformers.Trainer. It stores each checkpoint that the Trainer writes as one of ours."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the callbacks share: checkpoints that a library writes itself, and metrics that it names itself."""
+"""What the callbacks share: storing a library's own checkpoints through `Checkpoints`, and reporting its metrics."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Draft(NamedTuple):
 
 
 class Saves(Checkpoints):
-    """`step` in its parts, as a library saves in a later hook than the one that ends its step."""
+    """`Checkpoints.step` split in two, as a library saves in a later hook than the one that ends its step."""
 
     def wants_one(self, step: int) -> bool:
         return self._poll(step)

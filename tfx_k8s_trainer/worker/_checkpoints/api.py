@@ -1,4 +1,7 @@
-"""When to save and what to restore, as all ranks agree."""
+"""`worker.Checkpoints`. The ranks agree through the coordinator when to save and what to restore.
+
+A format module writes the files, and the checkpoint store commits them.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""orbax. Each array is restored with the sharding of the one whose place it takes."""
+"""JAX's format for `Checkpoints`, with orbax. Each array is restored with the sharding of the one that it replaces."""
 
 from __future__ import annotations
 

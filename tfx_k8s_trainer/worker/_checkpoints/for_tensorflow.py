@@ -1,4 +1,7 @@
-"""tf.train.Checkpoint. Every rank must take part in a save, so each writes to its own disk, and the chief's is kept."""
+"""TensorFlow's format for `Checkpoints`, with tf.train.Checkpoint.
+
+Every rank must take part in a save, so each writes to its own disk, and the chief's copy is kept.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint, which also restores sharded state at another size."""
+"""PyTorch's format for `Checkpoints`, with torch.distributed.checkpoint. It restores sharded state at any size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The checkpoints in a folder. Each has a folder of its own, and exists once a list of its files lies beside that."""
+"""The checkpoint store: lists, commits, checks and deletes the checkpoints in a folder, for `Checkpoints`.
+
+Each has a folder of its own, and counts as saved once a list of its files lies beside that.
+"""
 
 from __future__ import annotations
 

@@ -1,3 +1,5 @@
+"""The variables that the agent gives each rank."""
+
 import json
 
 from tests.support import plans

@@ -1,4 +1,4 @@
-"""A worker that works by itself: what it tells its own ranks, and what it tells the hub."""
+"""What the trial runner tells its own ranks, and what it tells the coordinator."""
 
 import pytest
 

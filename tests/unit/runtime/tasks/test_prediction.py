@@ -126,7 +126,7 @@ def test_a_crash_costs_only_the_shard_that_was_begun(group):
     assert group.seen == [*range(56), *range(48, 100)]
 
 
-def test_ranks_whose_listings_differ_still_deliver_every_row_and_skip_what_they_see(group):
+def test_ranks_whose_listings_differ_still_write_every_row_and_skip_what_they_see(group):
     with mock.patch.object(_session, "must_stop", side_effect=itertools.cycle([False, False, True])):
         group.write().run(2)
     with mock.patch.object(_session, "all_reduce_min", return_value=-1):

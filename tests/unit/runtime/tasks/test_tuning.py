@@ -261,7 +261,7 @@ def test_an_oracle_that_is_killed_after_every_step_proposes_what_kerastuners_own
     for worker in itertools.cycle(range(4)):
         shared_tuner(kind, search(worker)).oracle.create_trial("killed before the trial ends")
         tuner = shared_tuner(kind, search(worker))
-        if (trial := tuner.oracle.create_trial("its successor")).status == "STOPPED":
+        if (trial := tuner.oracle.create_trial("its replacement")).status == "STOPPED":
             break
         tuner._try_run_and_update_trial(trial)
         tuner.on_trial_end(trial)

@@ -1,4 +1,6 @@
-"""A `predict_fn` over all rows of some splits. The output is an Examples artifact's folders."""
+"""The task of the Evaluator and the BulkInferrer. It runs in the ranks, and calls a `predict_fn` on all rows of some
+splits. The output is an Examples artifact's folders.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""One rank's part. Each finished shard is a file in the run folder, so a later attempt does only the others."""
+"""Reads one rank's shards, passes them to the predictors, and writes the results.
+
+Each finished shard is a file in the run folder, so a later attempt does only the others.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A search for hyperparameters. It is a solo task: each worker takes trials from the run folder until none is left."""
+"""The Tuner's task. It runs in the ranks: each worker takes trials from the run folder until none is left."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tunes a Trainer's `run_fn`, with neither KerasTuner nor TFX. Each round is one trial, in processes of its own."""
+"""Tunes a Trainer's `run_fn`, with neither KerasTuner nor TFX. The trial runner starts new ranks for each trial."""
 
 from __future__ import annotations
 

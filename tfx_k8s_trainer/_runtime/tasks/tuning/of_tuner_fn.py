@@ -1,4 +1,4 @@
-"""Runs the search of a TFX Tuner's `tuner_fn`. A round goes on from trial to trial, until one fails."""
+"""Runs the search of a TFX Tuner's `tuner_fn` with the shared oracle. A rank runs trials until one fails."""
 
 from __future__ import annotations
 
