@@ -1,4 +1,4 @@
-"""This package as a runnable zip, so that workers need not have it and never differ from the executor."""
+"""This package as a runnable zip, so that workers need not have it and never differ from the driver."""
 
 from __future__ import annotations
 
@@ -53,13 +53,14 @@ _LOADED_BY_EVERY_WORKER = (
     "worker",
 )
 _LOADED_LATE = (
+    "_frameworks/tensorflow",
     "_runtime/tasks/prediction",
     "_runtime/tasks/tuning",
     "worker/_callbacks",
     "worker/_checkpoints",
     "worker/_data",
 )
-_LOADED_WITH_THE_API = ("__init__", "api", "options", "saves", "store")
+_LOADED_WITH_THE_API = ("__init__", "api", "installation", "options", "patching", "program", "saves", "store")
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 

@@ -1,4 +1,7 @@
-"""TensorFlow: TF_CONFIG, parameter servers, and one writer of the model."""
+"""TensorFlow's adapter: TF_CONFIG and parameter servers. The other modules here patch TensorFlow and Keras.
+
+The rank starts the adapter, which installs the patches if several workers run one program.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from tfx_k8s_trainer._frameworks import AllReduce, Framework
+from tfx_k8s_trainer._frameworks import AllReduce, Framework, Reporter
+from tfx_k8s_trainer._frameworks.tensorflow import installation, program
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
@@ -32,6 +36,18 @@ class _TensorFlow(Framework):
         role = next(role for role, members in cluster.items() if addresses[rank] in members)
         task = {"type": role, "index": cluster[role].index(addresses[rank])}
         return {**variables, "TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
+
+    def attach(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
+        ranks = len(members.ranks)
+        if job_spec.runs_one_program and ranks > 1 and not job_spec.hosts_per_slice and not program.has_begun():
+            program.begin(program.Program(rank, ranks, job_spec.seed, self._reporter))
+            installation.patch_on_import()
+
+    def count_collectives(self) -> int | None:
+        return program.current().collectives if program.has_begun() else None
 
     def has_started(self) -> bool:
         return bool((context := _context()) and getattr(context, "_initialized", True))
@@ -64,21 +80,17 @@ class _TensorFlow(Framework):
         return AllReduce(lambda: float(step(tf.constant(1.0))[0]), strategy.num_replicas_in_sync)
 
     def missed_group(self) -> str | None:
-        context = _context()
-        # No public call says so. Should these fields go, the default keeps us quiet rather than wrong.
-        if context and any(getattr(context, name, True) for name in ("_collective_ops_server_def", "_server_def")):
+        if not self.has_started():
             return None
-        return "tf.distribute.MultiWorkerMirroredStrategy (or, with num_ps, ParameterServerStrategy)"
-
-    def cure(self, traceback: str) -> str:
-        if "PerReplica" in traceback and "/keras/src/" in traceback:
-            return (
-                "Keras 3's fit does not work on several workers. Build the model with tf_keras "
-                "(import tf_keras as keras), or keep Keras 3 and write a training loop with strategy.run."
-            )
-        if "Collective ops must be configured at program startup" in traceback:
-            return "Create the strategy before any other TensorFlow operation, first thing in run_fn."
-        return ""
+        if program.has_begun() and program.current().has_used_strategy:
+            return None
+        # Parameter servers, TPUs and DTensor connect in ways of their own. No public call says so.
+        dtensor = sys.modules.get("tensorflow.dtensor.python.accelerator_util")
+        if getattr(_context(), "_server_def", True) or (dtensor and dtensor.is_initialized()):
+            return None
+        if not program.has_begun() and getattr(_context(), "_collective_ops_server_def", True):
+            return None
+        return "tf.distribute.MirroredStrategy (or, with num_ps, ParameterServerStrategy)"
 
 
 def _context() -> object:

@@ -1,0 +1,176 @@
+"""Runs a model's call on this replica's share of the rows, and returns what the call on the whole batch would.
+
+The step installs a handler, which then gets each outermost call of a Keras model and each `GradientTape.gradient`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfx_k8s_trainer._frameworks.tensorflow import shares, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow.library import Library
+from tfx_k8s_trainer._frameworks.tensorflow.patching import patch
+
+_ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
+
+_thread = threading.local()
+
+
+class Join(enum.Enum):
+    """How a result for the whole batch follows from the results for its shares."""
+
+    ROWS = enum.auto()
+    MEAN = enum.auto()
+    SUM = enum.auto()
+
+
+class Call(NamedTuple):
+    model: Any
+    stock: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for calls that can be shared in the same way."""
+        leaves = tf.nest.flatten(self.arguments)
+        return id(self.model), *(leaf if isinstance(leaf, bool) else shares.has_rows(leaf) for leaf in leaves)
+
+    @property
+    def batched(self) -> list[Any]:
+        return [leaf for leaf in tf.nest.flatten(self.arguments) if shares.has_rows(leaf)]
+
+    def run(self, change: Callable[[Any], Any] | None = None) -> Any:
+        """With `change` applied to each argument that has rows."""
+        args, kwargs = self.arguments
+        if change is not None:
+            args, kwargs = tf.nest.map_structure(lambda it: change(it) if shares.has_rows(it) else it, self.arguments)
+        return self.stock(self.model, *args, **kwargs)
+
+
+class Plan(NamedTuple):
+    """How to join a call's results. An output that is no tensor has None."""
+
+    outputs: list[Join | None]
+    losses: list[Join]
+
+
+class Sharing:
+    """Handles the calls of one replica in one step. A call without a plan runs on the whole batch."""
+
+    def __init__(self, library: Library, plans: dict[tuple[object, ...], Plan | str], replicas: int) -> None:
+        self.library = library
+        self.plans = plans
+        self.replica = shares.Replica(replicas)
+
+    def call(self, call: Call) -> Any:
+        plan = self.plans.get(call.key)
+        if not isinstance(plan, Plan):
+            return call.run()
+        learning = [layer for layer in self.library.batch_norms(call.model) if layer.trainable]
+        statistics = self.library.statistics(learning) if call.arguments[1].get("training") is not False else []
+        before = [tf.identity(variable) for variable in statistics]
+        with whole_batch.own_share():
+            outputs = call.run(self.replica.share_of)
+
+        joiner = _Joiner(self.replica, shares.count_rows(call.batched[0]))
+        loss_lists = [self.library.added_losses(layer) for layer in call.model._flatten_layers()]
+        losses = [loss for loss_list in loss_lists for loss in loss_list]
+        if len(losses) != len(plan.losses):
+            raise ValueError(f"The model {call.model.name} adds other losses when it is traced than when it is run.")
+        whole_outputs = [joiner.output(leaf, join) for leaf, join in zip(tf.nest.flatten(outputs), plan.outputs)]
+        whole_losses = iter([joiner.tensor(loss, join) for loss, join in zip(losses, plan.losses)])
+        # Averaging the change leaves a statistic that the call did not touch exactly as it was.
+        changes = [joiner.tensor(variable - old, Join.MEAN) for variable, old in zip(statistics, before)]
+        joiner.exchange()
+
+        for loss_list in loss_lists:
+            loss_list[:] = [next(whole_losses)() for _ in loss_list]
+        for variable, old, change in zip(statistics, before, changes):
+            variable.assign(old + change())
+        return tf.nest.pack_sequence_as(outputs, [output() for output in whole_outputs])
+
+    def gradient(self, compute: Callable[[], Any]) -> Any:
+        with whole_batch.own_share():
+            gradients = compute()
+        return tf.nest.pack_sequence_as(gradients, self.replica.mean_gradients(tf.nest.flatten(gradients)))
+
+
+class _Joiner:
+    """Collects a share's results, so that one collective carries them all. Each method returns a getter of the whole."""
+
+    def __init__(self, replica: shares.Replica, rows: Any) -> None:
+        self._replica = replica
+        self._rows = rows
+        self._terms: list[Any] = []
+        self._totals: Sequence[Any] = ()
+
+    def exchange(self) -> None:
+        self._totals = self._replica.total(self._terms)
+
+    def tensor(self, tensor: Any, join: Join) -> Callable[[], Any]:
+        if join is Join.ROWS:
+            tensor = self._replica.pad(tensor, self._rows)
+        elif join is Join.MEAN:
+            tensor = tf.math.multiply_no_nan(tensor, self._replica.fraction(self._rows, tensor.dtype))
+        position = len(self._terms)
+        self._terms.append(tensor)
+        return lambda: self._totals[position]
+
+    def output(self, output: Any, join: Join | None) -> Callable[[], Any]:
+        """With the mask and the logits that Keras's losses look for on it."""
+        if join is None:
+            return lambda: output
+        mask = getattr(output, "_keras_mask", None)
+        logits = getattr(output, "_keras_logits", None)
+        activation = None if tf.executing_eagerly() else _ACTIVATIONS.get(output.op.type)
+        if activation is not None:
+            logits = output.op.inputs[0]
+        whole_mask = None if mask is None else self.tensor(mask, Join.ROWS)
+        whole_logits = None if logits is None else self.tensor(logits, join)
+        whole_output = self.tensor(output, join) if activation is None else None
+
+        def get() -> Any:
+            whole = whole_output() if whole_output else activation(whole_logits())  # type: ignore[misc]
+            if whole_mask:
+                whole._keras_mask = whole_mask()
+            if whole_logits:
+                whole._keras_logits = whole_logits()
+            return whole
+
+        return get
+
+
+@contextlib.contextmanager
+def handled_by(handler: Sharing | None) -> Iterator[None]:
+    outer = getattr(_thread, "handler", None)
+    _thread.handler = handler
+    try:
+        yield
+    finally:
+        _thread.handler = outer
+
+
+def install() -> None:
+    @patch(tf.GradientTape, "gradient")
+    def gradient(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        handler = getattr(_thread, "handler", None)
+        if handler is None:
+            return stock(*args, **kwargs)
+        with handled_by(None):
+            return handler.gradient(lambda: stock(*args, **kwargs))
+
+
+def install_for(library: Library) -> None:
+    @patch(library.keras.Model, "__call__")
+    def call(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        handler = getattr(_thread, "handler", None)
+        if handler is None:
+            return stock(self, *args, **kwargs)
+        with handled_by(None):
+            return handler.call(Call(self, stock, (args, kwargs)))
