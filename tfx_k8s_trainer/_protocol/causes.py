@@ -15,7 +15,7 @@ Cause = Literal[
     "exception", "exit", "signal", "out_of_memory", "stall", "early_return", "unfinished_write",
     "preempted", "suspended", "bad_node", "lost",
     "resized", "quota", "stepped_down",
-    "setup", "invalid", "refused", "overprivileged", "startup_timeout", "timeout", "storage", "internal",
+    "setup", "invalid", "alone", "refused", "overprivileged", "startup_timeout", "timeout", "storage", "internal",
     "cancelled", "superseded",
 ]  # fmt: skip
 Category = Literal["crash", "preemption", "free", "fatal", "stop"]
@@ -24,7 +24,17 @@ _CAUSES: dict[Category, tuple[Cause, ...]] = {
     "crash": ("exception", "exit", "signal", "out_of_memory", "stall", "early_return", "unfinished_write"),
     "preemption": ("preempted", "suspended", "bad_node", "lost"),  # lost: contact ended, and nobody has said why
     "free": ("resized", "quota", "stepped_down"),
-    "fatal": ("setup", "invalid", "refused", "overprivileged", "startup_timeout", "timeout", "storage", "internal"),
+    "fatal": (
+        "setup",
+        "invalid",
+        "alone",
+        "refused",
+        "overprivileged",
+        "startup_timeout",
+        "timeout",
+        "storage",
+        "internal",
+    ),
     "stop": ("cancelled", "superseded"),
 }
 _CATEGORIES = {cause: category for category, causes in _CAUSES.items() for cause in causes}
@@ -63,7 +73,7 @@ def internal_error(error: BaseException, traceback: str, worker: int | None = No
 def trains_alone(evidence: str, cure: str) -> Failure:
     """`evidence` completes "it ..."."""
     otherwise = "If the ranks are meant to work alone, set the training argument independent_ranks."
-    return Failure("invalid", f"trains alone: it {evidence}", cure=f"{cure} {otherwise}")
+    return Failure("alone", f"trains alone: it {evidence}", cure=f"{cure} {otherwise}")
 
 
 def shorten(text: str, limit: int = MAX_DETAIL) -> str:

@@ -1,6 +1,7 @@
 """Ranks that train alone fail the step, and their twins that train together do not."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -147,6 +148,22 @@ def test_what_may_rightly_differ_in_pytorch_passes_and_a_changed_weight_does_not
         checkpoints.save(2, state)
 
     assert "at the save of step 2, such as model.module.1.bias" in refusal(tmp_path, train)
+
+
+def test_a_preemption_does_not_hide_weights_that_differ(tmp_path):
+    def train():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(worker.context().rank)
+        model, checkpoints = torch.nn.Linear(2, 1), worker.Checkpoints(every_steps=10**6)
+        for step in range(1, 1000):
+            if (step, worker.context().rank) == (3, 1):
+                os.kill(os.getpid(), signal.SIGTERM)
+            checkpoints.step(step, {"model": model})
+            time.sleep(0.02)
+
+    assert "other weights than another rank" in refusal(tmp_path, train)
 
 
 def test_the_stages_of_a_pipeline_hold_different_weights_and_run_no_collective(tmp_path):

@@ -186,6 +186,7 @@ def test_a_stop_and_a_run_at_another_size_redo_no_step(tmp_path):
 
         me, checkpoints = worker.context(), worker.Checkpoints()
         torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
         state, done = checkpoints.restore({"model": torch.nn.Linear(1, 1)})
         for step in itertools.count(done + 1):
             time.sleep(0.05)

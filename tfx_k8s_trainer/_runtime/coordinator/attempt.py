@@ -55,6 +55,9 @@ class Attempt:
     @property
     def failure(self) -> Failure | None:
         """So far. None at the end is a success."""
+        alone = next((failure for failure in self._failures if failure.cause == "alone"), None)
+        if alone and self._imposed and self._imposed.category == "preemption":
+            return alone  # the save at a preemption may be the only one that shows it
         if self._imposed or not self._failures:
             # Ranks that finished their work without being asked to stop need no larger group.
             return self._imposed or (self._growth if self._was_interrupted else None)

@@ -30,7 +30,7 @@ class GroupCheck:
         self._pytorch.watch_updates(self._after_update)
 
     def check_joined(self) -> None:
-        """At the first step."""
+        """At the first step, and at the return."""
         if missed := self._framework.missed_group():
             self._refuse(f"has not used {missed}", "Use it before the first step, or set num_workers to 1.")
         # A program may train with PyTorch though it names another framework, or none.
@@ -40,7 +40,6 @@ class GroupCheck:
 
     def check_exchanged(self) -> None:
         """At the return."""
-        self.check_joined()
         if self._framework.has_idle_group():
             cure = "Wrap the model in DistributedDataParallel or FSDP, or all-reduce the gradients."
             self._refuse("has a process group, but has exchanged no tensor through it", cure)
@@ -49,6 +48,7 @@ class GroupCheck:
         """So that a long run fails early, even if it reports no step."""
         self._updates += 1
         if self._updates == _UPDATES_WITHOUT_A_COLLECTIVE:
+            self.check_joined()
             self.check_exchanged()
 
     def _refuse(self, evidence: str, cure: str) -> None:

@@ -149,8 +149,10 @@ class Rank:
             self._in_task = False
         self._check_accelerators()  # the task itself may have been the first to import the framework
         trained_here = self._session.has_stepped or not _children_did_the_work(spent)
-        if self._group_check and trained_here and not self._session.was_interrupted:
-            self._group_check.check_exchanged()
+        if self._group_check and trained_here:
+            self._group_check.check_joined()
+            if not self._session.was_asked_to_stop:  # it may have stopped before its first collective
+                self._group_check.check_exchanged()
         return _as_json(value) if self._rank == 0 and not self._session.was_interrupted else "null"
 
     def _start_group_check(self) -> None:

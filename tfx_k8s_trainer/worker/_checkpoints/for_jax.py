@@ -55,11 +55,11 @@ def _is_sharded(array: Any) -> bool:
     return not array.is_fully_addressable and not array.is_fully_replicated
 
 
-def _sample(array: Any) -> replicas.Sample:
+def _sample(array: Any) -> replicas.WeightSample:
     # This process's own copy: the copies of a replicated array differ if each process made it from its own values.
     own = array.addressable_data(0) if isinstance(array, jax.Array) else array
     values = np.asarray(own[replicas.middle_row(own.shape)]).astype(float)
-    return replicas.Sample(values.tolist(), array.dtype.itemsize)
+    return replicas.WeightSample(values.tolist(), array.dtype.itemsize)
 
 
 def _is_key(leaf: Any) -> bool:

@@ -67,7 +67,7 @@ def _variables_of(part: Any) -> list[Any]:
     return [it for it in unwrapped if isinstance(it, tf.Variable)]
 
 
-def _sample(variable: Any) -> replicas.Sample:
+def _sample(variable: Any) -> replicas.WeightSample:
     own = variable.values[0] if isinstance(variable, tf.distribute.DistributedValues) else variable
     values = own[replicas.middle_row(own.shape)].numpy().astype(float)
-    return replicas.Sample(values.tolist(), own.dtype.size)
+    return replicas.WeightSample(values.tolist(), own.dtype.size)

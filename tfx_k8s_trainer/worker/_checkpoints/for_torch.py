@@ -82,7 +82,7 @@ def weights_of(model: Any, optimizers: list[Any]) -> replicas.Weights:
         if (not updated or id(parameter) in updated) and _is_trainable_replica(parameter)
     }
     samples = {
-        name: replicas.Sample(tensor[replicas.middle_row(tensor.shape)].tolist(), tensor.element_size())
+        name: replicas.WeightSample(tensor[replicas.middle_row(tensor.shape)].tolist(), tensor.element_size())
         for name, tensor in replicas.choose(trained).items()
     }
     return replicas.Weights(samples)

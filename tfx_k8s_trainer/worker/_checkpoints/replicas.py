@@ -22,7 +22,7 @@ _TOLERANCE_OF_SHORT_FLOATS = 0.1
 _SHARE_THAT_MAY_BE_BUFFERS = 0.75  # BatchNorm's statistics are at most two of a layer's three arrays
 
 
-class Sample(NamedTuple):
+class WeightSample(NamedTuple):
     values: list[float]
     bytes_per_value: int
 
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 class Weights(NamedTuple):
     """Empty if the state is sharded."""
 
-    samples: Mapping[str, Sample]
+    samples: Mapping[str, WeightSample]
     may_hold_buffers: bool = False  # nothing says which arrays are trained, and others may rightly differ
 
 
