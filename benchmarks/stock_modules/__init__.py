@@ -1,0 +1,1 @@
+"""Runs each training module in TFX's wheel, unedited, under TFX's own Trainer and on two local workers."""
