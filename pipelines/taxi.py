@@ -36,10 +36,12 @@ EXAMPLES = {
 DEFAULT_EXAMPLE = "stock"
 TUNED = ("jax", "pytorch")  # these examples read fn_args.hyperparameters
 DEFAULT_STEPS = 300
-STOCK_STEPS = 2000  # with its small batches, TFX's module passes MIN_ACCURACY only after about 1,300
+# TFX's module has small batches and a low learning rate. On any number of workers, it scores what "no" does for
+# some 700 steps, passes MIN_ACCURACY after about 1,250, and scores 0.85 or more at 2,000.
+STOCK_STEPS = 2000
 STEPS_HELP = f"default: {DEFAULT_STEPS}, or {STOCK_STEPS} for the stock example"
 TRIALS, TRIAL_STEPS = 4, 50
-MIN_ACCURACY = 0.8  # always answering "no" scores 0.78
+MIN_ACCURACY = 0.8  # always answering "no" scores 0.77
 BEAM_RUNNER = "FnApiRunner"  # Beam's default runner downloads a program first
 # Unless an image is named, TFX packs itself for remote Beam workers in every step, which takes seconds each time.
 BEAM_ARGS = (f"--runner={BEAM_RUNNER}", "--sdk_container_image=unused")
