@@ -5,10 +5,9 @@ and write to a root of their own. The exception is `taxi_root`, which one test h
 """
 
 import contextlib
-import csv
 import fcntl
+import importlib.resources
 import json
-import random
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,12 +18,11 @@ from tests.support import taxi
 
 SPLIT_NAMES = '["train", "eval"]'
 _PREPARING_STEPS = ("CsvExampleGen", "StatisticsGen", "SchemaGen", "Transform")
-# Each output's step and type.
-_OUTPUTS = {
-    "examples": ("CsvExampleGen", "Examples"),
-    "schema": ("SchemaGen", "Schema"),
-    "transformed_examples": ("Transform", "Examples"),
-    "transform_graph": ("Transform", "TransformGraph"),
+_OUTPUT_TYPES = {
+    "examples": "Examples",
+    "schema": "Schema",
+    "transformed_examples": "Examples",
+    "transform_graph": "TransformGraph",
 }
 
 
@@ -40,7 +38,7 @@ class Prepared:
         """A step that brings one of the outputs into another pipeline."""
         from tfx import v1 as tfx
 
-        _, type_name = _OUTPUTS[output]
+        type_name = _OUTPUT_TYPES[output]
         kind = getattr(tfx.types.standard_artifacts, type_name)
         properties = {"split_names": SPLIT_NAMES} if type_name == "Examples" else {}
         return tfx.dsl.Importer(getattr(self, output), kind, properties=properties).with_id(output)
@@ -68,7 +66,7 @@ def stock_taxi(prepared_folder):
 
 @pytest.fixture(scope="session")
 def stock_penguin(prepared_folder):
-    """Made-up penguins, for tfx.examples.penguin.penguin_utils_keras."""
+    """The penguins in TFX's wheel, for tfx.examples.penguin.penguin_utils_keras."""
     return _once(prepared_folder / "penguin", _prepare_penguins, "stock")
 
 
@@ -106,9 +104,8 @@ def _run(root, components):
     taxi.run(root, components)
     store = MetadataStore(taxi.database(root))
     uris = {}
-    for output, (step, type_name) in _OUTPUTS.items():
-        folder = root / "pipeline" / step / output
-        artifacts = [each for each in store.get_artifacts_by_type(type_name) if Path(each.uri).parent == folder]
+    for output, type_name in _OUTPUT_TYPES.items():
+        artifacts = [each for each in store.get_artifacts_by_type(type_name) if Path(each.uri).parent.name == output]
         uris[output] = max(artifacts, key=lambda artifact: artifact.id).uri
     return uris
 
@@ -128,10 +125,10 @@ def _prepare_trips(root):
 
 def _prepare_penguins(root):
     from tfx import v1 as tfx
-    from tfx.examples.penguin import penguin_utils_base
 
-    _write_penguins(root / "data/penguins.csv", penguin_utils_base.FEATURE_KEYS)
-    source = tfx.components.CsvExampleGen(input_base=str(root / "data"))
+    folder = importlib.resources.files("tfx") / "components/testdata/penguin/data"
+    splits = [{"name": name, "pattern": f"Split-{name}/*"} for name in ("train", "eval")]
+    source = tfx.components.ImportExampleGen(str(folder), input_config=tfx.proto.Input(splits=splits))
     statistics = tfx.components.StatisticsGen(examples=source.outputs["examples"])
     schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"], infer_feature_shape=True)
     transform = tfx.components.Transform(
@@ -141,15 +138,3 @@ def _prepare_penguins(root):
         disable_statistics=True,
     )
     return {"stock": _run(root, [source, statistics, schema, transform])}
-
-
-def _write_penguins(path, measurements):
-    """Three species that their measurements tell apart. TFX's wheel does not hold the real ones."""
-    draw = random.Random(0)
-    path.parent.mkdir(exist_ok=True)
-    with open(path, "w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["species", *measurements])
-        for number in range(340):
-            species = number % 3
-            writer.writerow([species, *(round(draw.gauss(species, 0.3), 3) for _ in measurements)])
