@@ -9,6 +9,7 @@ import traceback
 from benchmarks import (
     coordinator,
     input_speed,
+    keras_fit,
     local,
     many_pods,
     memory,
@@ -32,6 +33,7 @@ MEASURES = {
     "recovery-torchrun": recovery.against_torchrun,
     "saving": saving.measure,
     "reading": input_speed.measure,
+    "keras-fit": keras_fit.measure,
     "coordinator": coordinator.measure,
     "startup-tensorflow": startup.tensorflow,
     "startup-late-import": startup.late_import,

@@ -17,7 +17,7 @@ NEED_A_LIBRARY = re.compile(
     r"|worker\._data\.(?!api$|options$).+"
     r"|.*tasks\.prediction\.(job|predictor)"
     r"|.*tasks\.tuning\.(keras_choice|of_tuner_fn|oracle)"
-    r"|_frameworks\.tensorflow\..+"
+    r"|_frameworks\.tensorflow\.(?!installation$|patching$|program$).+"
 )
 ADAPTERS = {"Callback": "worker._callbacks.", "Format": "worker._checkpoints."}
 

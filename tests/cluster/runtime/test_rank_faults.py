@@ -151,25 +151,6 @@ def test_a_run_fn_that_saves_nothing_publishes_nothing(namespace):
     namespace.assert_empty()
 
 
-def test_keras_3_fit_fails_with_the_cure(namespace):
-    source = """
-        import keras
-        import numpy as np
-        import tensorflow as tf
-
-        def run_fn(fn_args):
-            with tf.distribute.MultiWorkerMirroredStrategy().scope():
-                model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-                model.compile("sgd", "mse")
-            model.fit(np.ones((8, 2), "float32"), np.ones(8, "float32"), batch_size=4)
-    """
-    assert (
-        "Keras 3's fit does not work on several workers. Build the model with tf_keras"
-        in start(namespace, source).error()
-    )
-    namespace.assert_empty()
-
-
 def test_a_flood_of_output_is_saved_whole_and_changes_no_verdict(namespace, caplog):
     training = start(namespace)
     training.started(0), training.started(1)

@@ -9,7 +9,7 @@ import contextlib
 import enum
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import tensorflow as tf
 
@@ -53,24 +53,27 @@ class Call(NamedTuple):
         return self.stock(self.model, *args, **kwargs)
 
 
-class Plan(NamedTuple):
+class Joins(NamedTuple):
     """How to join a call's results. An output that is no tensor has None."""
 
     outputs: list[Join | None]
     losses: list[Join]
 
 
+Plans = dict[tuple[object, ...], Union[Joins, str]]  # by a call's key; a text says why it cannot be shared
+
+
 class Sharing:
     """Handles the calls of one replica in one step. A call without a plan runs on the whole batch."""
 
-    def __init__(self, library: Library, plans: dict[tuple[object, ...], Plan | str], replicas: int) -> None:
+    def __init__(self, library: Library, plans: Plans, replicas: int) -> None:
         self.library = library
         self.plans = plans
         self.replica = shares.Replica(replicas)
 
     def call(self, call: Call) -> Any:
         plan = self.plans.get(call.key)
-        if not isinstance(plan, Plan):
+        if not isinstance(plan, Joins):
             return call.run()
         learning = [layer for layer in self.library.batch_norms(call.model) if layer.trainable]
         statistics = self.library.statistics(learning) if call.arguments[1].get("training") is not False else []
@@ -102,7 +105,7 @@ class Sharing:
 
 
 class _Joiner:
-    """Collects a share's results, so that one collective carries them all. Each method returns a getter of the whole."""
+    """Collects a share's results, so that one collective carries them all. Its methods return getters of the whole."""
 
     def __init__(self, replica: shares.Replica, rows: Any) -> None:
         self._replica = replica

@@ -22,7 +22,7 @@ _SEED_CURE = (
     "Give any shuffle or split a fixed seed, and do not choose data by rank, host or time."
 )
 
-_has_agreed = False  # on some batch of this run
+_has_read_a_generator = False
 
 
 class Undistributed:
@@ -48,20 +48,26 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         if self._divided is not None:
             return DividedReader(self._divided)
-        if self._is_local:
-            return iter(self._dataset)
-        return WholeReader(iter(self._dataset), self)
+        batches: Iterator[Any] = iter(self._dataset)
+        return batches if self._is_local else WholeReader(batches, self)
 
-    def check_first_batch(self, differing_rank: int | None) -> Reader | None:
+    def check_first_batch(self, differing_rank: int | None) -> BatchReader | None:
         """Refuses ranks that read different data. Returns another reader if the program has meant them to."""
-        was_checked = self._is_checked
-        self._is_checked = True
-        if was_checked or differing_rank is None:
+        global _has_read_a_generator  # noqa: PLW0603
+        if self._is_checked:
             return None
-        if self._is_asked_for(_Policy.OFF):
-            self._divide()
-            return DividedReader(self._divided)
-        _refuse_unless_chance(self._dataset, differing_rank)
+        self._is_checked = True
+        has_generator = pipelines.has_generator(self._dataset)
+        if differing_rank is not None:
+            if self._is_asked_for(_Policy.OFF):
+                self._divide()
+                return DividedReader(self._divided)
+            # One pipeline may give two ranks different batches, through its random draws or the order of its threads.
+            identities = group.from_each_rank(Topic.COMPARING_INPUT, pipelines.identity(self._dataset))
+            # What a generator reads cannot be seen. But one that was read before has read ahead, each rank's by chance.
+            if group.first_to_differ(identities) is not None or (has_generator and not _has_read_a_generator):
+                _refuse(differing_rank)
+        _has_read_a_generator = _has_read_a_generator or has_generator
         return None
 
     def _is_asked_for(self, policy: Any) -> bool:
@@ -72,7 +78,7 @@ class Feed:
         self._divided = self._strategy.experimental_distribute_dataset(self._dataset)
 
 
-class Reader:
+class BatchReader:
     """All ranks read in step."""
 
     def read(self, needs_only_own_inputs: bool) -> Any:
@@ -82,24 +88,24 @@ class Reader:
     def __next__(self) -> Any:
         return self.read(needs_only_own_inputs=False)
 
-    def __iter__(self) -> Reader:
+    def __iter__(self) -> BatchReader:
         return self
 
 
-class WholeReader(Reader):
+class WholeReader(BatchReader):
     def __init__(self, batches: Iterator[Any], feed: Feed | None = None) -> None:
         self._batches = batches
         self._feed = feed
         self._follows_chief = False
-        self._divided: Reader | None = None
+        self._divided: BatchReader | None = None
 
     def read(self, needs_only_own_inputs: bool) -> Any:
-        global _has_agreed  # noqa: PLW0603
         if self._divided is not None:
             return self._divided.read(needs_only_own_inputs)
         batch = self._next() if program.current().is_chief or not self._follows_chief else None
         if not self._follows_chief:
-            differing_rank = group.first_to_differ(group.exchange(Topic.READING_A_BATCH, _fingerprint(batch)))
+            fingerprints = group.exchange(Topic.READING_A_BATCH, pipelines.fingerprint(batch))
+            differing_rank = group.first_to_differ(fingerprints)
             if self._feed is not None:
                 self._divided = self._feed.check_first_batch(differing_rank)
             elif differing_rank is not None:
@@ -107,7 +113,6 @@ class WholeReader(Reader):
             if self._divided is not None:
                 return self._divided.read(needs_only_own_inputs)
             self._follows_chief = differing_rank is not None
-            _has_agreed = _has_agreed or differing_rank is None
         if self._follows_chief:
             batch = group.from_chief(Topic.READING_A_BATCH, batch)
         if batch is None:
@@ -119,7 +124,7 @@ class WholeReader(Reader):
         return tf.nest.map_structure(as_tensor, batch)
 
 
-class DividedReader(Reader):
+class DividedReader(BatchReader):
     """Of a dataset that gives each replica its own rows. It ends when all replicas have run out."""
 
     def __init__(self, dataset: Any) -> None:
@@ -154,29 +159,8 @@ def as_tensor(value: Any) -> Any:
     return value if isinstance(value, tf.__internal__.CompositeTensor) else tf.convert_to_tensor(value)
 
 
-def _refuse_unless_chance(dataset: Any, differing_rank: int) -> None:
-    """One pipeline may give two ranks different batches, through its random draws or the order of its threads."""
-    identities = group.from_each_rank(Topic.COMPARING_INPUT, pipelines.identity(dataset))
-    # What a generator reads cannot be seen. But once one has read ahead, the ranks' random generators are apart.
-    is_opaque = pipelines.has_generator(dataset) and not _has_agreed
-    if is_opaque or group.first_to_differ(identities) is not None:
-        _refuse(differing_rank)
-
-
 def _refuse(differing_rank: int) -> None:
     raise TaskError("invalid", f"found that ranks 0 and {differing_rank} read different data", _SEED_CURE)
-
-
-def _fingerprint(batch: Any) -> int:
-    tensors = [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]
-    return int(_fingerprint_tensors(tensors)) if tensors else 0
-
-
-@tf.function(autograph=False, reduce_retracing=True)  # type: ignore[untyped-decorator]
-def _fingerprint_tensors(tensors: list[Any]) -> Any:
-    with tf.device("CPU:0"):
-        each = [tf.fingerprint(tf.reshape(tensor, [1, -1])) for tensor in tensors]
-        return tf.bitcast(tf.fingerprint(tf.concat(each, axis=1))[0], tf.int64)
 
 
 def _gather(own: list[Any]) -> Any:

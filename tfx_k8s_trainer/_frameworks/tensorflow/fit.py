@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pickle
 import random
 import time
 import uuid
@@ -40,7 +41,7 @@ class _Fit:
             whole_batch.read_locally(variable)
         has_own_callback = any(not self._is_stock(callback) for callback in callbacks.callbacks)
         logs = [os.fspath(each.filename) for each in callbacks.callbacks if self._is_csv_logger(each)]
-        ranks = group.from_each_rank(Topic.BEGINNING_FIT, (has_own_callback, _generator_states(), logs))
+        ranks = group.from_each_rank(Topic.BEGINNING_FIT, (has_own_callback, pickle.dumps(_generator_states()), logs))
         # Stock callbacks decide from the logs, which are equal. Any other may stop one rank alone, at any step.
         self._votes_each_step = any(has_own for has_own, _, _ in ranks)
         self._had_equal_generators = group.first_to_differ([states for _, states, _ in ranks]) is None
@@ -59,7 +60,7 @@ class _Fit:
             return
         if not self._is_checked:
             self._is_checked = True
-            self.compare(Topic.ENDING_A_STEP, logs)
+            self.compare(Topic.ENDING_A_STEP, {"loss": logs.get("loss", 0)})  # a layer's own metric is still a share's
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
             self.report(logs)
 
@@ -73,8 +74,9 @@ class _Fit:
             for (_, name), chiefs, theirs in zip(weights, chiefs_sizes, their_sizes):
                 if not np.allclose(chiefs, theirs, rtol=0, atol=_TOLERANCE * chiefs[0], equal_nan=True):
                     raise TaskError("invalid", f"found that {name} differs between ranks 0 and {rank}", _EQUAL_CURE)
-            if not np.allclose(chiefs_logs.get("loss", 0), their_logs.get("loss", 0), _TOLERANCE, equal_nan=True):
-                raise TaskError("invalid", f"found that the loss differs between ranks 0 and {rank}", _EQUAL_CURE)
+            for name, value in _numbers(their_logs).items():
+                if not np.isclose(float(chiefs_logs[name]), value, _TOLERANCE, _TOLERANCE, equal_nan=True):
+                    raise TaskError("invalid", f"found that {name} differs between ranks 0 and {rank}", _EQUAL_CURE)
         return dict(chiefs_logs)
 
     def agree_on_stopping(self, topic: Topic) -> None:
@@ -82,22 +84,18 @@ class _Fit:
 
     def report(self, logs: Mapping[str, Any]) -> None:
         self._reported_at = time.monotonic()
-        arrays = {name: np.asarray(value) for name, value in logs.items()}
-        numbers = {
-            name: float(array) for name, array in arrays.items() if array.ndim == 0 and array.dtype.kind in "iuf"
-        }
-        self._me.reporter.report_for_program(self._me.steps, numbers)
+        self._me.reporter.report_for_program(self._me.steps, _numbers(logs))
 
     def end(self) -> None:
         # An input generator that reads ahead has drawn further on one rank than on another.
-        python_state, numpy_state = group.from_chief(Topic.ENDING_FIT, (random.getstate(), np.random.get_state()))
+        python_state, numpy_state = group.from_chief(Topic.ENDING_FIT, _generator_states())
         if self._had_equal_generators:
             random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
 
         checksum = hashlib.sha256()
         for _, values in self._weights():
-            checksum.update(np.ascontiguousarray(values).view(np.uint8))
+            checksum.update(values.tobytes())
         me = self._me
         rows = f"{me.own_rows - self._own_rows_before} of {me.rows - self._rows_before} rows"
         print(f"fit: rank {me.rank} of {me.ranks} trained on {rows}; weights {checksum.hexdigest()[:12]}", flush=True)
@@ -176,11 +174,17 @@ def _refuse_to_train_alone(model: Any) -> None:
     """Beside a model that the group trains, a small one of each rank's own is the program's business."""
     if not program.current().has_used_strategy:
         raise TaskError(
-            "invalid",
+            "alone",
             f"would train alone: the model {model.name} was not made in the scope of a strategy",
             "Build and compile it under `with tf.distribute.MirroredStrategy().scope():`. "
             "If the ranks are meant to work alone, set independent_ranks.",
         )
+
+
+def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
+    """A step may also log arrays and text."""
+    arrays = {name: np.asarray(value) for name, value in logs.items()}
+    return {name: float(array) for name, array in arrays.items() if array.ndim == 0 and array.dtype.kind in "iuf"}
 
 
 def _size(values: Any) -> tuple[float, float]:
@@ -189,9 +193,8 @@ def _size(values: Any) -> tuple[float, float]:
     return float(np.abs(flat).sum(dtype=np.float64)), float(flat[::2].sum(dtype=np.float64))
 
 
-def _generator_states() -> int:
-    _, key, position, *_ = np.random.get_state()
-    return hash((random.getstate()[1], tuple(key), position))  # type: ignore[arg-type]
+def _generator_states() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()  # noqa: NPY002
 
 
 def _is_chiefs_file(path: str) -> bool:

@@ -103,6 +103,7 @@ def _write_once() -> None:
         if whole_batch.has_replica_state():
             stock(*args, **kwargs)
             return
-        with replaced(distributed_file_utils, "write_filepath", lambda path, strategy: path):
-            with replaced(distributed_file_utils, "remove_temp_dir_with_filepath", lambda path, strategy: None):
-                stock(*args, **kwargs)
+        real_path = replaced(distributed_file_utils, "write_filepath", lambda path, strategy: path)
+        no_removal = replaced(distributed_file_utils, "remove_temp_dir_with_filepath", lambda path, strategy: None)
+        with real_path, no_removal:
+            stock(*args, **kwargs)

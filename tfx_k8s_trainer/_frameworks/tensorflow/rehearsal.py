@@ -1,38 +1,27 @@
 """Finds out, before the first step, whether a model's rows can be computed apart, and how to join the results.
 
 The step is run eagerly up to its first gradient. Each model that it calls is tried on a few rows, and on two parts of
-them. Whatever the rehearsal writes to a variable is undone.
+them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2, resource_variable_ops
 
 from tfx_k8s_trainer._frameworks.tensorflow import calls, shares, whole_batch
-from tfx_k8s_trainer._frameworks.tensorflow.calls import Call, Join, Plan
+from tfx_k8s_trainer._frameworks.tensorflow.calls import Call, Join, Joins
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
-from tfx_k8s_trainer._frameworks.tensorflow.patching import replaced
+from tfx_k8s_trainer._frameworks.tensorflow.stage import Stage, Written
 
 _ROWS = 16
 _TOLERANCE = 1e-4  # of the largest value
 _LOW_PRECISION_TOLERANCE = 3e-2  # for 16-bit numbers, and the TF32 of GPUs
-_FIXED_DRAW = 0.96875  # dropout keeps what is above its rate
-_DRAWS = (
-    (gen_random_ops, "random_uniform"),
-    (gen_random_ops, "random_standard_normal"),
-    (gen_random_ops, "truncated_normal"),
-    (gen_stateless_random_ops_v2, "stateless_random_uniform_v2"),
-    (gen_stateless_random_ops_v2, "stateless_random_normal_v2"),
-    (gen_stateless_random_ops_v2, "stateless_truncated_normal_v2"),
-)
-_WRITES = ("assign", "assign_add", "assign_sub", "scatter_update", "scatter_add", "scatter_sub", "scatter_nd_update")
 
 
 class _Over(BaseException):
@@ -47,13 +36,15 @@ class _Results(NamedTuple):
     outputs: list[Any]
     losses: list[Any]
     per_row_losses: list[bool]  # Keras divides the loss of an activity regularizer by the number of rows
+    written: Written
 
 
 class Rehearsal(calls.Sharing):
-    """Fills in `plans`: a Plan for each call that can be shared, and the reason for each that cannot."""
+    """Of one replica. Fills in `plans`: how to join each call that can be shared, and why each other one cannot."""
 
-    def __init__(self, library: Library, plans: dict[tuple[object, ...], Plan | str], replicas: int) -> None:
-        super().__init__(library, plans, replicas)
+    def __init__(self, library: Library, stage: Stage, replicas: int) -> None:
+        super().__init__(library, {}, replicas)
+        self._stage = stage
         self._ends_at_first_call = False
 
     def run(self, model: Any, step: Callable[[Any], Any], batch: Any) -> None:
@@ -64,7 +55,8 @@ class Rehearsal(calls.Sharing):
     def call(self, call: Call) -> Any:
         if call.key not in self.plans:
             try:
-                self.plans[call.key] = _plan(self.library, call)
+                with whole_batch.own_share():
+                    self.plans[call.key] = self._plan(call)
             except _CannotShareError as reason:
                 self.plans[call.key] = f"the model {call.model.name} {reason}"
         if self._ends_at_first_call:
@@ -74,82 +66,55 @@ class Rehearsal(calls.Sharing):
     def gradient(self, compute: Callable[[], Any]) -> Any:
         raise _Over
 
+    def _plan(self, call: Call) -> Joins:
+        sizes = {int(shares.count_rows(tensor)) for tensor in call.batched}
+        if len(sizes) != 1:
+            raise _CannotShareError("takes tensors that do not all have one row for each example")
+        rows = min(sizes.pop(), _ROWS)
+        if rows < 2:
+            raise _CannotShareError("is called on a single row")
+        middle = max(1, rows // 3)
 
-@contextlib.contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    """Around the rehearsal of all local replicas."""
-    before: dict[int, tuple[Any, Any]] = {}
-
-    def remembering(stock: Callable[..., Any]) -> Callable[..., Any]:
-        def write(variable: Any, *args: Any, **kwargs: Any) -> Any:
-            if id(variable) not in before and tf.executing_eagerly():
-                before[id(variable)] = (variable, variable.numpy())
-            return stock(variable, *args, **kwargs)
-
-        return write
-
-    was_eager = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)  # a function that was traced now would keep the fixed draws
-    try:
-        with contextlib.ExitStack() as stack:
-            variables = resource_variable_ops.BaseResourceVariable
-            for name in _WRITES:
-                stack.enter_context(replaced(variables, name, remembering(getattr(variables, name))))
-            yield
-    finally:
-        tf.config.run_functions_eagerly(was_eager)
-        for variable, value in before.values():
-            variable.assign(value)
-
-
-def _plan(library: Library, call: Call) -> Plan:
-    sizes = {int(shares.count_rows(tensor)) for tensor in call.batched}
-    if len(sizes) != 1:
-        raise _CannotShareError("takes tensors that do not all have one row for each example")
-    rows = min(sizes.pop(), _ROWS)
-    if rows < 2:  # noqa: PLR2004
-        raise _CannotShareError("is called on a single row")
-    middle = max(1, rows // 3)
-
-    with whole_batch.own_share(), _fixed_statistics(library, call.model):
-        _results(library, call, 0, rows)  # builds any layer that is not built, with real draws
-        with _fixed_draws():
-            whole = _results(library, call, 0, rows)
-            tolerance = _tolerance(call.model)
-            again = _results(library, call, 0, rows)
+        self._try(call, 0, rows)  # builds any layer that is not built, with real draws
+        tolerance = _tolerance(call.model)
+        # BatchNorm may mix rows: each replica takes the statistics of its own share, as under any strategy.
+        self._stage.freeze(self.library.batch_norms(call.model))
+        with self._stage.fixed_draws():
+            whole = self._try(call, 0, rows)
+            again = self._try(call, 0, rows)
             if not all(_is_close(one, other, tolerance) for one, other in zip(whole.outputs, again.outputs)):
                 call = _for_inference(call)  # it draws where we cannot reach, as a loaded SavedModel does
-                whole = _results(library, call, 0, rows)
-            head = _results(library, call, 0, middle)
-            tail = _results(library, call, middle, rows)
+                whole = self._try(call, 0, rows)
+            head = self._try(call, 0, middle)
+            tail = self._try(call, middle, rows)
 
-    find = functools.partial(_find_join, head_fraction=middle / rows, tolerance=tolerance)
-    outputs = [
-        None if results[0] is None else find("an output", *results, is_mean=False)
-        for results in zip(whole.outputs, head.outputs, tail.outputs)
-    ]
-    losses = [
-        find("a loss from add_loss", *results, is_mean=is_mean)
-        for *results, is_mean in zip(whole.losses, head.losses, tail.losses, whole.per_row_losses)
-    ]
-    return Plan(outputs, losses)
+        for (number, name), value in whole.written.items():
+            if not _is_close(value, head.written.get((number, name)), tolerance):
+                raise _CannotShareError(f"updates {name} from the rows of a batch")
+        find = functools.partial(_find_join, head_fraction=middle / rows, tolerance=tolerance)
+        outputs = [
+            None if results[0] is None else find("an output", *results, is_mean=False)
+            for results in zip(whole.outputs, head.outputs, tail.outputs)
+        ]
+        losses = [
+            find("a loss from add_loss", *results, is_mean=is_mean)
+            for *results, is_mean in zip(whole.losses, head.losses, tail.losses, whole.per_row_losses)
+        ]
+        return Joins(outputs, losses)
 
-
-def _results(library: Library, call: Call, start: int, stop: int) -> _Results:
-    try:
-        outputs = call.run(lambda tensor: shares.cut(tensor, start, stop))
-    except Exception as error:
-        if start == 0 and stop == shares.count_rows(call.batched[0]):
-            raise
-        # If it fails on all rows too, that error is the program's own, and is the one to show.
-        call.run()
-        raise _CannotShareError(f"fails on a part of a batch ({type(error).__name__})") from None
-    results = _Results([_as_array(output) for output in tf.nest.flatten(outputs)], [], [])
-    for layer in call.model._flatten_layers():
-        for loss in library.added_losses(layer):
-            results.losses.append(_as_array(loss))
-            results.per_row_losses.append(layer.activity_regularizer is not None)
-    return results
+    def _try(self, call: Call, start: int, stop: int) -> _Results:
+        try:
+            with self._stage.undone_writes() as written:
+                outputs = call.run(lambda tensor: shares.cut(tensor, start, stop))
+        except Exception as error:
+            call.run()  # if it fails on all rows too, that error is the program's own, and is the one to show
+            raise _CannotShareError(f"fails on a part of a batch ({type(error).__name__})") from None
+        results = _Results([_as_array(output) for output in tf.nest.flatten(outputs)], [], [], written)
+        for layer in call.model._flatten_layers():
+            for loss in self.library.added_losses(layer):
+                results.losses.append(_as_array(loss))
+                results.per_row_losses.append(layer.activity_regularizer is not None)
+        return results
 
 
 def _as_array(result: Any) -> Any:
@@ -178,8 +143,8 @@ def _find_join(
 
 
 def _is_close(expected: Any, actual: Any, tolerance: float) -> bool:
-    if expected is None:
-        return True
+    if expected is None or actual is None:
+        return expected is actual
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     return expected.shape == actual.shape and np.allclose(expected, actual, 0, tolerance * largest, equal_nan=True)
 
@@ -192,26 +157,3 @@ def _tolerance(model: Any) -> float:
 def _for_inference(call: Call) -> Call:
     args, kwargs = call.arguments
     return call._replace(arguments=(args, {**kwargs, "training": False}))
-
-
-@contextlib.contextmanager
-def _fixed_draws() -> Iterator[None]:
-    """Each row then gets the same noise, wherever it stands in a batch."""
-
-    def draw(shape: Any, *args: Any, **kwargs: Any) -> Any:
-        dtype = kwargs.get("dtype") or next(arg for arg in args if isinstance(arg, tf.DType))
-        return tf.fill(shape, tf.constant(_FIXED_DRAW, dtype))
-
-    with contextlib.ExitStack() as stack:
-        for module, name in _DRAWS:
-            stack.enter_context(replaced(module, name, draw))
-        yield
-
-
-@contextlib.contextmanager
-def _fixed_statistics(library: Library, model: Any) -> Iterator[None]:
-    """BatchNorm may mix rows: each replica takes the statistics of its own share, as under any strategy."""
-    with contextlib.ExitStack() as stack:
-        for layer in library.batch_norms(model):
-            stack.enter_context(replaced(layer, "_trainable", False))
-        yield

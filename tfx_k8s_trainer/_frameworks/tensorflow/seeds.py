@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import stateful_random_ops
 
 from tfx_k8s_trainer._frameworks.tensorflow import program, strategy, whole_batch
 from tfx_k8s_trainer._frameworks.tensorflow.patching import patch
@@ -64,6 +65,11 @@ def install() -> None:
             return (first + replica_offset()) % _LIMIT, second
         source = stream()
         return (None, None) if source is None else (source.randrange(1, _LIMIT), source.randrange(1, _LIMIT))
+
+    @patch(stateful_random_ops, "get_replica_id")
+    def get_replica_id(stock: Any) -> Any:
+        """A `tf.random.Generator` gives each replica a stream of its own."""
+        return 0 if whole_batch.is_active() and whole_batch.is_in_replica() else stock()
 
     @patch(strategy.Extended, "_distribute_datasets_from_function")
     def distribute_datasets_from_function(stock: Any, *args: Any, **kwargs: Any) -> Any:

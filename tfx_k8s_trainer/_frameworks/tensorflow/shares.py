@@ -38,10 +38,7 @@ def count_rows(tensor: Any) -> Any:
 
 def cut(tensor: Any, start: Any, stop: Any) -> Any:
     """With the mask that Keras has attached to it."""
-    if isinstance(tensor, tf.SparseTensor):
-        part = _cut_sparse(tensor, start, stop)
-    else:
-        part = tensor[start:stop]
+    part = _cut_sparse(tensor, start, stop) if isinstance(tensor, tf.SparseTensor) else tensor[start:stop]
     mask = getattr(tensor, "_keras_mask", None)
     if mask is not None:
         part._keras_mask = cut(mask, start, stop)

@@ -8,11 +8,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
-from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, group, program, rehearsal, shares, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, group, program, shares, whole_batch
 from tfx_k8s_trainer._frameworks.tensorflow.group import Topic
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
+from tfx_k8s_trainer._frameworks.tensorflow.rehearsal import Rehearsal
+from tfx_k8s_trainer._frameworks.tensorflow.stage import Stage
 from tfx_k8s_trainer._protocol.causes import TaskError
 
+_CONFIRMING_STEP = 3
 _CURE = (
     "Let a Keras model compute each row by itself, and do what needs the whole batch in the loss or in train_step. "
     "Or set num_workers to 1."
@@ -61,13 +64,14 @@ class SharedStep(LocalStep):
         self._plain_step = step
         self._is_training = is_training
         self._replicas = self._strategy.num_replicas_in_sync
-        self._plans: dict[tuple[object, ...], calls.Plan | str] = {}
-        self._is_shared: bool | None = None  # until it is rehearsed
+        self._plans: calls.Plans = {}
+        self._is_shared = False
+        self._full_batches = 0  # with a row for each replica
         self._on_shares = self._compiled(self._step_on_shares)
 
     def run_several(self, batches: Iterator[Any], steps: int) -> Any:
         """The logs of the last step. Raises StopIteration if there was no batch at all."""
-        if not isinstance(batches, feed.Reader):  # from train_on_batch or test_on_batch
+        if not isinstance(batches, feed.BatchReader):  # from train_on_batch or test_on_batch
             batches = feed.WholeReader(batches)
         logs = self._run(batches.read(self._needs_only_own_inputs()))
         for _ in range(steps - 1):
@@ -81,9 +85,13 @@ class SharedStep(LocalStep):
     def _run(self, batch: Any) -> Any:
         rows = feed.count_rows(batch)
         has_enough_rows = rows >= self._replicas
-        if self._is_shared is None and has_enough_rows:
-            self._is_shared = self._rehearse(batch)
-        is_shared = bool(self._is_shared) and has_enough_rows
+        if has_enough_rows:
+            self._full_batches += 1
+            if self._full_batches == 1:
+                self._rehearse(batch)
+            elif self._full_batches == _CONFIRMING_STEP and self._is_training:
+                self._confirm(batch)
+        is_shared = self._is_shared and has_enough_rows
         logs = self._on_shares(batch) if is_shared else self._on_whole_batch(batch)
         me = program.current()
         me.reporter.note_progress()
@@ -95,25 +103,40 @@ class SharedStep(LocalStep):
         return logs
 
     def _needs_only_own_inputs(self) -> bool:
-        return bool(self._is_shared) and self._library.has_stock_steps(self._model)
+        return self._is_shared and self._library.has_stock_steps(self._model)
 
     def _step_on_shares(self, batch: Any) -> Any:
         with calls.handled_by(calls.Sharing(self._library, self._plans, self._replicas)):
             return self._step(batch)
 
-    def _rehearse(self, batch: Any) -> bool:
-        def rehearse(batch: Any) -> None:
-            rehearsal.Rehearsal(self._library, self._plans, self._replicas).run(self._model, self._plain_step, batch)
+    def _rehearse(self, batch: Any) -> None:
+        plans = self._try_plans(batch)
+        self._plans.update(plans)
+        self._is_shared = any(isinstance(plan, calls.Joins) for plan in plans.values())
+        if self._is_training and not self._is_shared:
+            name = type(self._model).__name__
+            _refuse(next(iter(plans.values()), f"the train_step of {name} calls no Keras model"))
 
-        with rehearsal.leaving_no_trace():
+    def _confirm(self, batch: Any) -> None:
+        """Weights that begin at zero may have hidden a layer from the first rehearsal."""
+        for key, plan in self._try_plans(batch).items():
+            if isinstance(plan, str) and isinstance(self._plans.get(key), calls.Joins):
+                _refuse(plan)
+
+    def _try_plans(self, batch: Any) -> calls.Plans:
+        of_replicas = []
+
+        def rehearse(batch: Any) -> None:
+            replica = Rehearsal(self._library, stage, self._replicas)
+            of_replicas.append(replica.plans)
+            replica.run(self._model, self._plain_step, batch)
+
+        with Stage() as stage:
             self._run_on_replicas(rehearse, batch)
         # Rounding may decide a close case differently on another machine.
-        chiefs = group.from_chief(Topic.REHEARSING_A_STEP, list(self._plans.values()))
-        self._plans.update(zip(self._plans, chiefs))
+        chiefs = group.from_chief(Topic.REHEARSING_A_STEP, list(of_replicas[0].values()))
+        return dict(zip(of_replicas[0], chiefs))
 
-        if any(isinstance(plan, calls.Plan) for plan in chiefs):
-            return True
-        if self._is_training:
-            reason = chiefs[0] if chiefs else f"the train_step of {type(self._model).__name__} calls no Keras model"
-            raise TaskError("invalid", f"cannot share a batch among the workers: {reason}", _CURE)
-        return False
+
+def _refuse(reason: object) -> None:
+    raise TaskError("invalid", f"cannot share a batch among the workers: {reason}", _CURE)
