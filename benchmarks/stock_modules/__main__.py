@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -16,18 +17,20 @@ from benchmarks.harness.tables import table
 from benchmarks.stock_modules import catalog
 
 
-def _try(module: catalog.Module, root: Path, keras_2: bool) -> tuple[str, str]:
+def _try(module: catalog.Module, root: Path, keras: str | None) -> tuple[str, str]:
     """Returns the results under the stock Trainer and on the workers."""
     if module.package and importlib.util.find_spec(module.package) is None:
         return "not run", f"not run: needs the package {module.package}"
-    folder = Path(tempfile.mkdtemp(prefix=f"{Path(module.path).stem}_", dir=root))
+    # TFX puts this name into a wheel's, and pip refuses one with mkdtemp's stray underscores.
+    folder = root / f"{Path(module.path).stem}_{secrets.token_hex(4)}"
+    folder.mkdir()
     log_file = folder / "output.log"
     result_file = folder / "result.json"
     print(f"Running {module.path}. Its output goes to {log_file}", file=sys.stderr, flush=True)
     environment = {name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"}
-    if keras_2:
-        environment["TF_USE_LEGACY_KERAS"] = "1"
-    command = [sys.executable, "-m", "benchmarks.stock_modules.training", module.path, root, result_file]
+    if keras:
+        environment["TF_USE_LEGACY_KERAS"] = "1" if keras == "2" else "0"
+    command = [sys.executable, "-m", "benchmarks.stock_modules.training", module.path, root, result_file, keras or ""]
     with log_file.open("wb") as log:
         status = subprocess.run(command, env=environment, stdout=log, stderr=log, check=False).returncode
     if not result_file.exists():
@@ -39,7 +42,7 @@ def _try(module: catalog.Module, root: Path, keras_2: bool) -> tuple[str, str]:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stock_modules", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a part of a module's path; default: all modules")
-    parser.add_argument("--keras", choices=["2", "3"], help="default: 3, or 2 for the modules that need it")
+    parser.add_argument("--keras", choices=["2", "3"], help="default: 2 for the modules that need it, else not set")
     parser.add_argument("--root", type=Path, help="keeps the prepared data for later runs; default: a new folder")
     options = parser.parse_args()
     paths = [*(module.path for module in catalog.MODULES), *catalog.NEED_THE_NETWORK]
@@ -62,9 +65,9 @@ def main() -> int:
     for module in catalog.MODULES:
         if not is_chosen(module.path):
             continue
-        keras_2 = options.keras == "2" if options.keras else module.needs_keras_2
-        stock, ours = _try(module, root, keras_2)
-        rows.append([module.path + (" (Keras 2)" if keras_2 else ""), stock, ours])
+        keras = options.keras or ("2" if module.needs_keras_2 else None)
+        stock, ours = _try(module, root, keras)
+        rows.append([f"{module.path} (Keras {keras})" if keras else module.path, stock, ours])
         if ours.startswith("fails") and not stock.startswith("fails"):
             broken.append(module.path)
     for path, reason in catalog.NEED_THE_NETWORK.items():
