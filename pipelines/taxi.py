@@ -37,7 +37,7 @@ DEFAULT_EXAMPLE = "stock"
 TUNED = ("jax", "pytorch")  # these examples read fn_args.hyperparameters
 DEFAULT_STEPS = 300
 # TFX's module has small batches and a low learning rate. On any number of workers, it scores what "no" does for
-# some 700 steps, passes MIN_ACCURACY after about 1,250, and scores 0.85 or more at 2,000.
+# some 700 steps, passes MIN_ACCURACY after about 1,250, and scores about 0.87 at 2,000.
 STOCK_STEPS = 2000
 STEPS_HELP = f"default: {DEFAULT_STEPS}, or {STOCK_STEPS} for the stock example"
 TRIALS, TRIAL_STEPS = 4, 50
@@ -50,7 +50,7 @@ _CHATTER = re.compile(
     r"\[rank \d+\] ([IW]0000 |E0000 .* cuInit|WARNING: All log messages before|To enable the following instructions"
     r"|/job:\S+$|INFO:(absl|tensorflow|jax[\w.]*):"
     # TFX's own module adds Keras's unfinished progress bars, and warnings about TFX's code.
-    r"| *(?P<step>\d+)/(?!(?P=step) )\d+ |$"
+    r"| *(?P<step>\d+)/(?!(?P=step) )\d+ | *\d+/\d+ \S+ - ETA: |$"
     r"|WARNING:absl:Examples artifact does not have payload_format"
     r"|WARNING:tensorflow:From \S+/tfx_bsl/|Instructions for updating:|Use `tf\.data\.Dataset\.map"
     r"|\S+ UserWarning: Input dict contained keys| +inputs = self\._flatten_to_reference_inputs)"
