@@ -21,7 +21,7 @@ def build_model() -> keras.Model:
 
 
 def train(fn_args: Any) -> keras.Model:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()  # before any other TensorFlow operation
+    strategy = tf.distribute.MirroredStrategy()  # spans all workers
     keras.utils.set_random_seed(0)
     with strategy.scope():
         model = build_model()

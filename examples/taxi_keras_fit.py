@@ -1,4 +1,4 @@
-"""Data-parallel `fit` with tf_keras. Keras 3's `fit` needs its JAX backend for that: see taxi_keras_jax.py."""
+"""Data-parallel `fit` with tf_keras, which resumes from a checkpoint and reads only its own share of the input."""
 
 from typing import Any
 
@@ -38,10 +38,9 @@ def inputs_and_label(batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]
 
 
 def train(fn_args: Any) -> tf_keras.Model:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()  # before any other TensorFlow operation
+    strategy = tf.distribute.MirroredStrategy()  # spans all workers
     with strategy.scope():
         model = compiled_model()
-    model.distribute_reduction_method = "first"  # each rank's logs are global already; the default would add them up
 
     progress = worker.keras_callback(model, every_steps=CHECKPOINT_STEPS)
     trips = worker.tf_dataset(

@@ -30,9 +30,9 @@ from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
 from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus, RunResult, Steps
 
 _TIME = "Call to return, less training, s"
-_OWN_TIME = "The executor's share: before the first pod, and after the group ends, s"
-_PROCESSOR = "The executor's processor time, s"
-_MEMORY = "Memory that the executor gains, MB"
+_OWN_TIME = "The driver's share: before the first pod, and after the group ends, s"
+_PROCESSOR = "The driver's processor time, s"
+_MEMORY = "Memory that the driver gains, MB"
 _REQUESTS = "Requests in all"
 _PACE = "Requests a minute while training"
 _THREADS, _CONNECTIONS = "Most threads", "Most connections"

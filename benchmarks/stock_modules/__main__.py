@@ -30,7 +30,7 @@ def _try(module: catalog.Module, root: Path, keras: str | None) -> tuple[str, st
     environment = {name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"}
     if keras:
         environment["TF_USE_LEGACY_KERAS"] = "1" if keras == "2" else "0"
-    command = [sys.executable, "-m", "benchmarks.stock_modules.training", module.path, root, result_file, keras or ""]
+    command = [sys.executable, "-m", "benchmarks.stock_modules.training", module.path, root, result_file]
     with log_file.open("wb") as log:
         status = subprocess.run(command, env=environment, stdout=log, stderr=log, check=False).returncode
     if not result_file.exists():

@@ -25,10 +25,8 @@ _STEPS = 24
 _FIT_LINE = re.compile(r"fit: rank \d+ of \d+ trained on (?P<rows>\d+) of (?P<total>\d+) rows; weights (?P<sum>\S+)")
 
 
-def on_workers(module: Module, root: Path, step_id: str, keras: str) -> str:
+def on_workers(module: Module, root: Path, step_id: str) -> str:
     arguments = {"backend": "local", "num_workers": WORKERS, "framework": module.framework, "timeout": 600}
-    if keras == "3":  # or tensorflow_transform would choose Keras 2 in the ranks
-        arguments["env"] = {"TF_USE_LEGACY_KERAS": "0"}
     try:
         model_run = _train(
             module,
@@ -105,12 +103,12 @@ def _describe_ranks(model_run: Path) -> str:
 
 
 def main() -> None:
-    path, root, result_file, keras = sys.argv[1:]
+    path, root, result_file = sys.argv[1:]
     del sys.argv[1:]  # TFX would pass them on to Beam
     (module,) = (module for module in MODULES if module.path == path)
     name = Path(result_file).parent.name
     # Ours goes first, as the stock Trainer imports the module into this process.
-    ours = on_workers(module, Path(root) / module.data, f"Ours_{name}", keras)
+    ours = on_workers(module, Path(root) / module.data, f"Ours_{name}")
     stock = under_stock_trainer(module, Path(root) / module.data, f"Stock_{name}")
     Path(result_file).write_text(json.dumps({"stock": stock, "ours": ours}))
 

@@ -16,7 +16,7 @@ NEED_A_LIBRARY = re.compile(
     r"worker\.(_callbacks|_checkpoints)\.for_\w+"
     r"|worker\._data\.(?!api$|options$).+"
     r"|.*tasks\.prediction\.(job|predictor)"
-    r"|.*tasks\.tuning\.(keras_choice|of_tuner_fn|oracle)"
+    r"|.*tasks\.tuning\.(of_tuner_fn|oracle)"
     r"|_frameworks\.tensorflow\.(?!installation$|patching$|program$).+"
 )
 ADAPTERS = {"Callback": "worker._callbacks.", "Format": "worker._checkpoints."}

@@ -49,7 +49,7 @@ def _why_dead(job: Object, now: float) -> str:
     if finished and now > finished + job["spec"].get("ttlSecondsAfterFinished", 0):
         return "it has finished"
     if runs.is_expired(job, now):
-        return "it is suspended and its executor is gone" if job["spec"].get("suspend") else "its lease has run out"
+        return "it is suspended and its driver is gone" if job["spec"].get("suspend") else "its lease has run out"
     return ""
 
 

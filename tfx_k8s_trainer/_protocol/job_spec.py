@@ -55,6 +55,7 @@ class Task(NamedTuple):
     log_level: int = 30  # of the caller's root logger
     joins_group: bool = True  # otherwise the framework is not started
     runs_trials: bool = False  # each worker is a group of its own, and runs the task again until it returns True
+    keeps_keras_3: bool = False  # that is what `tf.keras` is in the driver, whatever tensorflow_transform asks for
 
 
 @codec.record

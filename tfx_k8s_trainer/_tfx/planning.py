@@ -62,7 +62,7 @@ class Step:
             title=f"{pipeline[:18]}-{node or posixpath.basename(self.folder)}",
             root=self.folder,
             args=self.args,
-            task=task,
+            task=task._replace(keeps_keras_3=_has_keras_3()),
             code=code,
             purpose=[pipeline, purpose],
             execution=json.dumps([getattr(context, "pipeline_run_id", None), self._output_uri]),
@@ -102,6 +102,8 @@ def users_part(custom_config: str) -> object:
 
 def _leaked_variables() -> tuple[str, ...]:
     """tensorflow_transform sets this on import. Here it comes too late to matter; in a child it would switch Keras."""
-    if "TF_USE_LEGACY_KERAS" in os.environ and not tf.keras.Model.__module__.startswith("tf_keras"):
-        return ("TF_USE_LEGACY_KERAS",)
-    return ()
+    return ("TF_USE_LEGACY_KERAS",) if _has_keras_3() else ()
+
+
+def _has_keras_3() -> bool:
+    return not tf.keras.Model.__module__.startswith("tf_keras")

@@ -109,7 +109,7 @@ def test_render_prints_what_the_driver_creates_and_gc_waits_for_its_death(namesp
         assert is_part_of(rendered, real)
 
     (garbage,) = wait_for(lambda: cli.data("gc", "--dry-run"), "the lease to run out")
-    assert garbage["reason"] == "it is suspended and its executor is gone"
+    assert garbage["reason"] == "it is suspended and its driver is gone"
     assert [run["state"] for run in cli.data("list")] == ["abandoned"]
     assert cli.invoke("gc").stdout == f"job/{garbage['name']} deleted: {garbage['reason']}\n"
     namespace.assert_empty()

@@ -276,6 +276,23 @@ def test_the_keras_switch_that_transform_leaks_does_not_reach_workers(tmp_path):
     training.result()
 
 
+def test_a_module_that_imports_transform_has_the_keras_of_the_pipelines_process(tmp_path):
+    source = """
+        import json, os
+        import tensorflow as tf
+        import tensorflow_transform
+
+        def run_fn(fn_args):
+            os.makedirs(fn_args.serving_model_dir)
+            with open(f"{fn_args.serving_model_dir}/0", "w") as file:
+                json.dump(tf.keras.Model.__module__, file)
+    """
+    import tensorflow as tf
+
+    assert tf.keras.Model.__module__.startswith("keras.")
+    assert saved_by_rank(local(tmp_path, source, num_workers=1).run()) == [tf.keras.Model.__module__]
+
+
 def test_no_other_framework_and_no_absent_tpu_trains_on_the_cpu_in_silence(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
     training = local(tmp_path, "import torch\ndef run_fn(fn_args): pass", num_workers=1, num_gpus_per_worker=1).start()

@@ -153,7 +153,10 @@ def test_a_compiled_pipeline_blesses_its_first_model_predicts_with_it_and_pushes
     server = OpenSource(root / "out.yaml", scratch=root / "minio", workers=2)
     for node in nodes:
         step = server.prepare(node.id)
-        (importer if node in (examples, model) else adapter).main(step.argv()[3:])
+        if node in (examples, model):
+            importer.main(step.argv()[4:])
+        else:
+            adapter.main(step.argv()[3:])
         server.record(step, json.loads(Path(step.output_file).read_text()))
 
     assert server.metadata("Evaluator", "blessing")["blessed"] == 1

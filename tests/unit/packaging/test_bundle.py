@@ -21,7 +21,7 @@ import tfx_k8s_trainer._runtime as runtime
 import tfx_k8s_trainer.worker
 
 for module in pkgutil.walk_packages(runtime.__path__, f"{runtime.__name__}."):
-    if not module.name.endswith((".job", ".predictor", ".keras_choice", ".of_tuner_fn", ".oracle")):
+    if not module.name.endswith((".job", ".predictor", ".of_tuner_fn", ".oracle")):
         __import__(module.name)
 """
 

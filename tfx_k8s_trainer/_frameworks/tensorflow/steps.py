@@ -124,7 +124,7 @@ class SharedStep(LocalStep):
                 _refuse(plan)
 
     def _try_plans(self, batch: Any) -> calls.Plans:
-        of_replicas = []
+        of_replicas: list[calls.Plans] = []
 
         def rehearse(batch: Any) -> None:
             replica = Rehearsal(self._library, stage, self._replicas)

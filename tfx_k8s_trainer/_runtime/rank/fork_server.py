@@ -19,7 +19,7 @@ from typing import NoReturn
 from tfx_k8s_trainer import _debug, _frameworks
 from tfx_k8s_trainer._protocol import codec, messages, wire
 from tfx_k8s_trainer._protocol import job_spec as job_specs
-from tfx_k8s_trainer._runtime.rank import container_setup, rank
+from tfx_k8s_trainer._runtime.rank import container_setup, keras_choice, rank
 from tfx_k8s_trainer._runtime.shared import processes
 
 STACKS_SIGNAL = signal.SIGUSR2
@@ -31,6 +31,8 @@ def serve(job_spec: job_specs.JobSpec, archive: str, control: socket.socket, may
     os.setpgid(0, 0)
     control.set_inheritable(False)
     atexit.register(rank.last_exit_handler)
+    if job_spec.task.keeps_keras_3:
+        keras_choice.keep_keras_3()
     _ForkServer(job_spec, archive, control, may_fork).serve()
 
 

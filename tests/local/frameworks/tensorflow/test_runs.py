@@ -58,7 +58,7 @@ def test_a_program_may_configure_and_compute_first_and_is_reported_on(tmp_path, 
 
     assert result.value == 2
     assert result.metrics == {"loss": 1, "val_loss": 1}
-    assert functions.record(tmp_path)["attempts"][0]["last_step"] == 10
+    assert functions.record(tmp_path)["attempts"][0]["ranks"][0]["step"] == 10
     assert "fit: rank 1 of 2 trained on 40 of 80 rows" in caplog.text
 
 

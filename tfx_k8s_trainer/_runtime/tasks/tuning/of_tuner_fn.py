@@ -10,7 +10,6 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._runtime.tasks import Place, trainer, user_module
-from tfx_k8s_trainer._runtime.tasks.tuning import keras_choice  # noqa: F401
 from tfx_k8s_trainer._runtime.tasks.tuning.search import Search
 from tfx_k8s_trainer.worker import _session
 

@@ -124,9 +124,8 @@ def unseeded_shuffles_read_each_row_once():
     )
     model = counter()
     counts = [fit(model, EYE, ZEROS, batch_size=16)[0]]
-    for data in (rows.shuffle(64).batch(16), in_a_function.batch(16), racing.batch(16), Loader()):
-        counts.append(fit(model, data)[0])
-    return counts
+    inputs = [rows.shuffle(64).batch(16), in_a_function.batch(16), racing.batch(16), Loader()]
+    return counts + [fit(model, data)[0] for data in inputs]
 
 
 def unseeded_splits_hold_out_the_same_rows():
@@ -413,7 +412,7 @@ def export():
     fit(model, batches())
     folder = shared_folder("exported")
     model.export(str(folder / "keras"))
-    serve = tf.function(lambda x: model(x), input_signature=[tf.TensorSpec([None, 3])])
+    serve = tf.function(lambda x: model(x, training=False), input_signature=[tf.TensorSpec([None, 3])])
     tf.saved_model.save(model, str(folder / "tensorflow"), signatures=serve)
     exported = tf.saved_model.load(str(folder / "keras"))
     saved = tf.saved_model.load(str(folder / "tensorflow"))

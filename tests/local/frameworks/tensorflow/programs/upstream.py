@@ -1,4 +1,4 @@
-"""Faults of the unpatched libraries on two workers, one for each patch. Each returns whether the fault is still there."""
+"""Faults of the unpatched libraries on two workers, one for each patch. Each returns whether its fault is there."""
 
 import tensorflow as tf
 from parts import EYE, IS_KERAS_3, ZEROS, X, Y, batches, keras, shared_folder, small
@@ -93,6 +93,7 @@ def every_rank_writes_a_model_and_a_log():
     logger = keras.callbacks.CSVLogger(folder / "log.csv")
     logger.set_model(model)
     logger.on_train_begin()
+    logger.on_epoch_end(0, {"loss": 1.0})
     return [len(list(folder.iterdir())) == 2]
 
 
