@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
+from tfx_k8s_trainer._frameworks.pytorch import store
 from tfx_k8s_trainer._frameworks.pytorch.activity import ACTIVITY
 
 if TYPE_CHECKING:
@@ -70,6 +71,9 @@ class _PyTorch(Framework):
     def after_fork(self) -> None:
         if "torch" in sys.modules:
             sys.modules["torch"].default_generator.seed()
+
+    def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
+        store.connect_promptly()
 
     def count_accelerators(self, kind: str) -> int | None:
         if kind == "tpu":  # asking would take the chips from the processes that torch_xla.launch starts
