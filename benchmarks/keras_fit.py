@@ -14,7 +14,7 @@ from benchmarks.harness.session import Figures, Session
 from benchmarks.harness.tables import Target, column, compared, comparison, table
 from benchmarks.workloads import keras_modules
 
-_STEPS = {"images": 25, "table": 2000, "text": 40}
+_STEPS = {"images": 5, "table": 300, "text": 8}  # in an epoch
 _TITLES = {"images": "Convolutions, batch 256", "table": "Small model, batch 40", "text": "8,000 outputs a token"}
 _TARGETS = {"images": Target("at least", 1.7)}
 

@@ -10,6 +10,8 @@ from tfx_k8s_trainer import worker
 
 _VOCABULARY = 8000
 _ROWS = 2048
+_EPOCHS = 4
+_INPUT_BATCHES = 100
 
 
 def _images(keras):
@@ -69,14 +71,17 @@ def train(config):
         model = keras.Sequential(layers(keras))
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["sparse_categorical_accuracy"])
 
+    # Only the later epochs are timed. The first traces the step, and tf.data may take seconds to close an iterator.
     steps = config["steps"]
-    model.fit(rows, steps_per_epoch=5, verbose=0)
+    ends = []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: ends.append(time.perf_counter()))
+    model.fit(rows, steps_per_epoch=steps, epochs=_EPOCHS, callbacks=[clock], verbose=0)
+    step_seconds = (ends[-1] - ends[0]) / (_EPOCHS - 1) / steps
+
+    batches = iter(rows)
+    next(batches)
     began = time.perf_counter()
-    model.fit(rows, steps_per_epoch=steps, verbose=0)
-    trained = time.perf_counter()
-    for _ in rows.take(steps):
-        pass
-    return {
-        "rows": steps * batch_size / (trained - began),
-        "input": (time.perf_counter() - trained) / (trained - began),
-    }
+    for _ in range(_INPUT_BATCHES):
+        next(batches)
+    input_seconds = (time.perf_counter() - began) / _INPUT_BATCHES
+    return {"rows": batch_size / step_seconds, "input": input_seconds / step_seconds}

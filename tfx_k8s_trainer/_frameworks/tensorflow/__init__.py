@@ -12,7 +12,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import AllReduce, Framework, Reporter
-from tfx_k8s_trainer._frameworks.tensorflow import installation, program
+from tfx_k8s_trainer._frameworks.tensorflow import program
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
@@ -43,6 +43,8 @@ class _TensorFlow(Framework):
     def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
         ranks = len(members.ranks)
         if job_spec.runs_one_program and ranks > 1 and not job_spec.hosts_per_slice and not program.has_begun():
+            from tfx_k8s_trainer._frameworks.tensorflow import installation  # the agent does without it
+
             program.begin(program.Program(rank, ranks, job_spec.seed, self._reporter))
             installation.patch_on_import()
 

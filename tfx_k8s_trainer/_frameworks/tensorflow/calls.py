@@ -81,12 +81,12 @@ class Sharing:
         with whole_batch.own_share():
             outputs = call.run(self.replica.share_of)
 
-        joiner = _Joiner(self.replica, shares.count_rows(call.batched[0]))
+        joiner = Joiner(self.replica, shares.count_rows(call.batched[0]))
         loss_lists = [self.library.added_losses(layer) for layer in call.model._flatten_layers()]
         losses = [loss for loss_list in loss_lists for loss in loss_list]
         if len(losses) != len(plan.losses):
             raise ValueError(f"The model {call.model.name} adds other losses when it is traced than when it is run.")
-        whole_outputs = [joiner.output(leaf, join) for leaf, join in zip(tf.nest.flatten(outputs), plan.outputs)]
+        whole_outputs = self.join_outputs(joiner, tf.nest.flatten(outputs), plan.outputs)
         whole_losses = iter([joiner.tensor(loss, join) for loss, join in zip(losses, plan.losses)])
         # Averaging the change leaves a statistic that the call did not touch exactly as it was.
         changes = [joiner.tensor(variable - old, Join.MEAN) for variable, old in zip(statistics, before)]
@@ -98,18 +98,21 @@ class Sharing:
             variable.assign(old + change())
         return tf.nest.pack_sequence_as(outputs, [output() for output in whole_outputs])
 
+    def join_outputs(self, joiner: Joiner, outputs: list[Any], joins: list[Join | None]) -> list[Callable[[], Any]]:
+        return [joiner.output(output, join) for output, join in zip(outputs, joins)]
+
     def gradient(self, compute: Callable[[], Any]) -> Any:
         with whole_batch.own_share():
             gradients = compute()
         return tf.nest.pack_sequence_as(gradients, self.replica.mean_gradients(tf.nest.flatten(gradients)))
 
 
-class _Joiner:
+class Joiner:
     """Collects a share's results, so that one collective carries them all. Its methods return getters of the whole."""
 
     def __init__(self, replica: shares.Replica, rows: Any) -> None:
         self._replica = replica
-        self._rows = rows
+        self.rows = rows
         self._terms: list[Any] = []
         self._totals: Sequence[Any] = ()
 
@@ -118,9 +121,9 @@ class _Joiner:
 
     def tensor(self, tensor: Any, join: Join) -> Callable[[], Any]:
         if join is Join.ROWS:
-            tensor = self._replica.pad(tensor, self._rows)
+            tensor = self._replica.pad(tensor, self.rows)
         elif join is Join.MEAN:
-            tensor = tf.math.multiply_no_nan(tensor, self._replica.fraction(self._rows, tensor.dtype))
+            tensor = tf.math.multiply_no_nan(tensor, self._replica.fraction(self.rows, tensor.dtype))
         position = len(self._terms)
         self._terms.append(tensor)
         return lambda: self._totals[position]
@@ -149,9 +152,13 @@ class _Joiner:
         return get
 
 
+def current_handler() -> Sharing | None:
+    return getattr(_thread, "handler", None)
+
+
 @contextlib.contextmanager
 def handled_by(handler: Sharing | None) -> Iterator[None]:
-    outer = getattr(_thread, "handler", None)
+    outer = current_handler()
     _thread.handler = handler
     try:
         yield
@@ -162,7 +169,7 @@ def handled_by(handler: Sharing | None) -> Iterator[None]:
 def install() -> None:
     @patch(tf.GradientTape, "gradient")
     def gradient(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        handler = getattr(_thread, "handler", None)
+        handler = current_handler()
         if handler is None:
             return stock(*args, **kwargs)
         with handled_by(None):
@@ -172,7 +179,7 @@ def install() -> None:
 def install_for(library: Library) -> None:
     @patch(library.keras.Model, "__call__")
     def call(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        handler = getattr(_thread, "handler", None)
+        handler = current_handler()
         if handler is None:
             return stock(self, *args, **kwargs)
         with handled_by(None):

@@ -7,17 +7,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.tensorflow import random, trainer
+from keras.src.losses import losses
 
-from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, fit, predicting, saving, seeds, steps
+from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, fit, predicting, saving, seeds, steps, wide_outputs
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.patching import patch, require
 from tfx_k8s_trainer._frameworks.tensorflow.strategy import spans_group
+
+
+def _losses_and_metrics(model: Any) -> list[Any]:
+    metrics = model._compile_metrics
+    return [model.loss, *([] if metrics is None else [metrics._user_metrics, metrics._user_weighted_metrics])]
+
 
 LIBRARY = Library(
     keras=keras,
     batch_norm=keras.layers.BatchNormalization,
     converts_steps=False,
     added_losses=lambda layer: layer._losses,
+    losses_and_metrics=_losses_and_metrics,
     tensorflow_variable=lambda weight: weight.value,
 )
 
@@ -27,6 +35,8 @@ def install() -> None:
     calls.install_for(LIBRARY)
     fit.install_for(LIBRARY)
     predicting.install_for(LIBRARY)
+    wide_outputs.install(losses.LossFunctionWrapper, "call", "fn")
+    wide_outputs.install(keras.metrics.MeanMetricWrapper, "update_state", "_fn")
     _use_the_feed()
     _use_the_steps()
     _write_once()

@@ -7,20 +7,38 @@ from collections.abc import Callable
 from typing import Any
 
 import tf_keras
+from tf_keras.src import losses
 from tf_keras.src.distribute import distributed_file_utils
 from tf_keras.src.engine import data_adapter
 from tf_keras.src.layers.normalization import batch_normalization
 
-from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, fit, predicting, saving, seeds, steps, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow import (
+    calls,
+    feed,
+    fit,
+    predicting,
+    saving,
+    seeds,
+    steps,
+    whole_batch,
+    wide_outputs,
+)
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.patching import patch, replaced, require
 from tfx_k8s_trainer._frameworks.tensorflow.strategy import spans_group
+
+
+def _losses_and_metrics(model: Any) -> list[Any]:
+    metrics = model.compiled_metrics
+    return [model.compiled_loss._user_losses, metrics._user_metrics, metrics._user_weighted_metrics]
+
 
 LIBRARY = Library(
     keras=tf_keras,
     batch_norm=batch_normalization.BatchNormalizationBase,
     converts_steps=True,
     added_losses=lambda layer: layer._eager_losses,
+    losses_and_metrics=_losses_and_metrics,
     tensorflow_variable=lambda weight: weight,
 )
 
@@ -30,6 +48,8 @@ def install() -> None:
     calls.install_for(LIBRARY)
     fit.install_for(LIBRARY)
     predicting.install_for(LIBRARY)
+    wide_outputs.install(losses.LossFunctionWrapper, "call", "fn")
+    wide_outputs.install(tf_keras.metrics.MeanMetricWrapper, "update_state", "_fn")
     _use_the_feed()
     _use_the_steps("train", _shared(is_training=True))
     _use_the_steps("test", _shared(is_training=False))

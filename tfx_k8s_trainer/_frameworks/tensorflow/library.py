@@ -11,6 +11,7 @@ class Library(NamedTuple):
     batch_norm: type  # the base of all its BatchNorm layers
     converts_steps: bool  # with AutoGraph
     added_losses: Callable[[Any], list[Any]]  # the very list in which a layer keeps what it passed to `add_loss`
+    losses_and_metrics: Callable[[Any], Any]  # as they were given to a model's `compile`
     tensorflow_variable: Callable[[Any], Any]  # of a layer's weight
 
     def batch_norms(self, model: Any) -> list[Any]:

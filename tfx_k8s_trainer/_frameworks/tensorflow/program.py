@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tfx_k8s_trainer._frameworks import Reporter
 
 
-@dataclass
 class Program:
-    rank: int
-    ranks: int
-    seed: int
-    reporter: Reporter
-    has_used_strategy: bool = False  # it has made a variable or run a function under one that spans the group
-    collectives: int = 0  # begun so far, counting the joining of the group
-    steps: int = 0  # of training, by Keras, over all models
-    rows: int = 0  # in the whole batches of those steps
-    own_rows: int = 0  # in this rank's shares of them
+    def __init__(self, rank: int, ranks: int, seed: int, reporter: Reporter) -> None:
+        self.rank = rank
+        self.ranks = ranks
+        self.seed = seed
+        self.reporter = reporter
+        self.has_used_strategy = False  # it has made a variable or run a function under one that spans the group
+        self.collectives = 0  # begun so far, counting the joining of the group
+        self.steps = 0  # of training, by Keras, over all models
+        self.rows = 0  # in the whole batches of those steps
+        self.own_rows = 0  # in this rank's shares of them
 
     @property
     def is_chief(self) -> bool:

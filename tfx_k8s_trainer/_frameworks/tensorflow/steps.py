@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
-from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, group, program, shares, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, group, program, shares, whole_batch, wide_outputs
 from tfx_k8s_trainer._frameworks.tensorflow.group import Topic
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.rehearsal import Rehearsal
@@ -106,7 +106,9 @@ class SharedStep(LocalStep):
         return self._is_shared and self._library.has_stock_steps(self._model)
 
     def _step_on_shares(self, batch: Any) -> Any:
-        with calls.handled_by(calls.Sharing(self._library, self._plans, self._replicas)):
+        is_row_by_row = wide_outputs.are_read_row_by_row(self._library, self._model)
+        sharing = wide_outputs.KeepingWideOutputs if is_row_by_row else calls.Sharing
+        with calls.handled_by(sharing(self._library, self._plans, self._replicas)):
             return self._step(batch)
 
     def _rehearse(self, batch: Any) -> None:

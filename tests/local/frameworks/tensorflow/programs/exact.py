@@ -203,6 +203,28 @@ def masked_sequences():
     return fit(model, batches(TOKENS, (TOKENS * 7) % 20))
 
 
+def wide_outputs():
+    """These are not joined, if only stock losses and metrics read them."""
+
+    def largest(true, predicted):
+        return predicted[..., 50] / tf.reduce_max(predicted)
+
+    labels = (TOKENS * 7) % 20
+    weights = np.outer(ROW_WEIGHTS, np.ones(6, "float32"))
+    ignoring = keras.losses.SparseCategoricalCrossentropy(ignore_class=7)
+    numbers = []
+    for loss, metric in (("sparse_categorical_crossentropy", "accuracy"), (ignoring, None), (ignoring, largest)):
+        with scope():
+            tokens = keras.Input([6], dtype="int64")
+            model = keras.Model(tokens, dense(100, "softmax")(embedding(mask_zero=True)(tokens)))
+            top = [keras.metrics.SparseTopKCategoricalAccuracy(30)]
+            model.compile(keras.optimizers.SGD(0.5), loss, metrics=[metric] if metric else None, weighted_metrics=top)
+        numbers += fit(model, batches(TOKENS, labels, weights, size=20), validation_data=batches(TOKENS, labels))
+    with scope():
+        model = small(last=dense(600), metrics=["mae"])
+    return *numbers, *fit(model, batches(X, np.tile(X, 200)))
+
+
 def named_inputs_and_outputs():
     words = np.array(["a", "b", "c"])[CLASSES]
     with scope():
