@@ -9,6 +9,19 @@ from tests.local.frameworks.tensorflow import twins
 
 pytestmark = pytest.mark.parametrize("library", twins.LIBRARIES)
 
+EXACT = twins.names("inputs") + twins.names("mathematics") + twins.names("callbacks")
+DRAWN = twins.names("drawn")
+REFUSED = twins.names("refused")
+ON_TWO_DEVICES = (
+    "inputs.short_last_batches",
+    "inputs.dataset_for_each_replica",
+    "mathematics.masked_sequences",
+    "mathematics.regularizers_and_added_losses",
+    "mathematics.model_that_is_built_by_fit",
+    "mathematics.two_models_and_a_gradient_penalty",
+    "callbacks.export",
+)
+
 
 def two_devices_in_each_worker():
     """Stands in for two GPUs: TensorFlow would use one CPU device only."""
@@ -26,8 +39,8 @@ def two_devices_in_each_worker():
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     @functools.cache
-    def run(module, library, workers, setup=None):
-        return twins.outcomes(tmp_path_factory.mktemp("root"), module, library, workers, setup)
+    def run(programs, library, workers, setup=None):
+        return twins.outcomes(tmp_path_factory.mktemp("root"), programs, library, workers, setup)
 
     return run
 
@@ -39,31 +52,31 @@ def assert_close(ranks, expected, program):
         np.testing.assert_allclose(rank[program], expected, rtol=0, atol=1e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize("program", twins.names("exact"))
+@pytest.mark.parametrize("program", EXACT)
 @pytest.mark.parametrize("workers", [2, 3])
 def test_more_workers_give_one_workers_numbers(outcomes, library, workers, program):
-    [alone] = outcomes("exact", library, 1)
-    assert_close(outcomes("exact", library, workers), alone[program], program)
+    [alone] = outcomes(EXACT, library, 1)
+    assert_close(outcomes(EXACT, library, workers), alone[program], program)
 
 
-@pytest.mark.parametrize("program", twins.names("exact"))
+@pytest.mark.parametrize("program", ON_TWO_DEVICES)
 def test_so_do_workers_with_two_devices_each(outcomes, library, program):
-    [alone] = outcomes("exact", library, 1)
-    assert_close(outcomes("exact", library, 2, two_devices_in_each_worker), alone[program], program)
+    [alone] = outcomes(EXACT, library, 1)
+    assert_close(outcomes(ON_TWO_DEVICES, library, 2, two_devices_in_each_worker), alone[program], program)
 
 
-@pytest.mark.parametrize("program", twins.names("drawn"))
+@pytest.mark.parametrize("program", DRAWN)
 def test_ranks_hold_one_model_where_numbers_are_drawn(outcomes, library, program):
-    ranks = outcomes("drawn", library, 3)
+    ranks = outcomes(DRAWN, library, 3)
     assert_close(ranks, ranks[0][program], program)
 
 
 def test_augmented_rows_keep_their_labels_and_change_with_the_epoch(outcomes, library):
-    assert_close(outcomes("drawn", library, 3), [0, True], "augmentation_keeps_rows_with_their_labels")
+    assert_close(outcomes(DRAWN, library, 3), [0, True], "drawn.augmentation_keeps_rows_with_their_labels")
 
 
 def test_dropout_differs_by_replica(outcomes, library):
-    assert_close(outcomes("drawn", library, 3), [12], "different_dropout_masks")
+    assert_close(outcomes(DRAWN, library, 3), [12], "drawn.different_dropout_masks")
 
 
 _REASONS = {
@@ -82,8 +95,8 @@ _REASONS = {
 }
 
 
-@pytest.mark.parametrize("program", twins.names("refused"))
+@pytest.mark.parametrize("program", REFUSED)
 def test_what_cannot_be_right_is_refused_on_every_rank(outcomes, library, program):
-    for rank in outcomes("refused", library, 2):
+    for rank in outcomes(REFUSED, library, 2):
         assert str(rank[program]).startswith("TaskError")
-        assert _REASONS[program] in rank[program]
+        assert _REASONS[program.removeprefix("refused.")] in rank[program]

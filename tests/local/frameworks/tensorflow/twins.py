@@ -1,4 +1,4 @@
-"""Runs a module of `programs/` on local workers, all its programs in one run."""
+"""Runs functions of `programs/` on local workers, many in one run."""
 
 import ast
 import json
@@ -11,12 +11,13 @@ LIBRARIES = ["keras", "tf_keras"]
 
 
 def names(module):
-    """Read from its text, as only the workers import it."""
+    """Of its public functions. They are read from its text, as only the workers import it."""
     tree = ast.parse((PROGRAMS / f"{module}.py").read_text())
-    return [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")]
+    functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+    return tuple(f"{module}.{name}" for name in functions if not name.startswith("_"))
 
 
-def outcomes(root, module, library, workers, setup=None, **args):
+def outcomes(root, programs, library, workers, setup=None, **args):
     """For each rank, each program's numbers or the text of its error."""
     folder = str(PROGRAMS)
 
@@ -27,7 +28,7 @@ def outcomes(root, module, library, workers, setup=None, **args):
         if setup:
             setup()
         sys.path.insert(0, folder)
-        importlib.import_module("parts").run_all(module)
+        importlib.import_module("parts").run_all(programs)
 
     env = {"KERAS_LIBRARY": library, "TF_USE_LEGACY_KERAS": "0"}
     result = run(root, run_programs, framework="tensorflow", num_workers=workers, env=env, timeout="10m", **args)

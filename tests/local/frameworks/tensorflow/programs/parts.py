@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import time
 import traceback
 from pathlib import Path
 
@@ -36,6 +35,11 @@ def dense(units, activation=None, **options):
 
 def embedding(**options):
     return keras.layers.Embedding(20, 4, embeddings_initializer=keras.initializers.RandomNormal(0, 1, 1), **options)
+
+
+def dice(true, predicted):
+    true = tf.cast(true > 1, tf.float32)
+    return 1 - 2 * tf.reduce_sum(true * predicted) / tf.reduce_sum(true + predicted)
 
 
 def small(*middle, last=None, kind=None, optimizer=None, loss="mse", **options):
@@ -72,19 +76,16 @@ def shared_folder(name):
     return folder
 
 
-def run_all(module):
-    """Runs each public function of the module, and writes what it returned or raised."""
+def run_all(names):
+    """Runs these functions, each named with its module, and writes what each returned or raised."""
     outcomes = {}
-    for name, program in vars(importlib.import_module(module)).items():
-        is_chosen = name in os.environ.get("KERAS_PROGRAMS", name).split()
-        if getattr(program, "__module__", None) != module or name.startswith("_") or not is_chosen:
-            continue
+    for name in names:
+        module, function = name.split(".")
+        program = getattr(importlib.import_module(module), function)
         keras.backend.clear_session()
-        began = time.monotonic()
         try:
             outcomes[name] = [float(number) for result in program() for number in np.ravel(result)]
         except Exception as error:
             traceback.print_exc()
             outcomes[name] = f"{type(error).__name__}: {error}"
-        print(f"{name} took {time.monotonic() - began:.1f} s", flush=True)
     Path(worker.context().output_dir, f"rank-{worker.context().rank}.json").write_text(json.dumps(outcomes))
