@@ -74,6 +74,8 @@ class JobSpec(NamedTuple):
     packages: tuple[str, ...] = ()
     has_small_disk: bool = False
     budgets: Budgets = Budgets()
+    resume_from: tuple[str, ...] = ()  # these two are described at `worker._context.Origin`
+    resume_dir: str = ""
     cache_dir: str = ""
     local: bool = False
     min_workers: int | None = None

@@ -42,6 +42,23 @@ class Context(NamedTuple):
         return int(_described().get("ranks_per_worker", 1))
 
 
+class Origin(NamedTuple):
+    """Whose checkpoints this run may take up. Outside our workers all of it is empty."""
+
+    run_name: str = ""
+    resume_from: tuple[str, ...] = ()  # the run that the argument names, then those that it started from in turn
+    resume_dir: str = ""  # their checkpoints; it may be this run's own checkpoint_dir
+
+
+def origin() -> Origin:
+    described = _described()
+    return Origin(
+        run_name=described.get("run_name", ""),
+        resume_from=tuple(described.get("resume_from", ())),
+        resume_dir=described.get("resume_dir", ""),
+    )
+
+
 def context() -> Context:
     """This process's place in the group. Under TFX's stock Trainer it is a group of one."""
     if described := _described():

@@ -11,7 +11,7 @@ from tfx_k8s_trainer._protocol.job_spec import CACHE_VARIABLE, CPUS_VARIABLE, ME
 from tfx_k8s_trainer._protocol.messages import Start
 from tfx_k8s_trainer._runtime.rank.rank import SLOT_VARIABLE
 from tfx_k8s_trainer._runtime.shared import devices
-from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE, Context
+from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE, Context, Origin
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
@@ -41,7 +41,8 @@ def _context(job_spec: JobSpec, start: Start, rank: int) -> str:
     world_size = 1 if members.num_ps and not rank else len(members.ranks)  # the chief reads for itself alone
     fields = Context(rank, world_size, members.local_rank(rank), members.attempt, job_spec.checkpoint_dir)._asdict()
     sizes = {"num_workers": members.num_workers, "ranks_per_worker": members.ranks_per_worker}
-    return json.dumps({**fields, **sizes, "output_dir": start.output_dir})
+    origin = Origin(job_spec.name, job_spec.resume_from, job_spec.resume_dir)._asdict()
+    return json.dumps({**fields, **sizes, **origin, "output_dir": start.output_dir})
 
 
 def _threads(job_spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
