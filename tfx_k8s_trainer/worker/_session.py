@@ -18,6 +18,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 from tfx_k8s_trainer._protocol import timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.group_status import Pace
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.messages import AllReduceRequest, AllReduceResult, Progress, Warn
 from tfx_k8s_trainer.worker._context import context
 
@@ -42,6 +43,7 @@ class Session:
         self.on_batch_size = on_batch_size
         self.send = send
         self.fail = fail  # ends the attempt and never returns, so that no handler of the user's can go on
+        self.job_spec: JobSpec | None = None
         self.holds_a_replica = False  # the ranks are meant to train one model
         self.on_first_step: Callable[[], None] | None = None
         self.on_metrics: Callable[[int, dict[str, float]], None] = lambda step, metrics: None
@@ -188,6 +190,7 @@ class Session:
 
 
 _active: Session | None = None
+_restored_step: int | None = None  # not in the session, so that a forked DataLoader worker knows it too
 
 
 def activate(session: Session | None) -> None:
@@ -251,6 +254,21 @@ def all_reduce_mins(question: str, numbers: Sequence[float]) -> Sequence[float]:
 def holds_a_replica() -> bool:
     """Whether this rank is meant to have the same weights as the others."""
     return _active is not None and _active.holds_a_replica
+
+
+def job_spec() -> JobSpec | None:
+    """None outside a rank."""
+    return None if _active is None else _active.job_spec
+
+
+def note_restored(step: int) -> None:
+    global _restored_step  # noqa: PLW0603
+    _restored_step = step
+
+
+def restored_step() -> int | None:
+    """What the latest `Checkpoints.restore` of this process returned, if there was one."""
+    return _restored_step
 
 
 def warn(text: str) -> None:
