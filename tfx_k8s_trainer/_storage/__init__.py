@@ -144,6 +144,22 @@ def glob(pattern: str) -> list[str]:
     return sorted(path for path in local_glob.glob(pattern) if os.path.isfile(path))
 
 
+def names(folder: str) -> list[str]:
+    """What lies directly in the folder, sorted. Unlike `glob` it raises if it cannot list a local folder.
+
+    A missing local folder is an error too. An object store has no folders, so there it is empty.
+    """
+    if not is_uri(folder):
+        return sorted(os.listdir(folder))
+    try:
+        with _remote(folder) as store:
+            prefix = join(store._strip_protocol(folder), "")
+            paths = store.ls(folder, detail=False)
+    except FileNotFoundError:
+        return []
+    return sorted({path[len(prefix) :].rstrip("/") for path in paths if path.startswith(prefix)} - {""})
+
+
 def list_files(folder: str) -> list[str]:
     """Every file below the folder, relative to it and sorted; none if it does not exist."""
     return sorted(sizes(folder))
@@ -210,8 +226,8 @@ def copy(source: str, target: str) -> None:
 def copy_missing(source: str, target: str) -> None:
     """Copies the files below `source` that `target` lacks."""
     refresh(target)
-    names = sorted(sizes(source).keys() - sizes(target).keys())
-    for_each(lambda name: copy(join(source, name), join(target, name)), names)
+    missing = sorted(sizes(source).keys() - sizes(target).keys())
+    for_each(lambda name: copy(join(source, name), join(target, name)), missing)
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -379,6 +395,9 @@ class _TensorFlowStore:
 
     def glob(self, pattern: str, detail: bool) -> dict[str, dict[str, str]]:
         return {uri: {"type": "directory" if self._gfile.isdir(uri) else "file"} for uri in self._gfile.glob(pattern)}
+
+    def ls(self, uri: str, detail: bool) -> list[str]:
+        return [join(uri, name) for name in self._gfile.listdir(uri)]
 
     def find(self, uri: str, detail: bool) -> dict[str, dict[str, Any]]:
         files = (join(base, name) for base, _, names in self._gfile.walk(uri) for name in names)

@@ -28,6 +28,7 @@ def test_files_are_written_found_copied_and_removed(root):
     with _storage.open_file(f"{root}/from/deep/b", "wb") as file:
         file.write(b"0123")
     assert _storage.glob(f"{root}/from/*") == [f"{root}/from/a"]
+    assert _storage.names(f"{root}/from") == ["a", "deep"]
     for name in _storage.list_files(f"{root}/from"):
         _storage.link_or_copy(f"{root}/from/{name}", f"{root}/to/{name}")
     _storage.remove(f"{root}/from")
@@ -66,6 +67,7 @@ def test_the_host_of_a_uri_is_kept():
     fsspec.register_implementation("served", Hosted, clobber=True)
     _storage.write("served://one:8020/data/a", b"1")
     assert _storage.glob("served://one:8020/data/*") == ["served://one:8020/data/a"]
+    assert (_storage.names("served://one:8020/data"), _storage.names("served://two/data")) == (["a"], [])
     assert (_storage.sizes("served://one:8020/data"), _storage.exists("served://two/data/a")) == ({"a": 1}, False)
 
 
