@@ -47,7 +47,7 @@ class Attempt:
         self._imposed: Failure | None = None  # it is the reason, whatever else goes wrong afterwards
         self._growth: Failure | None = None
         self._polls: dict[int, messages.Polls] = {}
-        self._all_reduces: dict[str, list[tuple[float, ...]]] = {}
+        self._all_reduces: dict[str, list[messages.AllReduceRequest]] = {}
         self._fewest_collectives = math.inf  # of the ranks that have returned
         self._was_interrupted = self._has_agreed = False
         self._agree_by = self._deadline = math.inf
@@ -135,6 +135,8 @@ class Attempt:
     def tick(self, now: float) -> None:
         if self.state == "interrupting":
             self._reach_agreement(now)
+        if self.state == "running" and self._settled and (unanswerable := self._unanswerable_request()):
+            self._fail(unanswerable, now)
         is_at_work = self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned
         if is_at_work and not self._job_spec.task.runs_trials:  # a trial runner watches its own trials
             steps = {rank: pace.step or 0 for rank, pace in self.progress.ranks.items()}
@@ -164,10 +166,21 @@ class Attempt:
 
     def _all_reduce(self, request: messages.AllReduceRequest) -> None:
         given = self._all_reduces.setdefault(request.question, [])
-        given.append(request.numbers)
+        given.append(request)
         if len(given) == len(self.members.ranks):
             del self._all_reduces[request.question]
-            self._tell(messages.AllReduceResult(request.question, tuple(map(min, zip(*given)))))
+            least = map(min, zip(*(each.numbers for each in given)))
+            self._tell(messages.AllReduceResult(request.question, tuple(least)))
+
+    def _unanswerable_request(self) -> Failure | None:
+        """A rank that has settled takes part in no further all-reduce."""
+        for given in self._all_reduces.values():
+            if absent := self._settled - {request.rank for request in given}:
+                rank = given[0].rank
+                summary = f"waits for rank {min(absent)} to save or restore a checkpoint, and that rank has returned"
+                cure = "Make the same calls of worker.Checkpoints on every rank, and none only under `if is_chief`."
+                return Failure("invalid", summary, self.members.worker_of(rank), rank, cure=cure)
+        return None
 
     def _fail(self, failure: Failure, now: float) -> None:
         assert failure.worker is not None
