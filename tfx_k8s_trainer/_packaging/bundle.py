@@ -60,7 +60,21 @@ _LOADED_LATE = (
     "worker/_checkpoints",
     "worker/_data",
 )
-_LOADED_WITH_THE_API = ("__init__", "api", "installation", "options", "patching", "program", "saves", "store")
+_LOADED_WITH_THE_API = (
+    "__init__",
+    "api",
+    "generators",
+    "installation",
+    "options",
+    "patching",
+    "positions",
+    "program",
+    "ranks",
+    "saves",
+    "series",
+    "store",
+    "tree",
+)
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 

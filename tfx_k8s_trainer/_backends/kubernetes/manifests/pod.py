@@ -24,7 +24,7 @@ _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _AGENT_FOLDER = "/tfx-k8s-trainer/agent"
 SCRATCH_FOLDER = "/tfx-k8s-trainer/scratch"
 _SHARED_MEMORY = "tfx-k8s-trainer-shm"
-_LARGE_TASK_BYTES = 200_000
+_LARGE_TASK_BYTES = 100_000
 _UNPRIVILEGED_USER = 65532
 
 
