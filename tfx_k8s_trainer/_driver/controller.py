@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from tfx_k8s_trainer._driver.launch_state import KUBELET_SECONDS, LaunchState, PodState
+from tfx_k8s_trainer._driver.launch_state import KUBELET_SECONDS, LEASE_EXPIRED, LaunchState, PodState
 from tfx_k8s_trainer._protocol import policy
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.group_status import AttemptResult
@@ -148,7 +148,7 @@ class Controller:
             if pod.status.pod not in state.losses and now - pod.since >= KUBELET_SECONDS:
                 return Relaunch(Failure("preempted", "exited, and the group's result never arrived", pod.status.worker))
         if now - state.expired_at >= _RETRY_SECONDS:
-            return Relaunch(Failure("preempted", "The workers' lease ran out, as it could not be renewed."))
+            return Relaunch(LEASE_EXPIRED)
         if self._limits.is_indivisible and not state.is_training and (lost := self._vacancies()):
             return Relaunch(state.losses[lost[0].status.pod].failure)
         return None

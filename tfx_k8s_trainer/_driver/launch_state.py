@@ -16,8 +16,13 @@ from tfx_k8s_trainer._protocol.folder import LaunchToken
 from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus
 
 KUBELET_SECONDS = 15.0  # to say how a pod died: usually one, but guessing would charge the wrong budget
-_SUSPENSION_LAG = 5.0  # the pods' watch may be quicker than the Job's
+_JOB_WATCH_LAG = 5.0  # the pods' watch may be quicker than the Job's
 _SUSPENDED = Failure("suspended", "The Job was suspended by its queue.")
+LEASE_EXPIRED = Failure(
+    "preempted",
+    "The workers' lease ran out, as it could not be renewed.",
+    cure="If this process sleeps or is cut off for that long, raise orphan_timeout.",
+)
 
 
 @dataclasses.dataclass
@@ -98,7 +103,7 @@ class LaunchState:
                 for pod, loss in self.losses.items():
                     status = self.pods[pod].status
                     is_replaced = self.current[status.worker].status.pod != pod  # so its Job still wanted pods
-                    if now - loss.at < _SUSPENSION_LAG and _may_be_suspension(loss.failure, status) and not is_replaced:
+                    if now - loss.at < _JOB_WATCH_LAG and _looks_deleted(loss.failure, status) and not is_replaced:
                         loss.failure = _SUSPENDED
             self.queued = event
         elif isinstance(event, Refused):
@@ -156,11 +161,23 @@ class LaunchState:
         loss = self.losses.get(failure.pod)
         if loss and failure.cause == "lost" and self._came_after(loss, attempt_result):
             loss = None
-        if loss and loss.failure.cause != "lost" and (failure.cause == "lost" or loss.failure.category == "preemption"):
+        if self._ended_with_the_lease(failure.pod):
+            failure = LEASE_EXPIRED._replace(pod=failure.pod)
+        elif (
+            loss and loss.failure.cause != "lost" and (failure.cause == "lost" or loss.failure.category == "preemption")
+        ):
             failure = loss.failure
         elif failure.cause == "lost" and self.seconds_since(attempt_result, now) >= KUBELET_SECONDS:
             failure = (loss.failure if loss else failure)._replace(cause="preempted")
         return attempt_result._replace(failure=failure)
+
+    def _ended_with_the_lease(self, pod: str) -> bool:
+        """An expired lease ends a pod just as a deletion does, and either may be heard of first."""
+        status, loss = self.pods[pod].status, self.losses.get(pod)
+        if loss and not _looks_deleted(loss.failure, status):
+            return False
+        is_going = status.phase in ("terminating", "ended")
+        return is_going and self.expired_at < self.pods[pod].since + _JOB_WATCH_LAG
 
     def _came_after(self, loss: Loss, attempt_result: AttemptResult) -> bool:
         """A dead pod may be deleted before its kubelet has said how it died, and that is not the cause."""
@@ -224,13 +241,13 @@ class LaunchState:
         # The first way in which a pod ended is the true one: an evicted pod also exits, and a dead one is deleted.
         if status.failure and status.pod not in self.losses and not had_ended:
             failure = status.failure._replace(pod=status.pod)
-            failure = _SUSPENDED if self.queued.waiting and _may_be_suspension(failure, status) else failure
+            failure = _SUSPENDED if self.queued.waiting and _looks_deleted(failure, status) else failure
             self.losses[status.pod] = Loss(
                 failure, now, self.attempt, was_training, self.is_stopping, status.node, status.deleted_at
             )
 
 
-def _may_be_suspension(failure: Failure, status: PodStatus) -> bool:
+def _looks_deleted(failure: Failure, status: PodStatus) -> bool:
     return failure.cause == "preempted" and not status.is_evicted
 
 

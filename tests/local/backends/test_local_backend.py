@@ -104,6 +104,22 @@ def test_a_handler_of_the_users_gets_sigterm_on_every_rank(tmp_path):
     assert [training.log(rank) for rank in (0, 1)] == ["told\n", "told\n"]
 
 
+def test_a_driver_that_slept_past_its_lease_says_so_and_trains_on(tmp_path):
+    training = local(tmp_path, orphan_timeout=2)
+    driver = training.spawn()
+    processes = processes_of(training)
+    os.kill(driver.pid, signal.SIGSTOP)
+    try:
+        wait_until_gone(processes[2:])
+    finally:
+        os.kill(driver.pid, signal.SIGCONT)
+    assert training.started(0, attempt=2)["first_step"] > 0
+    training.finish()
+    driver.join(TIMEOUT_SECONDS)
+    assert training.outcomes() == ["preempted", "succeeded"]
+    assert "lease ran out" in training.record()["attempts"][0]["cause"]
+
+
 def orphaned(tmp_path, **args):
     training = local(tmp_path, **args)
     training.is_new_each_time = True

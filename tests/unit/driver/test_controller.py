@@ -150,6 +150,25 @@ def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_
     assert state.history(1)[0].failure.cause == cause
 
 
+@given(st.permutations([pod(1, "ended", failure=EVICTED), after(SILENT), Expired()]))
+def test_an_expired_lease_is_named_and_not_the_pod_that_it_deleted(events):
+    state = LaunchState(LaunchToken("ab12"), SIZE)
+    for event in (*TRAINING, *events):
+        state.observe(event, 1)
+    decision = Controller(state, NO_BUDGET, Clocks(), 1).decide(3)
+    text = diagnosis.explain(decision.failure, decision.attempt_result, "node", plans.plan(num_workers=SIZE))
+    assert text.startswith("The workers' lease ran out")
+    assert "raise orphan_timeout" in text
+
+
+def test_an_expired_lease_does_not_explain_an_earlier_loss():
+    state = LaunchState(LaunchToken("ab12"), SIZE)
+    for event in (*TRAINING, pod(1, "ended", failure=EVICTED), after(SILENT)):
+        state.observe(event, 1)
+    state.observe(Expired(), 60)
+    assert state.history(60)[0].failure.summary == EVICTED.summary
+
+
 def test_a_suspension_does_not_explain_the_loss_of_a_pod_that_has_been_replaced():
     state, replacement = LaunchState(LaunchToken("ab12"), SIZE), PodStatus(1, "replacement", "pending")
     for event in (*TRAINING, pod(1, "ended", failure=EVICTED), after(SILENT), replacement, Queued(True)):

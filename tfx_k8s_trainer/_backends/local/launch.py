@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import secrets
 import select
@@ -42,6 +43,7 @@ class LocalLaunch:
         self._literal = {name: value for name, value in plan.args.env.items() if isinstance(value, str)}
         self._held, self._detached = contextlib.ExitStack(), threading.Event()
         self._is_terminated = False
+        self._lease_ends_at = math.inf
 
     def start(self, pause: float, bad_nodes: Collection[str]) -> None:
         plan, folder = self._plan, self._folder
@@ -113,8 +115,13 @@ class LocalLaunch:
         _debug.start_thread(keep_renewing, halt_on_error(self._emit))
 
     def _renew(self) -> bool:
+        now, seconds = time.time(), values.seconds(self._plan.args.orphan_timeout) + 2 * _RENEW_SECONDS
+        if now > self._lease_ends_at and self._folder.lease.exists():  # this process has slept
+            self._emit(Expired())
+            return False
         try:
-            self._folder.renew(values.seconds(self._plan.args.orphan_timeout) + 2 * _RENEW_SECONDS)
+            self._folder.renew(seconds)
+            self._lease_ends_at = now + seconds
         except FileNotFoundError:
             self._emit(Halted(CANCELLED._replace(summary="Training was stopped by `tfx-k8s-trainer stop`.")))
             return False
