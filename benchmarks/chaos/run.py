@@ -74,6 +74,7 @@ class _Run:
         budget = 10 if scenario.may_restart else 0
         args = {
             **namespace.args,
+            "orphan_timeout": "10m",
             "num_workers": WORKERS,
             "framework": scenario.framework or "pytorch",
             "memory_per_worker": None if scenario.framework else "200Mi",

@@ -12,7 +12,8 @@ from dev.cluster.client import Namespace
 def start(trial: Trial, namespace: Namespace | None, **args: Any) -> Child:
     """The child's result is when `Do()` was called and when it returned. Without a namespace, the backend is local."""
     where = namespace.args if namespace else {"backend": "local"}
-    args = {**where, "framework": trial.framework, "num_workers": trial.workers, **args}
+    # The workers of a benchmark that is killed must not train on for a day.
+    args = {**where, "framework": trial.framework, "num_workers": trial.workers, "orphan_timeout": "10m", **args}
     return Child(_do, trial, args, log=trial.log, kubeconfig=namespace and namespace.kubeconfig)
 
 

@@ -12,12 +12,13 @@ from tfx_k8s_trainer._backends.kubernetes.preflight import permissions
 from tfx_k8s_trainer._history import run_record
 
 HERE = Path(__file__).parent
+CHANGED_DEFAULTS = {"tfx_k8s_trainer.TrainingArgs": {"orphan_timeout": "None"}}  # each is in the changelog
 
 
 def test_every_name_parameter_default_and_flag_is_still_there_and_new_parameters_are_optional():
     now = surface.describe()
     for name, released in json.loads((HERE / "surface.json").read_text()).items():
-        assert released.items() <= now[name].items(), name
+        assert (released | CHANGED_DEFAULTS.get(name, {})).items() <= now[name].items(), name
         assert [added for added in now[name].keys() - released if "required" in str(now[name][added])] == [], name
 
 

@@ -46,6 +46,8 @@ class Plan:
     key: str = dataclasses.field(default="", repr=False)
     is_standalone: bool = False  # each worker's run folder is in its own pod
     uninherited: tuple[str, ...] = ()  # variables of this process that local workers must not get
+    resume_from: tuple[str, ...] = ()  # these two are as in the job spec
+    resume_dir: str = ""
 
     @property
     def folder(self) -> RunFolder:
@@ -104,6 +106,8 @@ class Plan:
             framework=args.framework,
             run_dir=self.run_dir,
             checkpoint_dir=self.checkpoint_dir,
+            resume_from=self.resume_from,
+            resume_dir=self.resume_dir,
             key=self.key,
             packages=tuple(args.packages),
             budgets=self.budgets,

@@ -19,7 +19,7 @@ from tfx_k8s_trainer._protocol.job_spec import Task
 NAME = "trainer-xxxxxxxx"
 _UNKNOWN_ROOT = "/PIPELINE_ROOT"
 _BELOW_ROOT = f"/Trainer/runs/{NAME}"
-_ONLY_FOR_TRAINING = ("min_workers", "num_ps", "checkpoint_dir", "max_restarts", "stall_timeout")
+_ONLY_FOR_TRAINING = ("min_workers", "num_ps", "checkpoint_dir", "resume_from", "max_restarts", "stall_timeout")
 
 
 def arguments(namespace: str | None, files: Iterable[str], settings: Iterable[str]) -> TrainingArgs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import posixpath
 import time
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ from tfx_k8s_trainer._backends.plan import is_within
 from tfx_k8s_trainer._cli import saved
 from tfx_k8s_trainer._cli.options import CliSession, note
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._driver import ownership
+from tfx_k8s_trainer._driver import description, ownership
 from tfx_k8s_trainer._driver.work import CACHE_FOLDER
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._history.run_record import RunRecord
-from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.folder import RunFolder, read
+from tfx_k8s_trainer._protocol.group_status import RunResult
 
 _MARGIN_SECONDS = 3600.0  # for grace periods, and clocks that differ
 
@@ -36,8 +38,11 @@ def last_sign_of_life(folder: RunFolder) -> float:
 
 def may_live(folder: RunFolder, record: RunRecord) -> bool:
     """Needs no cluster: workers end when their lease does, whichever cluster they are in."""
-    if ownership.seems_alive(ownership.find(folder)[1]):
+    _, owner = ownership.find(folder)
+    if ownership.seems_alive(owner):
         return True
+    if owner and owner.has_let_go:  # it has removed the workers, even if the disk had no room to record that
+        return False
     lease = values.seconds(record.args.get("orphan_timeout", 0))
     return record.status == "running" and time.time() < last_sign_of_life(folder) + lease + _MARGIN_SECONDS
 
@@ -57,19 +62,49 @@ def prune(session: CliSession, root: str, name: str | None, older_than: float, d
 
 
 def _candidates(root: str, name: str | None) -> Iterator[Old]:
-    stored, live = [each for each in saved.under(root) if name in (None, each[1].name)], []
-    if name and not stored:
+    stored = saved.under(root)
+    chosen = [(folder, record) for folder, record in stored if name in (None, record.name)]
+    if name and not chosen:
         raise ConfigError(f"There is no run {name} under {root}. `tfx-k8s-trainer list --root` shows them.")
-    for folder, record in stored:
-        if may_live(folder, record):
-            live.append(folder.path)
+    live = [(folder, record) for folder, record in stored if may_live(folder, record)]
+    users = {path: record.name for folder, record in live for path in _checkpoints_in_use(folder, record)}
+    for folder, record in chosen:
+        user = next((user for path, user in users.items() if _lies_in(path, folder)), None)
+        if any(folder is live_folder for live_folder, _ in live):
             note(f"{record.name} is kept: it may still be running.")
-        elif not name and record.status != "succeeded" and _storage.exists(folder.result):
-            note(f"{record.name} is kept: nobody has taken its result. To delete it, name it.")
+        elif user:
+            note(f"{record.name} is kept: {user} may still be running, and uses its checkpoints.")
+        elif not name and (why := _why_irreplaceable(folder, record)):
+            note(f"{record.name} is kept: {why}. To delete it, name it.")
         else:
             yield Old("run", folder.path, time.time() - last_sign_of_life(folder))
     if not name:
-        yield from (old for old in _caches(root) if not any(_may_use(run, old.path) for run in live))
+        yield from (old for old in _caches(root) if not any(_may_use(folder.path, old.path) for folder, _ in live))
+
+
+def _checkpoints_in_use(folder: RunFolder, record: RunRecord) -> list[str]:
+    described = description.read(folder)
+    paths = [record.args.get("checkpoint_dir"), described.resume_dir if described else None]
+    return [path for path in paths if path]
+
+
+def _lies_in(path: str, run: RunFolder) -> bool:
+    """By the run's name, as the root may be mounted elsewhere here than where the path was given."""
+    return f"/runs/{posixpath.basename(run.path)}/" in f"{path}/"
+
+
+def _why_irreplaceable(folder: RunFolder, record: RunRecord) -> str:
+    if not _storage.exists(folder.result):
+        return ""
+    if record.status != "succeeded":
+        return "nobody has taken its result"
+    if record.is_step:
+        return ""
+    try:
+        result = read(RunResult, folder.result)
+    except OSError as error:
+        return f"its result cannot be read ({error})"
+    return "it may hold the only copy of its output" if result and result.files else ""
 
 
 def _caches(root: str) -> Iterator[Old]:
@@ -93,7 +128,7 @@ def _remove(old: Old) -> bool:
         folder = RunFolder(old.path)
         number, owner = ownership.find(folder)
         claim = ownership.Ownership(folder, number + 1, "gc")
-        if ownership.seems_alive(owner) or not claim.acquire():
+        if ownership.seems_alive(owner) or not _acquire_making_room(claim, folder):
             return False
         try:
             paths = [_storage.join(old.path, name) for name in _storage.list_files(old.path)]
@@ -104,3 +139,19 @@ def _remove(old: Old) -> bool:
             claim.release()
     (_storage.remove_file if old.kind == "packages" else _storage.remove)(old.path)
     return True
+
+
+def _acquire_making_room(claim: ownership.Ownership, folder: RunFolder) -> bool:
+    """A claim is a file. On a full disk, where nobody else can claim the run either, its largest files go first."""
+    while True:
+        try:
+            return claim.acquire()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        sizes = {_storage.join(folder.path, name): size for name, size in _storage.sizes(folder.path).items()}
+        sizes.pop(folder.record, None)
+        if not sizes:
+            return True  # there is nothing left to resume
+        _storage.remove_file(folder.result)
+        _storage.remove_file(max(sizes, key=sizes.__getitem__))

@@ -31,6 +31,12 @@ def _folder(value: Any) -> str:
     return str(value)
 
 
+def _run(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("it must be a run's name, such as taxi-trainer-3f9a01bc, or a run's folder")
+    return str(value).strip()
+
+
 _Count = Annotated[int, BeforeValidator(_not_a_truth_value)]
 _Duration = Annotated[float | str, BeforeValidator(values.seconds)]
 _Memory = Annotated[str | int, BeforeValidator(values.memory)]
@@ -71,10 +77,11 @@ class TrainingArgs(pydantic.BaseModel):
     startup_timeout: _Duration = 1800.0
     timeout: _Duration | None = None
     stall_timeout: _Duration | None = None
-    orphan_timeout: _Duration = 600.0
+    orphan_timeout: _Duration | None = None
     min_workers: Annotated[_Count, Field(ge=1, le=MAX_WORKERS)] | None = None
     independent_ranks: bool = False
-    resume: bool = True
+    resume: bool = False  # TFX's components turn it on, unless it is given
+    resume_from: Annotated[str, BeforeValidator(_run)] | None = None
     packages: Annotated[list[str], BeforeValidator(values.requirements)] = []
     include: Annotated[list[str], BeforeValidator(values.paths)] = []
     python: Annotated[list[str], BeforeValidator(pods.command)] = ["python3"]

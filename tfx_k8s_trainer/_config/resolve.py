@@ -11,6 +11,9 @@ from tfx_k8s_trainer._config.args import MAX_WORKERS, TrainingArgs, parse
 from tfx_k8s_trainer._config.tpu import Tpu
 from tfx_k8s_trainer._errors import ConfigError
 
+_ORPHAN_SECONDS_IN_A_POD = 600.0
+_ORPHAN_SECONDS_ELSEWHERE = 24 * 3600.0  # a closed laptop must not cost a night's training
+
 
 def resolve(*layers: TrainingArgs) -> TrainingArgs:
     """Later layers win. Mappings are merged by key, and pod templates as they are over our own."""
@@ -30,6 +33,11 @@ def resolve(*layers: TrainingArgs) -> TrainingArgs:
         given["processes_per_worker"] = max(1, args.num_gpus_per_worker) if one_per_gpu else 1
     if args.checkpoint_dir:
         given["checkpoint_dir"] = _storage.absolute(os.path.expanduser(args.checkpoint_dir))
+    if args.resume_from and "/" in args.resume_from:
+        given["resume_from"] = _storage.absolute(os.path.expanduser(args.resume_from))
+    if args.orphan_timeout is None:
+        is_in_a_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+        given["orphan_timeout"] = _ORPHAN_SECONDS_IN_A_POD if is_in_a_pod else _ORPHAN_SECONDS_ELSEWHERE
     args = parse(given)
     _check_fit(args)
     args._from_site_file = frozenset().union(*(layer._from_site_file for layer in layers))

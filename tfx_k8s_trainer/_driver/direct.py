@@ -55,7 +55,7 @@ def run(
 
     Raises:
         ConfigError: Before any worker exists.
-        TrainingError: The run has failed or was stopped. Calling again resumes it.
+        TrainingError: The run has failed or was stopped. Calling again with `resume` goes on with it.
     """
     args, root = resolve(site.read_site_file(), parse(training_args or {})), _checked_root(root)
     arguments = _checked_arguments(function, [] if config is _NO_CONFIG else [config])

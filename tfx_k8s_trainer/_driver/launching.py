@@ -9,21 +9,20 @@ import dataclasses
 import functools
 import logging
 import math
-import posixpath
 
-from tfx_k8s_trainer import __version__, _debug, _storage
+from tfx_k8s_trainer import __version__, _storage
 from tfx_k8s_trainer._backends import Backend, Found
 from tfx_k8s_trainer._backends.plan import Plan, digest
 from tfx_k8s_trainer._config import values
-from tfx_k8s_trainer._driver import access, controller, ownership
+from tfx_k8s_trainer._driver import access, controller, earlier_runs
 from tfx_k8s_trainer._driver.controller import Limits
 from tfx_k8s_trainer._driver.run_recorder import RunRecorder
 from tfx_k8s_trainer._driver.run_store import FolderRunStore, QueueInbox
 from tfx_k8s_trainer._driver.supervisor import Observer, RunOutcome, RunStore, Supervisor, new_launch_name
-from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._driver.work import Work
 from tfx_k8s_trainer._protocol import codec, folder
-from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
-from tfx_k8s_trainer._protocol.group_status import RunResult
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import GroupStatus, RunResult
 
 _log = logging.getLogger(__name__)
 
@@ -46,44 +45,18 @@ def supervisor(
     return Supervisor(plan.size, limits, new_launch, new_inbox, run_store, observer, backend.step_down)
 
 
-def check_neighbours(plan: Plan, found: list[Found]) -> list[str]:
-    """Raises if another run writes this run's checkpoints. Returns warnings of runs that have no driver."""
-    others = {each.run: each for each in found if each.run != plan.name}.values()
-    for other in others:
-        if other.checkpoint_key == plan.checkpoint_key:
-            raise ConfigError(
-                f"The run {other.run} is still writing to {plan.checkpoint_dir}, and two writers would spoil it. "
-                f"Wait for it, end it with `tfx-k8s-trainer stop {other.run}`, or choose another checkpoint_dir."
-            )
-    warnings = []
-    for other in others:
-        with _debug.swallowed(OSError):
-            is_sibling = posixpath.dirname(other.run_dir) == posixpath.dirname(plan.run_dir)
-            if is_sibling and not ownership.seems_alive(ownership.find(RunFolder(other.run_dir))[1]):
-                why = "its inputs, code or arguments differ" if plan.args.resume else "resume is false"
-                warnings.append(
-                    f"The earlier run {other.run} still holds machines, with nobody attached. It is not taken over, as "
-                    f"{why}. End it with `tfx-k8s-trainer stop {other.run}`, or orphan_timeout will."
-                )
-    return warnings
-
-
 def train(
-    plan: Plan, code: bytes, backend: Backend, found: list[Found], run_store: FolderRunStore, recorder: RunRecorder
+    work: Work, plan: Plan, backend: Backend, found: list[Found], run_store: FolderRunStore, recorder: RunRecorder
 ) -> RunOutcome:
     plan = dataclasses.replace(plan, key=access.key_of(plan.folder))
     supervising = supervisor(plan, backend, run_store, recorder)
     arguments = {name: value for name, value in plan.args if name != "resume"}
-    shape = digest([__version__, codec.VERSION, arguments, plan.budgets])  # the run's name vouches for its task
-    launches, last = [each for each in found if each.run == plan.name], run_store.last_group_status()
+    # The run's name vouches for its task, except for the files that live workers have yet to import.
+    shape = digest([__version__, codec.VERSION, arguments, plan.budgets, work.code.unreached_files])
+    launches = [each for each in found if each.run == plan.name]
+    last = run_store.last_group_status()
     earlier = folder.read(LaunchToken, plan.folder.launch_token) if launches else None
-    has_ended = last is not None and earlier is not None and (last.launch, last.phase) == (earlier.launch, "ended")
-    if (
-        earlier
-        and earlier.shape == shape
-        and not has_ended
-        and [(earlier.launch, True)] == [it[1:3] for it in launches]
-    ):
+    if earlier and earlier.shape == shape and _is_still_training(earlier, launches, last):
         at = f", at step {last.steps.last:,}" if last and last.steps else ""
         _log.info("Adopting %s, whose workers have gone on with nobody attached%s.", plan.name, at)
         return supervising.run(earlier, adopt=True)
@@ -93,7 +66,9 @@ def train(
     if launches and (result := folder.read(RunResult, plan.folder.result)):  # they finished meanwhile
         return RunOutcome(result)
     number = recorder.begin_afresh(run_store.last_group_status() if launches or last else None)
-    _storage.write(plan.folder.code, code)
+    described = work.description._replace(resume_from=plan.resume_from, resume_dir=plan.resume_dir)
+    folder.write(plan.folder.description, described)
+    _storage.write(plan.folder.code, work.code.archive)
     access.open_to_workers(plan, backend.workers_are_this_user)
     recorder.save()
     where = f"in namespace {recorder.record.namespace}" if recorder.record.namespace else "on this machine"
@@ -101,6 +76,19 @@ def train(
     _log.info("Starting %s: %s %s worker(s) %s.", plan.name, size, plan.args.framework, where)
     if number > 1:
         _log.info("This work was begun before; resuming it from %s.", plan.checkpoint_dir)
+    elif plan.resume_from:
+        _log.info("It starts from the checkpoints of %s, in %s.", plan.resume_from[0], plan.resume_dir)
+    else:
+        earlier_runs.tell_of_unused_checkpoints(work, plan)
     # Two runs that start together have each found the other absent.
-    check_again = (lambda: check_neighbours(plan, backend.find())) if plan.args.checkpoint_dir else None
+    check_again = (lambda: earlier_runs.check_one_writer(plan, backend.find())) if plan.args.checkpoint_dir else None
     return supervising.run(LaunchToken(new_launch_name(), number, (), shape), once_started=check_again)
+
+
+def _is_still_training(earlier: LaunchToken, launches: list[Found], last: GroupStatus | None) -> bool:
+    """Whether the run's only launch is the one that the token names, has all its objects, and has not given up."""
+    if len(launches) != 1:
+        return False
+    (only_launch,) = launches
+    has_ended = last is not None and last.launch == earlier.launch and last.phase == "ended"
+    return only_launch.launch == earlier.launch and only_launch.is_whole and not has_ended

@@ -22,6 +22,7 @@ from tfx_k8s_trainer._protocol.folder import RunFolder
 BEAT_SECONDS = 3.0
 DEAD_SECONDS = 20.0  # without a heartbeat
 _LONG_DEAD_SECONDS = 600.0  # by two machines' clocks, which may differ
+_RELEASED = ".released"
 
 _held_here: set[str] = set()
 
@@ -49,10 +50,16 @@ def _path(run: RunFolder, number: int) -> str:
 
 def find(run: RunFolder) -> tuple[int, Owner | None]:
     """The highest number, or 0, and that owner if its file is whole."""
-    number = max((int(name) for name in _storage.list_files(run.owners) if name.isdigit()), default=0)
-    with _debug.swallowed(codec.ProtocolError):
-        return number, codec.decode_as(Owner, _storage.read(_path(run, number))) if number else None
-    return number, None
+    names = _storage.list_files(run.owners)
+    number = max((int(name) for name in names if name.isdigit()), default=0)
+    if not number:
+        return 0, None
+    try:
+        owner = codec.decode_as(Owner, _storage.read(_path(run, number)))
+    except codec.ProtocolError as error:
+        _debug.passed_over(error)
+        return number, None
+    return number, owner._replace(has_let_go=True) if f"{number}{_RELEASED}" in names else owner
 
 
 def seems_alive(owner: Owner | None) -> bool:
@@ -125,6 +132,13 @@ class Ownership:
     def _write(self, has_let_go: bool) -> None:
         with self._writing, _debug.swallowed(OSError):
             if has_let_go == self._done.is_set() and self.holds():
-                folder.write(
-                    _path(self._run, self._number), self._owner._replace(beat=time.time(), has_let_go=has_let_go)
-                )
+                self._store(self._owner._replace(beat=time.time(), has_let_go=has_let_go))
+
+    def _store(self, owner: Owner) -> None:
+        path = _path(self._run, self._number)
+        try:
+            folder.write(path, owner)
+        except OSError:
+            if not owner.has_let_go:
+                raise
+            _storage.write(path + _RELEASED, b"")  # a full disk still takes an empty file

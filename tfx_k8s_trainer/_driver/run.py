@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from tfx_k8s_trainer import _backends, _debug, _storage
 from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config.values import describe_duration
-from tfx_k8s_trainer._driver import access, display, interruption, launching, publishing
+from tfx_k8s_trainer._driver import access, display, earlier_runs, interruption, launching, publishing
 from tfx_k8s_trainer._driver.ownership import Ownership
 from tfx_k8s_trainer._driver.run_recorder import RunRecorder
 from tfx_k8s_trainer._driver.run_store import FolderRunStore
@@ -98,12 +98,17 @@ class _RunDriver:
 
     def __init__(self, work: Work, shown: display.Display, resources: contextlib.ExitStack) -> None:
         self._work, self._index, self._resources = work, Index(work), resources
+        try:
+            _ = work.description  # before any worker reads the inputs
+        except OSError as error:
+            raise ConfigError(f"Cannot list the step's input files: {error}. Run again when that works.") from error
         claim: Ownership | None = None
         try:
             while claim is None:
                 self._choice = self._index.choose()
-                self.plan = work.plan(self._choice.number)
+                self.plan = earlier_runs.with_origin(work, work.plan(self._choice.number))
                 self.recorder = RunRecorder(self.plan, shown)
+                self.recorder.record.is_step = work.is_step
                 self._result = None if self._choice.is_new else folder.read(RunResult, self.plan.folder.result)
                 if self._result is None:
                     self._prepare()
@@ -120,7 +125,7 @@ class _RunDriver:
         record, self._backend = self.recorder.record, self._connect()
         record.namespace, record.image = self._backend.prepare(self.recorder.warn)
         self._found = self._backend.find()
-        for text in launching.check_neighbours(self.plan, self._found):
+        for text in earlier_runs.check_live(self._work, self.plan, self._found):
             self.recorder.warn(text)
 
     def _connect(self) -> _backends.Backend:
@@ -133,8 +138,7 @@ class _RunDriver:
             self._remove_leftovers()
             return self._result
         try:
-            archive = self._work.code.archive
-            outcome = launching.train(plan, archive, self._backend, self._found, self._run_store, self.recorder)
+            outcome = launching.train(self._work, plan, self._backend, self._found, self._run_store, self.recorder)
         except OSError as error:
             raise TrainingError(f"Cannot use {plan.run_dir}: {error}. Run again when that works.") from error
         if outcome.result is None:
@@ -148,9 +152,12 @@ class _RunDriver:
             self._connect().remove_all()
 
     def note_published(self) -> None:
-        """The very last use of storage, as a new execution would train again after it."""
-        self._ownership.release()
+        """As late as can be, since a new execution would train again after it.
+
+        But before the run is let go, or another caller could take the result for its own.
+        """
         publishing.optionally("mark the result as published", lambda: self._index.note_published(self._choice))
+        self._ownership.release()
 
 
 @contextlib.contextmanager
@@ -178,7 +185,7 @@ def _recorded(plan: Plan, recorder: RunRecorder, since: float) -> Iterator[None]
             if isinstance(end, _EndedError)
             else _EndedError(Failure("cancelled", f"Training was stopped by {end}."))
         )
-        text = recorder.explain(why.failure, why.attempt_result)
+        text = recorder.explain(why.failure, why.attempt_result, earlier_runs.how_to_go_on(plan, why.failure))
         fail(why.failure, why.attempt_result, text)
         raise TrainingError(text) from None
     except (ConfigError, TrainingError) as error:

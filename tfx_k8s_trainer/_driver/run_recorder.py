@@ -166,8 +166,8 @@ class RunRecorder:
         except OSError as error:
             _log.warning("Cannot save the run record: %s", error)
 
-    def explain(self, failure: Failure, attempt_result: AttemptResult | None) -> str:
-        return diagnosis.explain(failure, attempt_result, self._node_of(failure), self._plan)
+    def explain(self, failure: Failure, attempt_result: AttemptResult | None, how_to_go_on: str = "") -> str:
+        return diagnosis.explain(failure, attempt_result, self._node_of(failure), self._plan, how_to_go_on)
 
     def _entry(self, number: int) -> AttemptRecord:
         attempts = self.record.attempts

@@ -1,12 +1,14 @@
 """Describes the work to be done, and chooses and claims the run that does it. `run` calls it.
 
 A run is named by its work, and numbered when the same work is done again. An index beside the runs has a folder for
-each work, with an empty file `N` for each run, and `N.delivered-EXECUTION` once its result has been published.
+each work, with an empty file `N` for each run, and `N.delivered-EXECUTION` once its result has been published. Runs
+of one name may still differ, as in their input files: the description in each run folder says so.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import time
 from typing import NamedTuple
@@ -15,15 +17,19 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.plan import Plan, digest, is_within, run_name
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
-from tfx_k8s_trainer._driver import ownership
+from tfx_k8s_trainer._driver import description, ownership
+from tfx_k8s_trainer._driver.description import Description
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._packaging.user_code import Code
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.job_spec import Task, is_secret_name
+from tfx_k8s_trainer._runtime.tasks.function import PICKLE_FILE
 
 _log = logging.getLogger(__name__)
 _INDEX = ".runs-index-1"  # with its format's version
 CACHE_FOLDER = ".tfx-k8s-trainer-cache"
 _RUNS_CONSIDERED = 20
+_ARGUMENTS_THAT_COUNT = ("framework", "image", "packages", "checkpoint_dir", "independent_ranks", "resume_from")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,21 +43,43 @@ class Work:
     execution: str  # the same when a caller is retried, and different when it asks for the work anew
     cache_dir: str
     uninherited: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # the files, folders and patterns that it is known to read
+    is_step: bool = False  # of a TFX pipeline
 
     @property
     def identity(self) -> str:
-        """Placement is left out, so that a run resumes with more memory or other nodes."""
+        """Names its runs, so its form is stored. Placement is left out, so that a run resumes with more memory."""
         args = self.args
         # Two claims can be mounted at the same path, so a path alone does not say which root this is.
         storage = [source for path, source in args.volumes.items() if is_within(self.root, path)]
-        env = {name: None if is_secret_name(name) else value for name, value in args.env.items()}  # those get renewed
-        settings = [args.framework, args.image, args.packages, env, args.checkpoint_dir]
+        # A name is public, and a secret could be guessed from it. Those values count in the description.
+        env = {name: None if is_secret_name(name) else value for name, value in args.env.items()}
+        settings: list[object] = [args.framework, args.image, args.packages, env, args.checkpoint_dir]
+        if args.independent_ranks or args.resume_from:
+            settings += [args.independent_ranks, args.resume_from]
         return digest([self.title, self.root, storage, self.code.digest, self.purpose, settings])
+
+    @functools.cached_property
+    def description(self) -> Description:
+        """Raises OSError if the inputs cannot be listed."""
+        parts = {name: digest(getattr(self.args, name)) for name in _ARGUMENTS_THAT_COUNT}
+        parts["the config or the inputs' paths" if self.is_step else "the config"] = digest(self.purpose)
+        parts["the input files"] = description.digest_of_inputs(self.inputs)
+        for name, value in self.args.env.items():
+            if isinstance(value, str):
+                parts[f"the variable {name}"] = description.digest_of_variable(value, salt=f"{self.root} {name}")
+        files = [(_label_of_file(name), file_digest) for name, file_digest in self.code.files]
+        return Description(self.identity, (*parts.items(), *files), self.code.unreached_files)
 
     def plan(self, number: int) -> Plan:
         name = run_name(self.title, f"{self.identity}-{number}")
         run_dir = _storage.join(self.root, "runs", name)
         return Plan(name, self.args, self.task, run_dir, self.cache_dir, uninherited=self.uninherited)
+
+
+def _label_of_file(name_in_archive: str) -> str:
+    name = name_in_archive.partition("/")[2]
+    return "the function" if name == PICKLE_FILE else f"the file {name}"
 
 
 class Choice(NamedTuple):
@@ -60,28 +88,54 @@ class Choice(NamedTuple):
     is_new: bool = True
 
 
+def _marks(entries: list[str]) -> dict[int, set[str]]:
+    """For each run's number in one folder of the index, the marks of the executions that it was published to."""
+    marks: dict[int, set[str]] = {}
+    for digits, _, mark in (entry.partition(".") for entry in entries):
+        if digits.isdigit() and (not mark or mark.startswith("delivered-")) and not mark.endswith(".tmp"):
+            marks.setdefault(int(digits), set()).update(filter(None, [mark]))
+    return marks
+
+
+def _unfinished(marks: dict[int, set[str]]) -> list[int]:
+    """The runs after the last one that was published."""
+    last_published = max((number for number in marks if marks[number]), default=0)
+    return [number for number in marks if number > last_published]
+
+
 class Index:
     def __init__(self, work: Work) -> None:
         self._work, self._folder = work, _storage.join(work.root, _INDEX, work.identity)
         self._published_here = f"delivered-{digest(work.execution)}"  # "delivered" is the stored name
 
     def choose(self) -> Choice:
-        """This execution's own run, else the latest unfinished one that has no driver, else a new one."""
-        marks: dict[int, set[str]] = {}
-        for digits, _, mark in (name.partition(".") for name in _storage.list_files(self._folder)):
-            if digits.isdigit() and (not mark or mark.startswith("delivered-")) and not mark.endswith(".tmp"):
-                marks.setdefault(int(digits), set()).update(filter(None, [mark]))
-        numbers = [it for it in sorted(marks, reverse=True) if not marks[it] or self._published_here in marks[it]]
+        """This execution's own run, else the newest one to resume, else a new one."""
+        marks = _marks(_storage.list_files(self._folder))
+        newest_first = sorted(marks, reverse=True)
+        numbers = [number for number in newest_first if not marks[number] or self._published_here in marks[number]]
         owners = {number: ownership.find(self._work.plan(number).folder) for number in numbers[:_RUNS_CONSIDERED]}
         for number, (_, owner) in owners.items():
             if marks[number] or (owner and owner.execution == digest(self._work.execution)):
-                return Choice(number, self._await_release(number), is_new=False)
-        for number, (last, owner) in owners.items() if self._work.args.resume else ():
-            plan = self._work.plan(number)
-            if not ownership.is_alive(plan.folder, last, owner):
-                return Choice(number, last, is_new=not last)
-            _log.info("The run %s does the same work, and its driver is alive. Leaving it alone.", plan.name)
-        return Choice(max(marks, default=0) + 1)
+                last_owner = self._await_release(number)
+                if self._is_same_work(number):
+                    return Choice(number, last_owner, is_new=False)
+        for number, (last_owner, owner) in owners.items() if self._work.args.resume else ():
+            if self._may_resume(number, last_owner, owner):
+                return Choice(number, last_owner, is_new=not last_owner)
+        return Choice(self._number_after(max(marks, default=0)))
+
+    def unpublished_runs(self) -> list[RunFolder]:
+        """Of any work in the root, named as if it had this work's title. So some of them do not exist."""
+        work = self._work
+        entries: dict[str, list[str]] = {}
+        for path in _storage.list_files(_storage.join(work.root, _INDEX)):
+            identity, _, entry = path.partition("/")
+            entries.setdefault(identity, []).append(entry)
+        return [
+            RunFolder(_storage.join(work.root, "runs", run_name(work.title, f"{identity}-{number}")))
+            for identity in entries
+            for number in _unfinished(_marks(entries[identity]))
+        ]
 
     def claim(self, choice: Choice) -> ownership.Ownership | None:
         """None if another driver was quicker."""
@@ -94,6 +148,28 @@ class Index:
 
     def note_published(self, choice: Choice) -> None:
         _storage.write(_storage.join(self._folder, f"{choice.number}.{self._published_here}"), b"")
+
+    def _is_same_work(self, number: int) -> bool:
+        run = self._work.plan(number).folder
+        earlier = description.read(run)
+        return earlier is None or not description.differences(run, earlier, self._work.description)
+
+    def _may_resume(self, number: int, last_owner: int, owner: ownership.Owner | None) -> bool:
+        plan = self._work.plan(number)
+        if not last_owner and plan.args.checkpoint_dir:  # it may have been deleted, and its checkpoints not
+            return False
+        if not self._is_same_work(number):
+            return False
+        if ownership.is_alive(plan.folder, last_owner, owner):
+            _log.info("The run %s does the same work, and its driver is alive. Leaving it alone.", plan.name)
+            return False
+        # Read again, as the driver that has just let go may have published it.
+        _storage.refresh(self._folder)
+        return number in _unfinished(_marks(_storage.list_files(self._folder)))
+
+    def _number_after(self, last: int) -> int:
+        # Checkpoints are known by their run's name, and a checkpoint_dir may outlast the root with its index.
+        return max(last + 1, int(time.time())) if self._work.args.checkpoint_dir else last + 1
 
     def _await_release(self, number: int) -> int:
         """Two drivers of one execution would publish to the same place."""

@@ -32,7 +32,9 @@ def cause(failure: Failure, members: Membership, node: str, plan: Plan) -> str:
     return f"{who}{_where(failure.pod if in_pod else '', node)} {summary}"
 
 
-def explain(failure: Failure, attempt_result: AttemptResult | None, node: str, plan: Plan) -> str:
+def explain(
+    failure: Failure, attempt_result: AttemptResult | None, node: str, plan: Plan, how_to_go_on: str = ""
+) -> str:
     """The text of the error that ends a run."""
     members, facts = plan.membership(attempt_result.workers if attempt_result else ()), []
     if attempt_result and attempt_result.started is not None and failure.worker is not None:
@@ -46,7 +48,7 @@ def explain(failure: Failure, attempt_result: AttemptResult | None, node: str, p
     elif failure.category == "crash" and plan.args.max_restarts:
         facts.append(f"max_restarts ({plan.args.max_restarts}) is used up.")
     lines = [cause(failure, members, node, plan), failure.detail, _cure(failure, plan), " ".join(facts)]
-    return "\n".join(filter(None, [*lines, where_to_look(plan)]))
+    return "\n".join(filter(None, [*lines, how_to_go_on, where_to_look(plan)]))
 
 
 def where_to_look(plan: Plan) -> str:

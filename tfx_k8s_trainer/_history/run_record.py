@@ -127,6 +127,7 @@ class RunRecord(_RecordPart):
     ended: float | None = None
     run_dir: str
     lineage: str = ""
+    is_step: bool = False  # of a TFX pipeline, whose artifacts get a copy of the output
     args: dict[str, Any]
     namespace: str = ""
     image: str = ""

@@ -41,10 +41,19 @@ class Code(NamedTuple):
     imports: tuple[str, ...] = ()
     sets_variables: bool = False
     setters: tuple[str, ...] = ()
+    files: tuple[tuple[str, str], ...] = ()  # each name in the archive that counts towards `digest`, and its own
+    unreached_files: tuple[tuple[str, str], ...] = ()  # the same for the others, by their names beside the module
 
     def task(self, entry: str, data: object) -> Task:
-        level = logging.root.getEffectiveLevel()
-        return Task(entry, json.dumps(data), self.imports, self.sets_variables, self.setters, log_level=level)
+        return Task(
+            entry,
+            json.dumps(data),
+            self.imports,
+            self.sets_variables,
+            self.setters,
+            log_level=logging.root.getEffectiveLevel(),
+            unreached_files=tuple(name for name, _ in self.unreached_files),
+        )
 
 
 class Packer:
@@ -106,7 +115,9 @@ class Packer:
         sent = sorted({name.split("/")[1] for name in self._files} - {"cloudpickle"})
         listed = ", ".join([*sent[:10], *["..."] * (len(sent) > 10)])
         _log.info("Sending %d file(s), %.0f KB, to the workers: %s", len(self._files), self._bytes / 1000, listed)
-        return Code(self._zip(), self._digest(), tuple(statements), prepares, setters)
+        files, unreached_files = self._digests()
+        digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()
+        return Code(self._zip(), digest, tuple(statements), prepares, setters, tuple(files), tuple(unreached_files))
 
     def _setters(self) -> tuple[str, ...]:
         """The modules that may change imports, among all that are sent: Hydra loads them without `import`."""
@@ -154,14 +165,17 @@ class Packer:
                 archive.writestr(name, data)
         return content.getvalue()
 
-    def _digest(self) -> str:
-        """Leaves out Python files that only lie beside the code, such as the pipeline's, so those may change."""
-        unused = {name for name in self._files if name.startswith(f"{BESIDE}/") and name.endswith(".py")}
-        unused -= {f"{BESIDE}/{module}.py" for module in self._modules}
-        parts = sorted(
-            (name, hashlib.sha256(it).hexdigest()) for name, it in self._fingerprints.items() if name not in unused
-        )
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    def _digests(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+        """Sets apart the Python files that only lie beside the code, such as the pipeline's, so those may change."""
+        reached = {f"{BESIDE}/{module}.py" for module in self._modules}
+        files, unreached_files = [], []
+        for name, fingerprint in sorted(self._fingerprints.items()):
+            digest = hashlib.sha256(fingerprint).hexdigest()
+            if name.startswith(f"{BESIDE}/") and name.endswith(".py") and name not in reached:
+                unreached_files.append((name.removeprefix(f"{BESIDE}/"), digest))
+            else:
+                files.append((name, digest))
+        return files, unreached_files
 
     def _sources_of(self, name: str, is_entry: bool) -> Iterable[bytes]:
         """The Python files of a top-level module or package of the user's, which are added if need be."""

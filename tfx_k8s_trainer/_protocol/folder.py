@@ -9,6 +9,7 @@ from tfx_k8s_trainer._protocol import codec
 from tfx_k8s_trainer._protocol.group_status import AttemptResult
 
 _Record = TypeVar("_Record")
+_IMPORTED = "imported-"
 
 
 # This and the file names below are stored, so they keep their older words.
@@ -38,6 +39,7 @@ class RunFolder:
         self.owners = _storage.join(path, "owners")
         self.key = _storage.join(path, "key")
         self.code = _storage.join(path, "code.zip")
+        self.description = _storage.join(path, "work.json")
         self.launch_token = _storage.join(path, "ticket.json")
         # Workers write these.
         self.notes = _storage.join(path, "model_run")  # what a task keeps through all attempts
@@ -46,6 +48,7 @@ class RunFolder:
         self.state = _storage.join(self.group, "state.json")
         self.result = _storage.join(self.group, "result.json")
         self.trials = _storage.join(self.group, "trials")
+        self.origin_mark = _storage.join(self.group, "origin-copied")
 
     def launch_token_of(self, launch: str) -> str:
         """A copy that is never replaced."""
@@ -70,6 +73,14 @@ class RunFolder:
     def claim(self, launch: str, coordinator: int) -> str:
         """A coordinator leads until the next one's claim exists."""
         return _storage.join(self.group, f"hub-{launch}-{coordinator}")
+
+    def import_mark(self, file: str) -> str:
+        """A rank writes this before it imports one of the task's `unreached_files`."""
+        return _storage.join(self.group, f"{_IMPORTED}{file}")
+
+    def imported_files(self) -> set[str]:
+        _storage.refresh(self.group)
+        return {name.removeprefix(_IMPORTED) for name in _storage.list_files(self.group) if name.startswith(_IMPORTED)}
 
     def proof(self, worker: int) -> str:
         """A worker writes this to show that it can."""

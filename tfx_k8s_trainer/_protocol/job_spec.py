@@ -56,6 +56,7 @@ class Task(NamedTuple):
     joins_group: bool = True  # otherwise the framework is not started
     runs_trials: bool = False  # each worker is a group of its own, and runs the task again until it returns True
     keeps_keras_3: bool = False  # that is what `tf.keras` is in the driver, whatever tensorflow_transform asks for
+    unreached_files: tuple[str, ...] = ()  # Python files beside the module that no import statement leads to
 
 
 @codec.record

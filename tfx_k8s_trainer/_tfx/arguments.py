@@ -28,7 +28,7 @@ def read(properties: Mapping[str, Any]) -> TrainingArgs:
             "The training arguments hold a RuntimeParameter, which TFX does not substitute inside custom_config. "
             "Use tfx_k8s_trainer.Trainer, whose training_args take one, or make all of custom_config one parameter."
         )
-    return resolve(site.read_site_file(), *map(parse, layers))
+    return resolve(parse({"resume": True}), site.read_site_file(), *map(parse, layers))
 
 
 def _from_custom_config(config: dict[str, Any]) -> Any:

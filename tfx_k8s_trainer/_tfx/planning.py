@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -53,7 +53,7 @@ class Step:
         except OSError as error:
             raise ConfigError(f"Cannot read the training module: {error}. Check module_file.") from error
 
-    def work(self, task: Task, code: Code, purpose: object) -> Work:
+    def work(self, task: Task, code: Code, purpose: object, other_inputs: Sequence[str] = ()) -> Work:
         context = self._context
         pipeline = getattr(getattr(context, "pipeline_info", None), "id", "")
         node = getattr(getattr(getattr(context, "pipeline_node", None), "node_info", None), "id", "")
@@ -67,6 +67,8 @@ class Step:
             execution=json.dumps([getattr(context, "pipeline_run_id", None), self._output_uri]),
             cache_dir=_storage.join(posixpath.dirname(self.folder), CACHE_FOLDER),
             uninherited=_leaked_variables(),
+            inputs=(*task.inputs, *other_inputs),
+            is_step=True,
         )
 
 
@@ -83,7 +85,8 @@ def training(
     }
     inputs = (*fields["train_files"], *fields["eval_files"])
     task = code.task("trainer", data)._replace(inputs=inputs, total_steps=fields.get("train_steps"))
-    return step.work(task, code, [names, fields, users_part(custom_config)])
+    other_inputs = sorted({fields[name] for name in _PATHS if fields.get(name)})
+    return step.work(task, code, [names, fields, users_part(custom_config)], other_inputs)
 
 
 def portable(fn_args: Any) -> dict[str, Any]:

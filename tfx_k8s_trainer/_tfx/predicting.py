@@ -94,7 +94,7 @@ def model_folder(artifacts: list[Any]) -> str:
 def predicted(asked: Request, given: Mapping[str, Any], output_uri: str, context: Any) -> Iterator[Finished]:
     """As the driver's `finished`. The result's `output_dir` is laid out as an Examples artifact."""
     # So that the Trainer's arguments can be given as they are.
-    args = arguments.read(given).model_copy(update={"num_ps": 0, "checkpoint_dir": None})
+    args = arguments.read(given).model_copy(update={"num_ps": 0, "checkpoint_dir": None, "resume_from": None})
     step = planning.Step(args, output_uri, context)
     code, names = step.pack(given, "predict_fn")
     data = {**names, "request": asked}

@@ -39,6 +39,8 @@ def check_fit(args: TrainingArgs, parallel_trials: int) -> None:
     """Raises for arguments that only make sense where workers train together."""
     if args.num_ps or args.min_workers:
         raise ConfigError("Each of a Tuner's workers runs trials by itself. Leave num_ps and min_workers out.")
+    if args.resume_from:
+        raise ConfigError("A search cannot start from another run's checkpoints. Leave resume_from out.")
     if args.tpu and max(Tpu(**args.tpu).hosts, parallel_trials) > 1:
         raise ConfigError("A Tuner takes one TPU host, on which it runs one trial at a time. Ask for a single host.")
 

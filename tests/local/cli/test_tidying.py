@@ -1,5 +1,6 @@
 """`list`, `report` and `gc` under a root."""
 
+import errno
 import os
 import time
 
@@ -7,8 +8,10 @@ import pytest
 
 from tests.support import cli, run_records
 from tests.support.functions import run
-from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer import _storage, worker
 from tfx_k8s_trainer._driver import ownership
+from tfx_k8s_trainer._driver.description import Description
+from tfx_k8s_trainer._protocol import codec
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 DAY = 86400
@@ -19,10 +22,10 @@ def age(folder, days):
         os.utime(path, (time.time() - days * DAY,) * 2)
 
 
-def stored(root, name, days, status="succeeded", orphan_timeout="10m", files=()):
+def stored(root, name, days, status="succeeded", orphan_timeout="10m", files=(), **args):
     folder = root / "Trainer/runs" / name
     record = run_records.run(run_records.attempt(), name=name, status=status, step=7)
-    record.args["orphan_timeout"] = orphan_timeout
+    record.args.update(args, orphan_timeout=orphan_timeout)
     _storage.write(f"{folder}/run.json", record.encode())
     for each in ("checkpoints/a/b", *files):
         _storage.write(f"{folder}/{each}", b"")
@@ -66,6 +69,35 @@ def test_gc_takes_what_is_old_and_never_what_may_live_or_is_owed(tmp_path, schem
     assert [each["kind"] for each in cli.data("gc", "owed", "--root", f"{scheme}{tmp_path}")] == ["run"]
 
 
+def test_gc_keeps_the_checkpoints_that_a_live_run_uses(tmp_path):
+    written, read, _ = (stored(tmp_path, name, 40, "failed") for name in ("written", "read", "unused"))
+    stored(tmp_path, "writer", 0, "running", checkpoint_dir=f"{written}/checkpoints")
+    reader = RunFolder(str(stored(tmp_path, "reader", 0, "running")))
+    _storage.write(reader.description, codec.encode(Description("", (), resume_dir=f"{read}/checkpoints")))
+    cli.invoke("gc", "--root", tmp_path, "--older-than=30d")
+    assert "writer may still be running" in cli.invoke("gc", "written", "--root", tmp_path).stderr
+    assert {path.name for path in tmp_path.glob("Trainer/runs/*")} == {"written", "read", "writer", "reader"}
+
+
+def test_gc_frees_a_full_disk_of_the_run_that_filled_it(tmp_path, monkeypatch):
+    folder = stored(tmp_path, "greedy", 0, "running")
+    driver = ownership.Ownership(RunFolder(str(folder)), 1, "its driver")
+    assert driver.acquire()
+    (folder / "checkpoints/large").write_bytes(bytes(10_000))
+    write = _storage.write
+
+    def write_if_there_is_room(path, content, **options):
+        if content and (folder / "checkpoints/large").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content, **options)
+
+    monkeypatch.setattr(_storage, "write", write_if_there_is_room)
+    driver.release()
+    assert not ownership.seems_alive(ownership.find(RunFolder(str(folder)))[1])
+    assert [each["kind"] for each in cli.data("gc", "greedy", "--root", tmp_path)] == ["run"]
+    assert files(tmp_path) == set()
+
+
 def test_gc_follows_no_link_and_needs_an_age(tmp_path):
     elsewhere = stored(tmp_path / "elsewhere", "old", 40)
     (tmp_path / "root").mkdir()
@@ -78,9 +110,13 @@ def test_gc_follows_no_link_and_needs_an_age(tmp_path):
 
 def test_a_real_run_is_listed_reported_and_deleted_by_its_name_and_can_be_done_again(tmp_path):
     def train():
-        return 1
+        with open(f"{worker.context().output_dir}/model", "w") as model:
+            return model.write("w")
 
-    run(tmp_path, train)
+    result = run(tmp_path, train)
+    age(tmp_path, 40)
+    assert "the only copy of its output" in cli.invoke("gc", "--root", tmp_path, "--older-than=30d").stderr
+    assert os.listdir(result.output_dir) == ["model"]
     [row] = cli.data("list", "--root", tmp_path)
     assert (row["state"], row["attached"]) == ("succeeded", False)
     assert row["name"] in cli.invoke("report", row["name"], "--root", tmp_path, "--to=-").stdout

@@ -49,7 +49,7 @@ def test_an_importable_function_goes_by_name_and_a_finished_run_is_not_reused(tm
     assert first.run_dir != second.run_dir
 
 
-def test_a_failed_run_is_resumed_by_the_same_call_also_with_other_placement(tmp_path, caplog):
+def test_a_failed_run_is_resumed_by_the_same_call_with_resume_also_with_other_placement(tmp_path, caplog):
     def train():
         os.makedirs(worker.context().checkpoint_dir + "/seen", exist_ok=worker.context().attempt > 1)
         assert worker.context().attempt > 1
@@ -57,7 +57,7 @@ def test_a_failed_run_is_resumed_by_the_same_call_also_with_other_placement(tmp_
 
     with pytest.raises(TrainingError, match="AssertionError"):
         run(tmp_path, train)
-    assert run(tmp_path, train, num_workers=2, memory_per_worker="8Gi").value == ["seen"]
+    assert run(tmp_path, train, resume=True, num_workers=2, memory_per_worker="8Gi").value == ["seen"]
     assert "resuming it" in caplog.text
 
 

@@ -68,6 +68,10 @@ def _serve(job_spec: JobSpec, worker: int, agent: Agent, console: Console) -> Fa
     bootstrap.prove_writing(job_spec, worker, console.write)
     if worker:
         return agent.run()
+    if job_spec.resume_dir:
+        from tfx_k8s_trainer._runtime.agent import origin
+
+        origin.copy_checkpoints(job_spec, console.write)
     from tfx_k8s_trainer._runtime.coordinator import coordinator
 
     return coordinator.serve_beside(agent.run, job_spec, launch_token, console)

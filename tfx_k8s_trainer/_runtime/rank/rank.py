@@ -18,7 +18,7 @@ from tfx_k8s_trainer._protocol import causes, messages, wire
 from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._runtime import tasks
-from tfx_k8s_trainer._runtime.rank import group_check
+from tfx_k8s_trainer._runtime.rank import group_check, imported_files
 from tfx_k8s_trainer._runtime.shared import background_writes, blame, devices, processes
 from tfx_k8s_trainer.worker import _context, _session
 
@@ -67,6 +67,7 @@ class Rank:
         self._job_spec, self._framework, self._link, self._files = job_spec, framework, link, files
         self._connection, self._pid = connection, os.getpid()
         self._session = _session.Session(self._on_batch_size, link.send, self._fail_and_wait)
+        self._session.job_spec = job_spec
         self._group_check: group_check.GroupCheck | None = None
         self._returned_peer: messages.PeerReturned | None = None
         self._go, self._released = threading.Event(), threading.Event()
@@ -128,6 +129,7 @@ class Rank:
             _show_log_records(job_spec.task.log_level)
         before = dict(os.environ)
         worker, files = members.worker_of(self._rank), self._files
+        imported_files.watch(job_spec, files.beside)
         call = tasks.load(
             job_spec.task, tasks.Place(job_spec, files.beside, files.scratch, worker, self._trial_failure)
         )

@@ -249,6 +249,10 @@ class Preflight:
             )
         if not is_mounted(plan.checkpoint_dir, mounts):
             raise ConfigError(f"checkpoint_dir {plan.checkpoint_dir} would vanish with the pods. Mount it in volumes.")
+        if plan.resume_dir and not is_mounted(plan.resume_dir, mounts):
+            raise ConfigError(
+                f"The workers cannot see {plan.resume_dir}, which resume_from needs. Mount it in volumes."
+            )
         on_one_node = spec.get("nodeName") or "kubernetes.io/hostname" in spec.get("nodeSelector", {})
         for volume in spec["volumes"]:
             mode = self._single_node_mode(volume)
