@@ -7,6 +7,7 @@ import time
 import traceback
 
 from benchmarks import (
+    checkpoint_faults,
     coordinator,
     input_speed,
     keras_fit,
@@ -32,6 +33,7 @@ MEASURES = {
     "memory": memory.measure,
     "recovery-torchrun": recovery.against_torchrun,
     "saving": saving.measure,
+    "checkpoint-faults": checkpoint_faults.measure,
     "reading": input_speed.measure,
     "keras-fit": keras_fit.measure,
     "coordinator": coordinator.measure,

@@ -1,11 +1,14 @@
 """worker.Checkpoints, with each framework's own library."""
 
 import itertools
+import json
 import os
 import random
 import signal
+import subprocess
+import sys
+import tempfile
 import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +17,11 @@ import pytest
 from tests.support import cli
 from tests.support.functions import record, run
 from tests.support.waiting import wait_for
-from tfx_k8s_trainer import TrainingError, worker
+from tfx_k8s_trainer import TrainingError, _storage, worker
 from tfx_k8s_trainer._protocol.messages import Signalled
-from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import api, store
+from tfx_k8s_trainer.worker import _context, _session
+from tfx_k8s_trainer.worker._callbacks.saves import Draft, Saves
+from tfx_k8s_trainer.worker._checkpoints import store
 
 
 def pytorch():
@@ -114,7 +118,7 @@ def test_state_survives_a_preemption_a_resize_and_damage_and_a_misfit_is_named(t
         checkpoints.wait()
         raise ValueError("on purpose")
 
-    args = {"framework": framework.__name__, "checkpoint_dir": f"{scheme}{tmp_path}/saved"}
+    args = {"framework": framework.__name__, "checkpoint_dir": f"{scheme}{tmp_path}/saved", "resume": True}
     with pytest.raises(TrainingError, match="on purpose"):
         run(tmp_path, train, num_workers=2, **args)
     with pytest.raises(TrainingError, match=r"does not fit this model: .*[sS]hape"):
@@ -127,55 +131,102 @@ def test_state_survives_a_preemption_a_resize_and_damage_and_a_misfit_is_named(t
     assert len(list((tmp_path / "saved").iterdir())) == 4
 
 
+def test_kills_during_saves_and_faults_of_storage_in_a_restore_leave_the_twins_state():
+    """A sample of the benchmark, which makes the comparisons."""
+    command = [sys.executable, "-m", "benchmarks.checkpoint_faults", "pytorch", "--kills", "8"]
+    counts = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]).splitlines()[-1])
+    assert counts["Restores equal to the twin"] > 8
+    assert counts["Outlasted"] > 0
+    assert counts["Clear errors"] > 0
+
+
 def test_200_kills_during_saves_leave_nothing_that_restores_wrongly(tmp_path):
-    class SlowFormat:
-        def save(self, folder, state):
-            def write():
-                os.makedirs(folder)
-                for name in "abcabcabc":
-                    with open(f"{folder}/{name}", "a") as file:
-                        print(state, file=file)
-                    time.sleep(0.0005)
-
-            return write
-
-        def restore(self, folder, state):
-            return [path.read_text().split() for path in sorted(Path(folder).iterdir())]
+    def train(say, draft):
+        saves = Saves()
+        for step in itertools.count(saves.latest_folder()[1] + 1):
+            for name in "abc":
+                Path(draft, name).write_text(str(step))
+            saves.save(step, Draft(draft, is_temporary=False))
+            saves.wait()
+            os.write(say, f"{step} ".encode())
 
     def kill_and_restore():
-        chance, reached = random.Random(0), 0
-        api.Checkpoints._format_of = lambda *_: SlowFormat()
-        for _ in range(200):
-            ready, told = os.pipe()
+        chance, reached, draft = random.Random(0), 0, tempfile.mkdtemp(dir=tmp_path)
+        for attempt in range(2, 202):
+            heard, say = os.pipe()
             if not (child := os.fork()):
-                checkpoints = worker.Checkpoints(every_steps=1)
-                for step in range(checkpoints.restore(None)[1] + 1, 10**6):
-                    checkpoints.step(step, step)
-                    os.write(told, b".")
-            os.close(told), os.read(ready, 1)
-            time.sleep(chance.uniform(0, 0.03))
-            os.kill(child, signal.SIGKILL), os.waitpid(child, 0), os.close(ready)
-            state, step = worker.Checkpoints().restore(None)
+                train(say, draft)
+            os.close(say)
+            said = os.read(heard, 100)
+            time.sleep(chance.uniform(0, 0.01))
+            os.kill(child, signal.SIGKILL), os.waitpid(child, 0)
+            with os.fdopen(heard, "rb") as rest:
+                reached = int((said + rest.read()).split()[-1])
+            folder, step = Saves().latest_folder()
             assert step >= reached
-            assert state == ([[str(step)] * 3] * 3 if step else None)
-            reached = step
+            assert [path.read_text() for path in Path(folder).iterdir()] == [str(step)] * 3
+            _context.amend(attempt=attempt)
         return reached
 
-    assert run(tmp_path, kill_and_restore).value > 20
+    assert run(tmp_path, kill_and_restore).value >= 200
     assert record(tmp_path)["warnings"] == []
 
 
-def test_wait_returns_on_no_rank_before_the_chief_has_committed(tmp_path):
+def test_every_ranks_folder_is_stored_and_wait_means_the_same_on_all(tmp_path):
     def train():
-        commit = store.commit
-        store.commit = lambda *args: (time.sleep(0.5), commit(*args))
-        checkpoints = worker.Checkpoints()
-        checkpoints._format = types.SimpleNamespace(save=lambda folder, _: lambda: os.makedirs(folder, exist_ok=True))
-        checkpoints.save(1, None)
-        checkpoints.wait()
-        assert [saved.step for saved in store.committed(worker.context().checkpoint_dir)] == [1]
+        me = worker.context()
+        commit, copy = store.commit, _storage.copy
+        store.commit = lambda saved: (time.sleep(0.3), commit(saved))
+        last, best = Saves(), Saves(name="best")
 
-    run(tmp_path, train, num_workers=2)
+        def draft():
+            folder = tempfile.mkdtemp(dir=tmp_path)
+            Path(folder, f"shard-{me.rank}").write_text(str(me.rank))
+            return Draft(folder)
+
+        def fill_the_disk(*_):
+            raise OSError("No space left on device")
+
+        _storage.copy = fill_the_disk if me.rank == 3 else copy
+        last.save(1, draft())
+        with pytest.raises(OSError, match="No space" if me.rank == 3 else "another rank's part"):
+            last.wait()
+        _storage.copy = copy
+        last.save(1, draft())
+        best.save(1, draft())
+        best.wait()
+        assert [saved.step for saved in store.committed_in(me.checkpoint_dir, "best")] == [1]
+        folder, _ = last.latest_folder()
+        Path(me.output_dir, str(me.rank)).write_text(folder)
+        return {path.name: path.read_text() for path in Path(folder).iterdir()}
+
+    args = {"num_workers": 2, "processes_per_worker": 2, "checkpoint_dir": f"local://{tmp_path}/saved"}
+    result = run(tmp_path, train, **args)
+    assert result.value == {f"shard-{rank}": str(rank) for rank in range(4)}
+    copies = {path.read_text() for path in Path(result.output_dir).iterdir()}
+    assert len(copies) == 2, "one for each worker"
+    wait_for(lambda: not any(map(os.path.exists, copies)), "the copies to go with the workers")
+
+
+def test_storage_that_hangs_in_a_save_is_a_stall(tmp_path):
+    def train():
+        _storage.copy_missing = lambda *_: time.sleep(600)
+        saves = Saves()
+        saves.save(1, Draft("draft", is_temporary=False))
+        saves.wait()
+
+    with pytest.raises(TrainingError, match="made no progress for 2 s"):
+        run(tmp_path, train, stall_timeout=2, max_restarts=0, timeout=60)
+
+
+def test_a_save_that_only_the_chief_makes_fails_at_once(tmp_path):
+    def train():
+        if worker.context().is_chief:
+            worker.Checkpoints().save(1, {})
+
+    with pytest.raises(TrainingError, match="waits for rank 1 to save or restore a checkpoint"):
+        run(tmp_path, train, num_workers=2, timeout=60)
+    assert len(record(tmp_path)["attempts"]) == 1
 
 
 def test_a_stop_and_a_run_at_another_size_redo_no_step(tmp_path):
@@ -203,7 +254,7 @@ def test_a_stop_and_a_run_at_another_size_redo_no_step(tmp_path):
         wait_for(is_reached, f"a step on {size} workers", timeout=200)
 
     for size in (2, 1):
-        running = ThreadPoolExecutor().submit(run, tmp_path, train, num_workers=size)
+        running = ThreadPoolExecutor().submit(run, tmp_path, train, num_workers=size, resume=True)
         await_size(size)
         cli.invoke("stop", record(tmp_path)["name"])
         assert "stopped" in str(running.exception())
@@ -215,6 +266,7 @@ def test_ranks_with_different_clocks_save_at_the_same_steps(tmp_path):
     def train():
         me, checkpoints, saves = worker.context(), worker.Checkpoints(every=0.3), []
         checkpoints.save = lambda step, state: (saves.append(step), setattr(checkpoints, "_saved_at", time.monotonic()))
+        checkpoints._format = object()  # nothing is written
         for step in range(1, 150):
             time.sleep(0.002 + 0.01 * me.rank)
             checkpoints.step(step, None)
@@ -224,12 +276,6 @@ def test_ranks_with_different_clocks_save_at_the_same_steps(tmp_path):
     result = run(tmp_path, train, num_workers=2)
     assert 2 <= len(result.value) < 75
     assert {path.read_text() for path in Path(result.output_dir).iterdir()} == {str(result.value)}
-
-
-def test_a_checkpoint_of_a_later_version_is_refused_and_not_passed_over(tmp_path):
-    (tmp_path / "step-1-00000000.json").write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="Upgrade"):
-        store.committed(str(tmp_path))
 
 
 @pytest.mark.parametrize("wrong", [{"every": "soon"}, {"every": 1, "every_steps": 1}, {"keep": 0}])

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import replicas
+from tfx_k8s_trainer.worker._checkpoints import local_copies, replicas
 from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints, Format
 from tfx_k8s_trainer.worker._context import context
 
+_State = TypeVar("_State")
+
 
 class Draft(NamedTuple):
-    """A folder that a library has written. It may be on each worker's own disk, or shared by all."""
+    """A folder that a library has written. It may be a rank's own, a worker's, or shared by all."""
 
     folder: str
     is_temporary: bool = True
@@ -25,6 +26,18 @@ class Draft(NamedTuple):
 
 class Saves(Checkpoints):
     """`Checkpoints.step` split in two, as a library saves in a later hook than the one that ends its step."""
+
+    _local_copy: str | None = None  # of the checkpoint that was restored from a URI
+
+    def restore(self, state: _State) -> tuple[_State, int]:
+        """Without the check of the data's position, which a callback makes in its library's way."""
+        return self._restore(state)
+
+    def save(self, step: int, state: Any) -> None:
+        super().save(step, state)
+        if self._local_copy:  # every rank has come this far, and so has read it
+            local_copies.discard(self._local_copy)
+            self._local_copy = None
 
     def wants_one(self, step: int) -> bool:
         return self._poll(step)
@@ -35,7 +48,10 @@ class Saves(Checkpoints):
     def latest_folder(self) -> tuple[str | None, int]:
         """As a path, with its step."""
         draft, step = self.restore(Draft(""))
-        return draft.folder or None, step
+        if not _storage.is_uri(draft.folder):
+            return draft.folder or None, step
+        self._local_copy = local_copies.fetch(draft.folder)
+        return self._local_copy, step
 
     def _format_of(self, state: Any) -> Format:
         return _Drafts() if isinstance(state, Draft) else super()._format_of(state)
@@ -47,10 +63,12 @@ class _Drafts:
 
         def store() -> None:
             failure = None
-            # Each turn ends for all ranks at once: all have written, the chief has stored, the rest have stored.
-            for is_my_turn in (False, me.is_chief, me.local_rank == 0 and not me.is_chief):
+            # Each turn ends for all ranks at once, so a folder that several share is stored by only one of them.
+            # In the first all have written. Then come the chief, each other worker's first rank, and the rest.
+            for is_my_turn in (False, me.is_chief, me.local_rank == 0 and not me.is_chief, me.local_rank > 0):
                 try:
-                    _storage.copy_missing(state.folder, folder) if is_my_turn else None
+                    if is_my_turn:
+                        _storage.copy_missing(state.folder, folder)
                 except OSError as error:
                     failure = error
                 _session.all_reduce_min("stored", 0)
@@ -62,8 +80,6 @@ class _Drafts:
         return store
 
     def restore(self, folder: str, state: Draft) -> Draft:
-        if _storage.is_uri(folder):
-            _storage.copy_missing(folder, folder := tempfile.mkdtemp())
         return Draft(folder)
 
     def weights(self, state: Draft) -> replicas.Weights:

@@ -1,14 +1,13 @@
 """`worker.Checkpoints`. The ranks agree through the coordinator when to save and what to restore.
 
-A format module writes the files, and the checkpoint store commits them.
+A format module writes the files, and the series commits them.
 """
 
 from __future__ import annotations
 
 import importlib
 import operator
-import os
-import sys
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -16,11 +15,18 @@ from typing import Any, Protocol, TypeVar
 
 from tfx_k8s_trainer import _durations
 from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import replicas, store
+from tfx_k8s_trainer.worker._checkpoints import generators, replicas, store, tree
+from tfx_k8s_trainer.worker._checkpoints.series import Series
 from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._data import positions
 
 _State = TypeVar("_State")
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]{0,99}")
+
+_series_in_use: set[tuple[str, int]] = set()  # each one's folder, with the attempt
+_latest_save: list[threading.Thread] = []  # of this process, under any name
 
 
 class Format(Protocol):
@@ -34,6 +40,14 @@ class Format(Protocol):
         """Samples of what should be the same on all ranks."""
 
 
+class PeerSaveError(TaskError, OSError):
+    """What the other ranks raise when one could not save. The run reports that one's own error instead."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__("exception", f"could not save step {step:,}, as another rank's part failed", "")
+        self.failure = self.failure._replace(secondary=True)
+
+
 class Checkpoints:
     """Saves to `context().checkpoint_dir`, atomically and in the background. Every rank makes the same calls.
 
@@ -41,72 +55,92 @@ class Checkpoints:
         every: The time between saves, in seconds or like "10m", which is the default.
         every_steps: The steps between saves, instead.
         keep: How many stay.
+        name: Gives these checkpoints a series of their own, as for each of several folds.
     """
 
-    def __init__(self, every: float | str | None = None, *, every_steps: int | None = None, keep: int = 2) -> None:
+    def __init__(
+        self,
+        every: float | str | None = None,
+        *,
+        every_steps: int | None = None,
+        keep: int = 2,
+        name: str | None = None,
+    ) -> None:
         if every is not None and every_steps is not None:
             raise ValueError("Give Checkpoints either every or every_steps.")
-        for name, count in (("every_steps", every_steps), ("keep", keep)):
+        for argument, count in (("every_steps", every_steps), ("keep", keep)):
             if count is not None and operator.index(count) < 1:
-                raise ValueError(f"{name} must be at least 1, not {count}.")
-        self._seconds, self._every_steps, self._keep = (
-            _durations.seconds("10m" if every is None else every),
-            every_steps,
-            keep,
-        )
+                raise ValueError(f"{argument} must be at least 1, not {count}.")
+        if name is not None and not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise ValueError(f'name must be up to 100 letters, digits and "_.=-", such as "fold-2", not {name!r}.')
+        self._seconds = _durations.seconds("10m" if every is None else every)
+        self._every_steps = every_steps
         self._me = context()
+        self._series = Series(name, keep)
+        _claim(self._series.root, self._me.attempt, name)
         self._format: Format | None = None
         self._saving: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._saved_at = time.monotonic()
         self._looked: tuple[int, float] | None = None
         self._next_look = self._last_step = 0
         self._is_stopping = False
+        self._is_stepped = False
 
     def restore(self, state: _State) -> tuple[_State, int]:
         """The latest whole checkpoint and its step; without one, the same state and 0."""
-        me = self._me
-        found = {each.order: each for each in store.committed(me.checkpoint_dir)}
-        while (latest := -_session.all_reduce_min("restore", -max(found, default=-1))) >= 0:
-            saved = found.pop(latest, None)
-            flaw = store.flaw(saved, me.rank, me.world_size) if saved else "this rank cannot see it"
-            if flaw:
-                _session.warn(f"The checkpoint {saved.folder if saved else latest} is passed over: {flaw}.")
-            if _session.all_reduce_min("whole", not flaw) and saved:
-                return self._load(saved, state), saved.step
-        return state, 0
+        state, step = self._restore(state)
+        positions.note_restore(step)
+        return state, step
+
+    def _restore(self, state: _State) -> tuple[_State, int]:
+        _finish_latest_save()
+        step = 0
+        saved = self._series.latest_whole()
+        self._format_of(state)
+        if saved:
+            state = self._load(saved, state)
+            step = saved.step
+        self._last_step = step
+        _session.note_restored(step)
+        return state, step
 
     def step(self, step: int, state: Any) -> None:
         """Call it after each step. On a preemption, a resize or a stop it saves, and leaves the training function."""
+        positions.note_step()
         if self._poll(step := operator.index(step)):
             self.save(step, state)
+        else:
+            self._format_of(state)
         self._stop_if_asked()
 
     def save(self, step: int, state: Any) -> None:
-        """Starts a save now, after any that is still being written."""
+        """Starts a save now, after any that is still being written. It replaces an earlier one of the same step."""
+        step = operator.index(step)
         self.wait()
-        if step == self._saved_step:
-            return
+        _finish_latest_save()
+        folder = self._series.begin(step)
         if _session.holds_a_replica():
             self._compare_ranks(step, state)
-        token = _session.all_reduce_min("name", int.from_bytes(os.urandom(4), "big"))
-        folder = store.folder_for(self._me.checkpoint_dir, step, token)
         written = self._format_of(state).save(folder, state)
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_at = time.monotonic()
         self._saving = threading.Thread(target=self._commit, args=(folder, step, written), name="worker.Checkpoints")
         self._saving.start()
+        _latest_save[:] = [self._saving]
 
     def wait(self) -> None:
         """Until the last save is whole. Raises its error."""
-        while self._saving and self._saving.is_alive():
-            self._saving.join(1)
-            _session.note_progress()
+        if self._saving:
+            self._saving.join()
         error, self._error = self._error, None
         if error:
             raise error
 
     def _poll(self, step: int) -> bool:
         """Whether to save now."""
+        if not self._is_stepped:
+            self._is_stepped = True
+            generators.stepped_series().add(self._series.root)
         self._is_stopping = _session.preempted()
         _session.report(step)
         if self._error:
@@ -126,11 +160,11 @@ class Checkpoints:
 
     def _load(self, saved: store.Saved, state: Any) -> Any:
         try:
-            state = self._format_of(state).restore(saved.folder, state)
+            with self._series.reading(saved):
+                state = self._format_of(state).restore(saved.folder, state)
         except store.MisfitError as error:
-            cure = "Choose another checkpoint_dir, or remove that one's checkpoints."
+            cure = "Start a new run without resume_from, and with an empty checkpoint_dir if you set one."
             raise ValueError(f"The checkpoint {saved.folder} does not fit this model: {error}. {cure}") from None
-        self._saved_step = saved.step
         return state
 
     def _is_due(self, step: int) -> bool:
@@ -148,32 +182,42 @@ class Checkpoints:
         return ahead == 0
 
     def _commit(self, folder: str, step: int, written: Callable[[], object]) -> None:
-        try:
-            written()
-        except BaseException as error:  # PyTorch's is no Exception
-            self._error = error
-        if _session.all_reduce_min("written", self._error is None) and self._me.is_chief:
-            try:
-                store.commit(self._me.checkpoint_dir, folder, step, self._keep)
-            except Exception as error:
-                self._error = error
-        _session.all_reduce_min("committed", 0)  # so that `wait` means the same on every rank
+        is_whole = self._on_all_ranks("written", written)
+        is_whole = is_whole and self._on_all_ranks("committed", lambda: self._series.commit(folder, step))
+        if is_whole:
+            return
+        self._series.discard_unfinished()
         if self._error:
             _session.warn(f"The checkpoint of step {step:,} was not saved: {type(self._error).__name__}.")
+        else:
+            self._error = PeerSaveError(step)
+
+    def _on_all_ranks(self, question: str, action: Callable[[], object]) -> bool:
+        """Whether it succeeded on all, so that `wait` means the same on every rank."""
+        try:
+            action()
+        except BaseException as error:  # PyTorch's is no Exception
+            self._error = error
+        return bool(_session.all_reduce_min(question, self._error is None))
 
     def _format_of(self, state: Any) -> Format:
+        """The first call refuses a state that could not be restored."""
         if self._format is None:
-            self._format = importlib.import_module(f"{__package__}.for_{_framework_of(state)}").Format()
+            self._format = importlib.import_module(f"{__package__}.for_{tree.framework_of(state)}").Format(state)
         return self._format
 
 
-def _framework_of(state: Any) -> str:
-    parts = state.values() if isinstance(state, dict) else ()
-    homes = {kind.__module__.partition(".")[0] for part in parts for kind in type(part).__mro__}
-    if framework := next((name for name in ("torch", "tensorflow") if name in homes), None):
-        return framework
-    if "jax" in sys.modules:
-        return "jax"
-    raise TypeError(
-        "The state must be a dict of PyTorch modules and optimizers or of TensorFlow objects, or a JAX pytree."
-    )
+def _claim(folder: str, attempt: int, name: str | None) -> None:
+    if (folder, attempt) in _series_in_use:
+        which = "without a name" if name is None else f"named {name!r}"
+        raise ValueError(
+            f"This attempt already has a Checkpoints or a callback {which}, and a second would restore its state. "
+            'Give each a name of its own, such as name="fold-2".'
+        )
+    _series_in_use.add((folder, attempt))
+
+
+def _finish_latest_save() -> None:
+    """One save at a time, so that all ranks' background threads ask the same questions in the same order."""
+    for thread in _latest_save:
+        thread.join()

@@ -1,37 +1,58 @@
-"""JAX's format for `Checkpoints`, with orbax. Each array is restored with the sharding of the one that it replaces."""
+"""JAX's format for `Checkpoints`, with orbax. Each array is restored with the sharding of the one that it replaces.
+
+orbax stores the global arrays, and the chief's copy of the others. A rank whose copy differs has it in its own file.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jax._src.lax.lax import _convert_element_type
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import replicas, store
+from tfx_k8s_trainer.worker._checkpoints import layout, ranks, replicas, store, tree
+from tfx_k8s_trainer.worker._checkpoints.base import FrameworkFormat, Record
+from tfx_k8s_trainer.worker._checkpoints.tree import Place
+from tfx_k8s_trainer.worker._context import context
 
 
-class Format:
-    def __init__(self) -> None:
+class _JaxLayout(layout.StateLayout):
+    def is_object(self, value: Any) -> bool:
+        return _is_array(value) or tree.has_state_dict(value)
+
+    def is_bound(self, value: Any) -> bool:
+        return not _is_array(value) and super().is_bound(value)
+
+    def children(self, value: Any) -> dict[Any, Any] | None:
+        parts = _flatten_once(value)[0] if _is_custom_node(value) else None
+        return (
+            tree.children(value) if parts is None else {jax.tree_util.keystr(key, simple=True): it for key, it in parts}
+        )
+
+    def with_children(self, container: Any, parts: Mapping[Any, Any]) -> Any:
+        if _is_custom_node(container):
+            return _flatten_once(container)[1].unflatten(parts.values())
+        return tree.with_children(container, parts)
+
+    def set_aside(self, value: Any) -> Any:
+        """An array where the first state had none, such as a best score that began as 0."""
+        if not isinstance(value, jax.Array):
+            return None
+        if _is_sharded(value):
+            raise TypeError("it is sharded, and the state given to restore has no array there to show how")
+        return _describe(value), _own_copy(value)
+
+
+class Format(FrameworkFormat):
+    layout_class = _JaxLayout
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
         self._checkpointer = ocp.StandardCheckpointer()
-
-    def save(self, folder: str, state: Any) -> Callable[[], object]:
-        self._checkpointer.save(_storage.join(folder, "state"), _arrays(state))
-        wait: Callable[[], object] = self._checkpointer.wait_until_finished
-        return wait
-
-    def restore(self, folder: str, state: Any) -> Any:
-        path, wanted = _storage.join(folder, "state"), _arrays(state)
-        saved = self._checkpointer.metadata(path).item_metadata.tree
-        store.compare(set(saved), set(wanted))
-        for name, array in wanted.items():
-            if tuple(saved[name].shape) != array.shape:
-                raise store.MisfitError(f"{name} has the shape {tuple(saved[name].shape)}, not {array.shape}")
-        restored = self._checkpointer.restore(path, wanted)
-        leaves, structure = jax.tree.flatten(state)
-        return structure.unflatten([_like(leaf, restored[name]) for leaf, name in zip(leaves, wanted)])
 
     def weights(self, state: Any) -> replicas.Weights:
         """A pytree does not say which of its arrays are weights, so these are all that hold floats."""
@@ -48,6 +69,92 @@ class Format:
         }
         samples = {name: _sample(array) for name, array in replicas.choose(arrays).items()}
         return replicas.Weights(samples, may_hold_buffers=True)
+
+    def _begin(self, parts: layout.Parts) -> None:
+        for place, value in parts.objects.items():
+            if not _is_array(value):
+                self.layout.dumps(layout.state_dict_of(value, place), place)
+
+    def _snapshot(self, folder: str, parts: layout.Parts) -> Callable[[], Record]:
+        values = {place: self.layout.dumps(value, place) for place, value in parts.values.items()}
+        objects: dict[Place, Any] = {}
+        arrays: dict[str, Any] = {}
+        for place, value in parts.objects.items():
+            if not _is_array(value):
+                objects[place] = self.layout.dumps(layout.state_dict_of(value, place), place)
+                continue
+            objects[place] = entry = _describe(value)
+            if value.size:  # orbax takes no empty array
+                key = tree.name_of(place).replace("/", "%2F")
+                entry["key"] = f"{key}#{len(arrays)}" if key in arrays else key
+                arrays[entry["key"]] = _data_of(value) if _is_global(value) else _own_copy(value)
+        if arrays:
+            self._checkpointer.save(_storage.join(folder, "state"), arrays)
+        local = {key: array for key, array in arrays.items() if isinstance(array, np.ndarray)}
+
+        def write() -> Record:
+            differing = _differing(folder, local)
+            own = {} if context().is_chief else {key: local[key] for key in differing}
+            self._checkpointer.wait_until_finished()
+            return {"objects": objects, "values": values, "differing": differing, "own": own}
+
+        return write
+
+    def _load(self, folder: str, parts: layout.Parts, record: Record) -> dict[Place, Any]:
+        entries = {place: entry for place, entry in record["objects"].items() if _is_array(parts.objects[place])}
+        for place, entry in entries.items():
+            shape = parts.objects[place].shape
+            if entry["shape"] != shape:
+                raise store.MisfitError(f"{tree.name_of(place)} has the shape {entry['shape']}, not {shape}")
+        arrays = self._read(folder, {it["key"]: parts.objects[place] for place, it in entries.items() if "key" in it})
+        arrays.update(record["own"])
+        restored = {place: _loads(content) for place, content in record["values"].items()}
+        for place, entry in record["objects"].items():
+            given = parts.objects[place]
+            if place in entries:
+                array = arrays[entry["key"]] if "key" in entry else np.empty(entry["shape"], entry["dtype"])
+                restored[place] = _as_saved(entry, array, given)
+                if entry["key_kind"] and context().rank >= record["ranks"] and entry["key"] in record["differing"]:
+                    restored[place] = jax.random.fold_in(restored[place], context().rank)  # not the chief's draws
+            else:
+                given.load_state_dict(_loads(entry))
+        return restored
+
+    def _restore_format_1(self, folder: str, state: Any) -> Any:
+        found, structure = jax.tree_util.tree_flatten_with_path(state)
+        leaves = {f"state{jax.tree_util.keystr(place)}".replace("/", "%2F"): leaf for place, leaf in found}
+        # That format took no text.
+        arrays = self._read(folder, {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, (str, bytes))})
+        restored = []
+        for name, leaf in leaves.items():
+            if name not in arrays:
+                restored.append(leaf)
+                continue
+            array = arrays[name]
+            shape = np.shape(_data_of(leaf))
+            if array.shape != shape:
+                raise store.MisfitError(f"{name} has the shape {array.shape}, not {shape}")
+            if _is_array(leaf):
+                restored.append(_as_saved({**_describe(leaf), "is_weak": False}, array, leaf))
+            else:
+                restored.append(array[()] if isinstance(leaf, np.generic) else array.item())
+        return structure.unflatten(restored)
+
+    def _read(self, folder: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """In the saved dtypes."""
+        if not given:
+            return {}
+        path = _storage.join(folder, "state")
+        saved = self._checkpointer.metadata(path).item_metadata.tree
+        store.compare(set(saved), set(given))
+        wanted = {}
+        for key, leaf in given.items():
+            shape = tuple(saved[key].shape)
+            if _is_global(leaf):
+                wanted[key] = jax.ShapeDtypeStruct(shape, saved[key].dtype, sharding=_data_of(leaf).sharding)
+            else:
+                wanted[key] = np.empty(shape, saved[key].dtype)
+        return dict(self._checkpointer.restore(path, wanted))
 
 
 def _is_sharded(array: Any) -> bool:
@@ -66,21 +173,72 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _arrays(state: Any) -> dict[str, Any]:
-    """By their places in the tree. What only this process holds is taken to be the same on all."""
-    found = {}
-    for place, leaf in jax.tree_util.tree_flatten_with_path(state)[0]:
-        array = jax.random.key_data(leaf) if _is_key(leaf) else leaf
-        is_global = isinstance(array, jax.Array) and (jax.process_count() == 1 or not array.is_fully_addressable)
-        found[f"state{jax.tree_util.keystr(place)}".replace("/", "%2F")] = array if is_global else np.array(array)
-    return found
+def _is_array(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return bool(value.dtype.kind in "biufc" or jax.dtypes.issubdtype(value.dtype, np.floating))
+    return isinstance(value, jax.Array)
 
 
-def _like(leaf: Any, array: Any) -> Any:
-    if _is_key(leaf):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-    if isinstance(leaf, jax.Array):
-        return (
-            array if isinstance(array, jax.Array) else jax.device_put(array, leaf.sharding if leaf.committed else None)
-        )
-    return array if isinstance(leaf, (np.ndarray, np.generic)) else array.item()
+def _is_global(value: Any) -> bool:
+    return isinstance(value, jax.Array) and (jax.process_count() == 1 or not value.is_fully_addressable)
+
+
+def _is_custom_node(value: Any) -> bool:
+    """A class that is registered as a pytree. JAX would sort a dict, and cannot tell a list's type."""
+    if value is None or isinstance(value, (dict, list, tuple)):
+        return False
+    return not jax.tree_util.all_leaves([value])
+
+
+def _flatten_once(node: Any) -> tuple[Any, Any]:
+    flattened: tuple[Any, Any] = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda part: part is not node)
+    return flattened
+
+
+def _data_of(value: Any) -> Any:
+    return jax.random.key_data(value) if _is_key(value) else value
+
+
+def _own_copy(value: Any) -> Any:
+    data = _data_of(value)
+    is_spread = isinstance(data, jax.Array) and not data.is_fully_addressable
+    return np.array(data.addressable_data(0) if is_spread else data, order="C")
+
+
+def _describe(array: Any) -> dict[str, Any]:
+    return {
+        "shape": array.shape,
+        "dtype": _data_of(array).dtype,
+        "is_jax": isinstance(array, jax.Array),
+        "is_weak": getattr(array, "weak_type", False) if not _is_key(array) else False,
+        "key_kind": str(jax.random.key_impl(array)) if _is_key(array) else None,
+    }
+
+
+def _as_saved(entry: Mapping[str, Any], array: Any, given: Any = None) -> Any:
+    """On the devices of the given array."""
+    if not entry["is_jax"]:
+        return np.array(array)
+    if not isinstance(array, jax.Array):
+        is_placed = isinstance(given, jax.Array) and given.committed
+        if is_placed:
+            array = jax.make_array_from_callback(array.shape, _data_of(given).sharding, array.__getitem__, array.dtype)
+        else:
+            array = jax.device_put(array)
+    if entry["key_kind"]:
+        return jax.random.wrap_key_data(array, impl=entry["key_kind"])
+    # A weak float32 takes the dtype of what it meets, so a strong one would compute other numbers.
+    return _convert_element_type(array, array.dtype, weak_type=True) if entry["is_weak"] else array
+
+
+def _loads(content: bytes) -> Any:
+    return layout.loads(content, lambda stand_in: _as_saved(*stand_in))
+
+
+def _differing(folder: str, local: Mapping[str, Any]) -> set[str]:
+    """The keys of the arrays that are not the same on all ranks."""
+    if context().world_size == 1:
+        return set()
+    digests = [ranks.digest((key, it.shape, it.dtype), it.reshape(-1).view(np.uint8)) for key, it in local.items()]
+    alike = ranks.are_alike(folder, digests)
+    return {key for key, is_alike in zip(local, alike) if not is_alike}

@@ -1,51 +1,30 @@
-"""TensorFlow's format for `Checkpoints`, with tf.train.Checkpoint.
-
-Every rank must take part in a save, so each writes to its own disk, and the chief's copy is kept.
-"""
+"""TensorFlow's format for `Checkpoints`, with tf.train.Checkpoint."""
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.trackable.base import Trackable
 
-from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._checkpoints import replicas, store
-from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._checkpoints import for_tensorflow_bundle, layout, replicas, store, tree
+from tfx_k8s_trainer.worker._checkpoints.base import FrameworkFormat, Record
+from tfx_k8s_trainer.worker._checkpoints.tree import Place
 
 
-class Format:
-    def save(self, folder: str, state: dict[str, Any]) -> Callable[[], object]:
-        is_chief = context().is_chief
-        # Parameter servers write their own variables, so there the files go straight to shared storage.
-        draft = folder if '"ps"' in os.environ.get("TF_CONFIG", "") else tempfile.mkdtemp()
-        tf.train.Checkpoint(**state).write(f"{draft}/state")
+class _TensorFlowLayout(layout.StateLayout):
+    def is_object(self, value: Any) -> bool:
+        return isinstance(value, Trackable) or tree.has_state_dict(value)
 
-        def upload() -> None:
-            try:
-                _storage.copy_missing(draft, folder) if is_chief else None
-            finally:
-                shutil.rmtree(draft)
 
-        return upload if draft != folder else lambda: None
+class Format(FrameworkFormat):
+    layout_class = _TensorFlowLayout
 
-    def restore(self, folder: str, state: dict[str, Any]) -> dict[str, Any]:
-        if _storage.is_uri(folder) and not folder.startswith("gs://"):  # TensorFlow reads no other store
-            # The copy stays: variables that are made later are restored then.
-            _storage.copy_missing(folder, folder := tempfile.mkdtemp())
-        try:
-            tf.train.Checkpoint(**state).read(f"{folder}/state").expect_partial().assert_existing_objects_matched()
-        except (AssertionError, ValueError) as error:
-            raise store.MisfitError(str(error)[:500].rstrip(".")) from None
-        return state
-
-    def weights(self, state: dict[str, Any]) -> replicas.Weights:
+    def weights(self, state: Any) -> replicas.Weights:
         """The trainable variables. A bare scalar is trainable by default, and is more often a count or a score."""
-        variables = [variable for part in tf.nest.flatten(state) for variable in _variables_of(part)]
+        objects = self.layout.split(state).objects.values()
+        variables = [variable for part in objects for variable in _variables_of(part)]
         if any(hasattr(variable, "layout") for variable in variables):  # DTensor's
             return replicas.Weights({})
         # Numbered, as Keras's names repeat.
@@ -58,6 +37,82 @@ class Format:
             and variable.shape.is_fully_defined()
         }
         return replicas.Weights({name: _sample(variable) for name, variable in replicas.choose(trained).items()})
+
+    def _begin(self, parts: layout.Parts) -> None:
+        self._counts_at_first = {name: _count_variables(part) for name, part in _trackables(parts).items()}
+        self._pickle_objects(parts)
+
+    def _pickle_objects(self, parts: layout.Parts) -> dict[Place, bytes | None]:
+        return {
+            place: None if isinstance(part, Trackable) else self.layout.dumps(layout.state_dict_of(part, place), place)
+            for place, part in parts.objects.items()
+        }
+
+    def _snapshot(self, folder: str, parts: layout.Parts) -> Callable[[], Record]:
+        record = {
+            "objects": self._pickle_objects(parts),
+            "values": {place: self.layout.dumps(value, place) for place, value in parts.values.items()},
+            "counts_at_first": self._counts_at_first,
+        }
+        write = for_tensorflow_bundle.snapshot(folder, _root(_trackables(parts)))
+        return lambda: {**record, "own": write()}
+
+    def _load(self, folder: str, parts: layout.Parts, record: Record) -> dict[Place, Any]:
+        trackables = _trackables(parts)
+        # TensorFlow keeps a value that has no variable, for one that is made later. That is right only for those
+        # that the saving program made later too.
+        for name, count in record["counts_at_first"].items():
+            given = _count_variables(trackables[name]) if name in trackables else 0
+            if given < count:
+                raise store.MisfitError(f"{name} has {count} variables, not {given}")
+        _read(_root(trackables), for_tensorflow_bundle.prefix_to_read(folder, record["own"]))
+        for place, content in record["objects"].items():
+            if content is not None:
+                parts.objects[place].load_state_dict(layout.loads(content))
+        return {place: layout.loads(content) for place, content in record["values"].items()}
+
+    def _restore_format_1(self, folder: str, state: Any) -> Any:
+        names = {place[0] for place in self.layout.split(state).objects}
+        held = {name: part for name, part in state.items() if name in names}  # that format took no plain values
+        _read(tf.train.Checkpoint(**held), for_tensorflow_bundle.prefix_to_read(folder, None))
+        return state
+
+
+def _trackables(parts: layout.Parts) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for place, part in parts.objects.items():
+        if not isinstance(part, Trackable):
+            continue
+        name = tree.name_of(place)
+        if name in found or hasattr(tf.train.Checkpoint, name):
+            name += f"#{len(found)}"
+        found[name] = part
+        if "keras" in tree.libraries_of(type(part)) and hasattr(part, "_flatten_layers"):
+            # Keras 3 does not show TensorFlow the state of its dropout layers.
+            seeds = [it.state.value for layer in part._flatten_layers() for it in layer._seed_generators]
+            found.update({f"{name}.seed.{number}": seed for number, seed in enumerate(seeds)})
+    return found
+
+
+def _root(trackables: dict[str, Any]) -> Any:
+    root = tf.train.Checkpoint()
+    for name, part in trackables.items():
+        setattr(root, name, part)
+    return root
+
+
+def _count_variables(part: Any) -> int:
+    descendants = tf.train.TrackableView(part).descendants()
+    return sum(
+        isinstance(it, tf.Variable) or isinstance(getattr(it, "_value", None), tf.Variable) for it in descendants
+    )
+
+
+def _read(root: Any, prefix: str) -> None:
+    try:
+        root.read(prefix).expect_partial().assert_existing_objects_matched()
+    except (AssertionError, ValueError, tf.errors.InvalidArgumentError) as error:
+        raise store.MisfitError(str(error)[:500].rstrip(".")) from None
 
 
 def _variables_of(part: Any) -> list[Any]:

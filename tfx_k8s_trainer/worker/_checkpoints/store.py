@@ -1,21 +1,28 @@
-"""The checkpoint store: lists, commits, checks and deletes the checkpoints in a folder, for `Checkpoints`.
+"""The stored form of a checkpoint: a folder in a framework's format, and beside it a manifest of its files.
 
-Each has a folder of its own, and counts as saved once a list of its files lies beside that.
+A checkpoint counts as saved once its manifest exists. `series` decides which to restore and which to delete.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import re
 import zlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._debug import passed_over, swallowed
+from tfx_k8s_trainer.worker import _session
 
-VERSION = 1
-_CHECKED_BYTES = 64 << 20  # of each file; reading all of a large model again would take the grace period
-_NAME = re.compile(r"step-\d+-[0-9a-f]{8}")
+VERSION = 2
+_CHECKED_BYTES_OF_VERSION_1 = 64 << 20
+_CHUNK_BYTES = 8 << 20
+_SERIES_PREFIX = "series-"
+_FOLDER = re.compile(r"step-(-?\d+)-[0-9a-f]{8}")
+_MANIFEST = re.compile(rf"{_FOLDER.pattern}\.json")
+_MANIFEST_DRAFT = re.compile(rf"{_MANIFEST.pattern}\.\d+-\d+\.tmp")
 
 
 class MisfitError(Exception):
@@ -23,58 +30,121 @@ class MisfitError(Exception):
 
 
 class Saved(NamedTuple):
-    order: int  # of committing: a step is saved twice if the first was damaged
+    order: int  # of committing, as a step may be saved twice; -1 if the manifest is damaged
     step: int
     folder: str
-    files: dict[str, list[int]]  # size and checksum
+    files: Mapping[str, list[int]]  # size and checksum; empty if the manifest is damaged
+    run: str = ""  # version 1 names none
+    version: int = VERSION
+
+
+def series_folder(checkpoint_dir: str, name: str | None) -> str:
+    return checkpoint_dir if name is None else _storage.join(checkpoint_dir, _SERIES_PREFIX + name)
 
 
 def folder_for(root: str, step: int, token: int) -> str:
     return _storage.join(root, f"step-{step}-{token:08x}")
 
 
+def is_ours(relative_path: str) -> bool:
+    """Whether `Checkpoints` wrote this file of a checkpoint_dir."""
+    first, _, rest = relative_path.partition("/")
+    if first.startswith(_SERIES_PREFIX):
+        first = rest.partition("/")[0]
+    return any(pattern.fullmatch(first) for pattern in (_FOLDER, _MANIFEST, _MANIFEST_DRAFT))
+
+
 def committed(root: str) -> list[Saved]:
-    _storage.refresh(root)
-    found = []
-    for path in _storage.glob(_storage.join(root, "step-*.json")):
-        with swallowed(FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            listed = json.loads(_storage.read(path))
-            if listed["version"] > VERSION:
-                raise ValueError(f"{path} is of version {listed['version']}. Upgrade tfx-k8s-trainer to read it.")
-            found.append(Saved(listed["order"], listed["step"], path.removesuffix(".json"), listed["files"]))
-    return sorted(found, key=lambda saved: saved.order)
+    """The oldest first. Raises OSError if they cannot be listed, as when a local `root` is missing."""
+    manifests = filter(None, map(_MANIFEST.fullmatch, _storage.names(root)))
+    found = [_read_manifest(_storage.join(root, match[0]), step=int(match[1])) for match in manifests]
+    return sorted(found, key=lambda saved: (saved.order, saved.step))
 
 
-def commit(root: str, folder: str, step: int, keep: int) -> None:
-    """Then removes older ones, and what saves that were cut short have left."""
-    earlier = committed(root)
-    files = {name: [size, _checksum(folder, name)] for name, size in _storage.sizes(folder).items()}
-    order = earlier[-1].order + 1 if earlier else 0
-    _storage.write(
-        f"{folder}.json", json.dumps({"version": VERSION, "order": order, "step": step, "files": files}).encode()
-    )
-    kept = {folder, *[saved.folder for saved in reversed(earlier) if saved.step < step][: keep - 1]}
-    with swallowed(OSError):
-        names = {name.partition("/")[0] for name in _storage.list_files(root) if _NAME.match(name)}
-        for name in sorted(names, key=lambda name: not name.endswith(".json")):  # so that none is listed and half gone
-            if _storage.join(root, _NAME.findall(name)[0]) not in kept:
-                (_storage.remove_file if ".json" in name else _storage.remove)(_storage.join(root, name))
+def committed_in(checkpoint_dir: str, name: str | None) -> list[Saved]:
+    """Those of one series, which has no folder until its first save."""
+    if name is not None and _SERIES_PREFIX + name not in _storage.names(checkpoint_dir):
+        return []
+    return committed(series_folder(checkpoint_dir, name))
+
+
+def holds_checkpoints(checkpoint_dir: str) -> bool:
+    """Of any name."""
+    names = _storage.names(checkpoint_dir)
+    for series in [name for name in names if name.startswith(_SERIES_PREFIX)]:
+        with swallowed(NotADirectoryError):
+            names += _storage.names(_storage.join(checkpoint_dir, series))
+    return any(map(_MANIFEST.fullmatch, names))
+
+
+def _read_manifest(path: str, step: int) -> Saved:
+    content = _storage.read(path)
+    folder = path.removesuffix(".json")
+    try:
+        manifest = json.loads(content)
+        version = manifest["version"]
+        if version <= VERSION:
+            if version > 1 and manifest.pop("checksum") != _checksum_of_manifest(manifest):
+                raise KeyError("checksum")
+            run = manifest["run"] if version > 1 else ""
+            return Saved(manifest["order"], manifest["step"], folder, manifest["files"], run, version)
+    except (ValueError, KeyError, TypeError) as error:
+        passed_over(error)
+        return Saved(-1, step, folder, {})
+    raise ValueError(f"{path} is of version {version}. Upgrade tfx-k8s-trainer to read it.")
+
+
+def commit(saved: Saved) -> None:
+    manifest = {"version": VERSION, "run": saved.run, "order": saved.order, "step": saved.step, "files": saved.files}
+    content = json.dumps({**manifest, "checksum": _checksum_of_manifest(manifest)})
+    _storage.write(f"{saved.folder}.json", content.encode())
+
+
+def _checksum_of_manifest(manifest: Mapping[str, object]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def remove(saved: Saved) -> None:
+    """The manifest goes first, so that no checkpoint is listed and half gone."""
+    _storage.remove_file(f"{saved.folder}.json")
+    _storage.remove(saved.folder)
+
+
+def remove_unfinished(root: str) -> None:
+    """What saves that were cut short have left."""
+    names = set(_storage.names(root))
+    for name in sorted(names):
+        if _MANIFEST_DRAFT.fullmatch(name):
+            _storage.remove_file(_storage.join(root, name))
+        elif _FOLDER.fullmatch(name) and f"{name}.json" not in names:
+            _storage.remove(_storage.join(root, name))
 
 
 def flaw(saved: Saved, rank: int, world_size: int) -> str:
-    """In this rank's share of the files. Any other error of storage is raised, as it says nothing of the checkpoint."""
-    for name, (size, checksum) in sorted(saved.files.items())[rank::world_size]:
+    """In this rank's share of the files. An error of storage is raised, as it says nothing of the checkpoint."""
+    limit = _CHECKED_BYTES_OF_VERSION_1 if saved.version == 1 else math.inf
+    for name, (size, expected) in sorted(saved.files.items())[rank::world_size]:
+        path = _storage.join(saved.folder, name)
         try:
-            if (_storage.size(_storage.join(saved.folder, name)), _checksum(saved.folder, name)) != (size, checksum):
+            if _storage.size(path) != size or checksum(path, limit) != expected:
                 return f"{name} is not as it was written"
         except FileNotFoundError:
+            _storage.size(f"{saved.folder}.json")  # if this is missing too, the storage is away
+            if name in _storage.sizes(saved.folder):
+                raise
             return f"{name} is missing"
     return ""
 
 
-def _checksum(folder: str, name: str) -> int:
-    with _storage.open_file(_storage.join(folder, name)) as file:
-        return zlib.crc32(file.read(_CHECKED_BYTES))
+def checksum(path: str, limit: float = math.inf) -> int:
+    """The CRC-32 of the file, or of its first `limit` bytes."""
+    result = done = 0
+    with _storage.open_file(path) as file:
+        while done < limit and (chunk := file.read(int(min(_CHUNK_BYTES, limit - done)))):
+            result = zlib.crc32(chunk, result)
+            done += len(chunk)
+            _session.note_progress()
+    return result
 
 
 def compare(saved: set[str], wanted: set[str]) -> None:

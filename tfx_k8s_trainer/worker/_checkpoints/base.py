@@ -1,0 +1,73 @@
+"""What the three frameworks' formats share: the layout, each rank's record, and its random generators."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tfx_k8s_trainer.worker._checkpoints import generators, ranks
+from tfx_k8s_trainer.worker._checkpoints.layout import Parts, StateLayout
+from tfx_k8s_trainer.worker._checkpoints.tree import Place
+from tfx_k8s_trainer.worker._context import context
+
+Record = dict[str, Any]  # "objects" and "values" by place, "generators", and what a framework adds
+
+
+class FrameworkFormat(abc.ABC):
+    layout_class: type[StateLayout]
+    layout: StateLayout
+
+    def __init__(self, state: Any) -> None:
+        """Takes the state of the first call. Raises TypeError if it could not come back exactly."""
+        self.layout = self.layout_class(state)
+        self._begin(self.layout.split(state))
+
+    def save(self, folder: str, state: Any) -> Callable[[], object]:
+        parts = self.layout.split(state)
+        common = {
+            "ranks": context().world_size,
+            "generators": generators.capture(parts.generators),
+            "is_stepped": _series_of(folder) in generators.stepped_series(),
+        }
+        write_arrays = self._snapshot(folder, parts)
+        return lambda: ranks.write(folder, {**write_arrays(), **common})
+
+    def restore(self, folder: str, state: Any) -> Any:
+        saved_ranks = ranks.count(folder)
+        if not saved_ranks:
+            return self._restore_format_1(folder, state)
+        record_of = functools.cache(functools.partial(ranks.read, folder))
+        rank = context().rank
+        record = record_of(rank if rank < saved_ranks else 0)
+        self.layout.compare(state, record)
+        parts = self.layout.split(state)
+        state = self.layout.merge(state, self._load(folder, parts, record))
+        if record["is_stepped"]:
+            generators.stepped_series().add(_series_of(folder))
+        # A series that is saved beside the loop's own, such as that of the best model, must not move the loop's draws.
+        with_globals = record["is_stepped"] or not generators.stepped_series()
+        generators.restore_from(
+            lambda rank: record_of(rank)["generators"], saved_ranks, parts.generators, with_globals=with_globals
+        )
+        return state
+
+    @abc.abstractmethod
+    def _begin(self, parts: Parts) -> None:
+        """Looks at the objects of the first call, and refuses those that cannot be restored."""
+
+    @abc.abstractmethod
+    def _snapshot(self, folder: str, parts: Parts) -> Callable[[], Record]:
+        """Copies the parts. The result writes their arrays, and gives what belongs in this rank's own file."""
+
+    @abc.abstractmethod
+    def _load(self, folder: str, parts: Parts, record: Record) -> dict[Place, Any]:
+        """Fills the objects, and returns the parts that are to be replaced."""
+
+    @abc.abstractmethod
+    def _restore_format_1(self, folder: str, state: Any) -> Any: ...
+
+
+def _series_of(folder: str) -> str:
+    return folder.rpartition("/")[0]

@@ -1,0 +1,130 @@
+"""Writes the files of a tf.train.Checkpoint in the background, from tensors in host memory.
+
+The chief's bundle is whole. Another rank writes a bundle of the tensors that differ between the ranks, if any do.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.training.saving.saveable_object import SaveSpec
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
+from tfx_k8s_trainer.worker._checkpoints import local_copies, ranks
+from tfx_k8s_trainer.worker._context import context
+
+_WHOLE = "state"
+
+
+def snapshot(folder: str, root: Any) -> Callable[[], str | None]:
+    """All ranks must call it, as reading a variable may be a collective. The result names this rank's own bundle."""
+    if '"ps"' in os.environ.get("TF_CONFIG", ""):  # parameter servers write their own variables to shared storage
+        root.write(f"{folder}/{_WHOLE}")
+        return lambda: None
+    me = context()
+    tensors = _read_to_host(root)
+    if tensors is None:
+        draft = tempfile.mkdtemp()
+        name = _WHOLE if me.is_chief else f"whole-{me.rank}"
+        root.write(f"{draft}/{name}")
+        return lambda: _upload(draft, folder, name)
+
+    def write() -> str | None:
+        wanted = tensors
+        if me.world_size > 1:
+            alike = ranks.are_alike(folder, [_digest(key, tensor) for key, tensor in tensors.items()])
+            wanted = {key: tensors[key] for key, is_alike in zip(tensors, alike) if me.is_chief or not is_alike}
+        if not wanted:
+            return None
+        name = _WHOLE if me.is_chief else f"differing-{me.rank}"
+        draft = tempfile.mkdtemp()
+        try:
+            _write(f"{draft}/{name}", wanted)
+        except BaseException:
+            shutil.rmtree(draft)
+            raise
+        finally:
+            tensors.clear()  # a variable is copied at its next update while they are held
+        return _upload(draft, folder, name)
+
+    return write
+
+
+def prefix_to_read(folder: str, own: str | None) -> str:
+    """Local copies stay until the process ends: variables that are made later are restored then."""
+    if not folder.startswith("gs://"):  # TensorFlow reads no other store
+        folder = local_copies.fetch(folder)
+    if own is None or not own.startswith("differing-"):
+        return f"{folder}/{own or _WHOLE}"
+    merged = f"{_temporary_folder()}/{_WHOLE}"
+    _write(merged, {**_read_bundle(f"{folder}/{_WHOLE}"), **_read_bundle(f"{folder}/{own}")})
+    return merged
+
+
+def _read_to_host(root: Any) -> dict[str, Any] | None:
+    """None if some object writes itself, or in slices.
+
+    On a CPU nothing is copied here: a variable that was read takes a new buffer at its next update.
+    """
+    by_object, _, registered_savers, _ = root._saver._gather_serialized_tensors()
+    if registered_savers:
+        return None
+    tensors = {}
+    for entries in by_object.values():
+        for key, entry in entries.items():
+            for slice_spec, part in (entry if isinstance(entry, dict) else {"": entry}).items():
+                if slice_spec:
+                    return None
+                tensor = part.tensor if isinstance(part, SaveSpec) else part
+                if tensor is not None:
+                    with tf.device("CPU:0"):
+                        tensors[key] = tf.identity(tensor)
+    return tensors
+
+
+def _digest(key: str, tensor: Any) -> int:
+    if tensor.dtype == tf.variant:  # such as an iterator's position, which cannot be compared
+        return context().rank
+    array = np.asarray(tensor)
+    if tensor.dtype == tf.string:
+        return ranks.digest((key, array.tolist()))
+    return ranks.digest((key, array.shape, array.dtype), array.reshape(-1).view(np.uint8))
+
+
+def _write(prefix: str, tensors: Mapping[str, Any]) -> None:
+    with tf.device("CPU:0"):
+        tf.raw_ops.SaveV2(
+            prefix=prefix, tensor_names=list(tensors), shape_and_slices=[""] * len(tensors), tensors=[*tensors.values()]
+        )
+
+
+def _read_bundle(prefix: str) -> dict[str, Any]:
+    dtypes = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
+    with tf.device("CPU:0"):
+        tensors = tf.raw_ops.RestoreV2(
+            prefix=prefix, tensor_names=list(dtypes), shape_and_slices=[""] * len(dtypes), dtypes=[*dtypes.values()]
+        )
+    return dict(zip(dtypes, tensors))
+
+
+def _upload(draft: str, folder: str, name: str) -> str:
+    try:
+        for file in _storage.list_files(draft):
+            _storage.copy(f"{draft}/{file}", _storage.join(folder, file))
+    finally:
+        shutil.rmtree(draft)
+    return name
+
+
+def _temporary_folder() -> str:
+    folder = tempfile.mkdtemp(dir=os.environ.get(SCRATCH_VARIABLE))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
