@@ -1,0 +1,151 @@
+"""What a state may hold, and that it comes back exactly. The programs of `states/` run in one worker each."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.functions import run
+from tfx_k8s_trainer import worker
+
+STATES = str(Path(__file__).with_name("states"))
+DRAWS = {"pytorch": 20, "jax": 3, "tensorflow": 6}
+MORE_DRAWS = int(os.environ.get("MORE_DRAWS", "0"))  # for a long sweep
+
+
+@pytest.mark.parametrize("framework", DRAWS)
+def test_drawn_twins_agree_bit_for_bit_and_the_special_cases_hold(tmp_path, framework):
+    folder, draws = STATES, DRAWS[framework] + MORE_DRAWS
+
+    def compare():
+        import importlib
+        import inspect
+        import sys
+
+        sys.path.insert(0, folder)
+        module = importlib.import_module(f"of_{framework}")
+        cases = [
+            function
+            for name, function in vars(module).items()
+            if inspect.isfunction(function) and function.__module__ == module.__name__
+            if name != "make" and not name.startswith("_")
+        ]
+        for case in cases:
+            case()
+        importlib.import_module("drawn").compare_twins(module.make, range(draws))
+        return len(cases)
+
+    env = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": "0"}
+    assert run(tmp_path, compare, framework=framework, env=env).value > 1
+
+
+def sharded_training():
+    def train(config):
+        import random
+
+        import numpy as np
+        import torch
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        me = worker.context()
+        torch.distributed.init_process_group("gloo")
+
+        def learn(checkpoints, last_step):
+            torch.manual_seed(0)
+            layers = [torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(5), torch.nn.Dropout(0.3), torch.nn.Linear(5, 1)]
+            model = fully_shard(torch.nn.Sequential(*layers))
+            optimizers = [torch.optim.Adam(layers[0].parameters(), 0.1), torch.optim.AdamW(layers[3].parameters())]
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
+            for seed in (torch.manual_seed, random.seed, np.random.seed):
+                seed(me.rank)
+            state = {"model": model, "optimizers": optimizers, "schedule": [schedule], "seen": []}
+            state, done = checkpoints.restore(state) if checkpoints else (state, 0)
+            for step in range(done + 1, last_step + 1):
+                rows = torch.randn(4, 3) + random.random() + np.random.rand()  # noqa: NPY002
+                model.zero_grad()
+                model(rows).square().mean().backward()
+                for stepper in (*optimizers[: 1 + (step > 3)], schedule):
+                    stepper.step()
+                state["seen"].append(rows.sum().item())
+                if checkpoints:
+                    checkpoints.step(step, state)
+                    checkpoints.wait()
+                if checkpoints and (me.attempt, step) in ((1, 3), (2, 5)):
+                    raise RuntimeError("a planned crash")
+            moments = [moment["exp_avg"] for moment in optimizers[0].state.values()]
+            return {
+                "weights": [tensor.full_tensor().tolist() for tensor in (*model.parameters(), *moments)],
+                "own": [state["seen"], layers[1].running_mean.tolist()],
+                "draws": [torch.rand(1).item(), random.random(), np.random.rand()],  # noqa: NPY002
+            }, done
+
+        resumed, done = learn(worker.Checkpoints(every_steps=2), 6)
+        found = {"resumed": resumed, "done": done}
+        if config == "with a twin":
+            found["twin"] = learn(None, 6)[0]
+            zero = ZeroRedundancyOptimizer(torch.nn.Linear(1, 1).parameters(), torch.optim.Adam)
+            try:
+                worker.Checkpoints(name="zero").restore({"optimizer": zero})
+            except TypeError as error:
+                found["refusal"] = str(error)
+        Path(me.output_dir, str(me.rank)).write_text(json.dumps(found))
+
+    return train
+
+
+def by_rank(result):
+    return [json.loads(path.read_text()) for path in sorted(Path(result.output_dir).iterdir())]
+
+
+def test_fsdp2_ranks_go_on_as_their_twins_and_at_another_size_still_draw_differently(tmp_path):
+    two = run(tmp_path, sharded_training(), "with a twin", num_workers=2, max_restarts=2)
+    before = by_rank(two)
+    for rank in before:
+        assert rank["done"] == 4
+        assert rank["resumed"] == rank["twin"]
+        assert "ZeroRedundancyOptimizer gives its state to one rank only" in rank["refusal"]
+    assert before[0]["resumed"]["own"][1] != before[1]["resumed"]["own"][1]
+
+    three = run(tmp_path, sharded_training(), "alone", num_workers=3, resume_from=os.path.basename(two.run_dir))
+    after = [rank["resumed"] for rank in by_rank(three)]
+    assert after[:2] == [rank["resumed"] for rank in before]
+    assert (after[2]["weights"], after[2]["own"]) == (after[0]["weights"], after[0]["own"])
+    assert len({draw for rank in after for draw in rank["draws"]}) == 9
+
+
+@pytest.mark.parametrize("framework", ["pytorch", "jax", "tensorflow"])
+def test_each_rank_gets_its_own_values_back(tmp_path, framework):
+    def train():
+        import random
+
+        import numpy as np
+
+        def make(number):
+            if framework == "pytorch":  # with no process group
+                import torch
+
+                return {"own": torch.nn.Parameter(torch.full([2], float(number)))}
+            if framework == "jax":
+                import jax
+
+                return {"own": jax.numpy.full(2, number), "shared": np.ones(3), "rows": np.full(2, number)}
+            import tensorflow as tf
+
+            return {"own": tf.Variable([number, number]), "shared": tf.Variable([1.0, 1.0, 1.0])}
+
+        def show(state):
+            return repr({**state, "own": state["own"] + 0})
+
+        me, checkpoints = worker.context(), worker.Checkpoints()
+        saved = {**make(me.rank + 1), "position": [me.rank] * me.rank}
+        random.seed(me.rank)
+        checkpoints.save(1, saved)
+        checkpoints.wait()
+        expected = random.random()
+        restored, _ = checkpoints.restore({**make(0), "position": []})
+        assert random.random() == expected
+        assert show(restored) == show(saved)
+
+    run(tmp_path, train, framework=framework, num_workers=2, independent_ranks=True)
