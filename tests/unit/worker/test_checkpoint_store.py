@@ -120,6 +120,15 @@ def test_an_empty_mount_point_is_not_taken_for_a_run_that_never_saved(job, monke
     assert job.restore(name="never-saved") == (0, None)
 
 
+def test_a_save_is_the_latest_even_if_its_listing_missed_the_earlier_ones(job, monkeypatch):
+    job.train(1, 2)
+    saves = job.train()
+    with monkeypatch.context() as patch:
+        patch.setattr(_storage, "names", lambda folder: [])
+        job.save(saves, 3)
+    assert job.restore() == (3, "step 3")
+
+
 @pytest.mark.parametrize("damage", ["changed", "missing", "cut manifest", "changed manifest"])
 def test_damage_costs_one_checkpoint_and_damage_to_all_is_an_error_that_deletes_none(job, damage, capsys):
     def spoil(step):

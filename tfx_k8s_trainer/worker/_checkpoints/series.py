@@ -135,6 +135,8 @@ class Series:
             summary = f"found checkpoints of another run, {last_run}, in {self.root}"
             cure = f"To go on from them, set resume_from to {last_run}. Otherwise choose another checkpoint_dir."
             raise TaskError("invalid", summary, cure)
+        if found:  # it never falls, so that a listing that has missed them cannot put a new one before them
+            self._next_order = max(self._next_order, found[-1].order + 1)
         return found
 
     def _is_own(self, saved: store.Saved) -> bool:
@@ -171,13 +173,11 @@ class Series:
                 _session.warn(f"The checkpoint {saved.folder} is passed over: its manifest is damaged.")
 
     def _tidy(self) -> None:
-        here = self._list()
-        self._own = [saved for saved in here if self._is_own(saved)]
+        self._own = [saved for saved in self._list() if self._is_own(saved)]
         if unknown := [saved for saved in self._own if saved.folder not in self._known]:
             summary = f"saves to {self.root} without having restored its checkpoint of step {unknown[-1].step:,}"
             cure = "Call restore before the first save, or give these checkpoints another name. Nothing was deleted."
             raise TaskError("invalid", summary, cure)
-        self._next_order = max(self._next_order, here[-1].order + 1 if here else 0)
         with swallowed(FileNotFoundError):  # a named series has no folder before its first save
             store.remove_unfinished(self.root)
 
