@@ -46,7 +46,8 @@ def later_epoch(files: str, batch_size: int, **options: Any) -> dict[str, float]
 
     reader = Reader(checked(files, batch_size, **{**worker.batches.__kwdefaults__, "shuffle": True, **options}))
     place = worker.context()
-    return cost(lambda: reader.share(place.rank, place.world_size, epoch=1))
+    second_epoch = range(reader.steps_per_epoch, 2 * reader.steps_per_epoch)
+    return cost(lambda: reader.share(place.rank, place.world_size, second_epoch))
 
 
 def tf_data(files: str, batch_size: int) -> dict[str, float]:

@@ -63,6 +63,6 @@ def train(fn_args: Any) -> Tips:
         enable_progress_bar=False,
         **group,
     )
-    shuffled = trips(fn_args.train_files, shuffle=True, start_step=progress.step)
+    shuffled = trips(fn_args.train_files, shuffle=True)
     trainer.fit(model, shuffled, trips(fn_args.eval_files), ckpt_path=progress.checkpoint)
     return model

@@ -56,7 +56,7 @@ def lightning():
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
-                self.net = torch.nn.Linear(3, 1)
+                self.net = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(3, 1))
 
             def training_step(self, batch):
                 after_step(self.global_step + 1)
@@ -69,12 +69,13 @@ def lightning():
 
         torch.manual_seed(0)
         model, ours = Model(), [worker.lightning_callback(every_steps=2)] if has_callback else []
+        torch.manual_seed(worker.context().rank)
         rows = worker.torch_dataset(file, BATCH, shuffle=True, start_step=ours[0].step if ours else 0)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = lightning.Trainer(max_epochs=EPOCHS, num_nodes=2, devices=1, callbacks=ours, **quiet)
         loader = torch.utils.data.DataLoader(rows, batch_size=None)
         trainer.fit(model, loader, ckpt_path=ours[0].checkpoint if resumes else None)
-        return model.net.weight.flatten().tolist()
+        return model.net[1].weight.flatten().tolist()
 
     return "pytorch", fit
 
@@ -98,7 +99,7 @@ def keras_on(backend):
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
         keras.utils.set_random_seed(0)
         with contextlib.nullcontext() if backend == "jax" else strategy.scope():
-            dropout = [keras.layers.Dropout(0.3)] if backend == "jax" else []  # tf_keras keeps no state for it
+            dropout = [keras.layers.Dropout(0.3)] if backend == "jax" else []
             model = keras.Sequential([keras.Input([3]), *dropout, keras.layers.Dense(1)])
             model.compile(keras.optimizers.Adam(0.1), "mse")
         ours = [worker.keras_callback(model, every_steps=2)] if has_callback else []
@@ -110,8 +111,8 @@ def keras_on(backend):
         observer = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda _, logs: logs and after_step(ours[0].step + 1 if ours else 0)
         )
-        callbacks = [observer, keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 / 2**epoch), *ours]
-        first = ours[0].epoch if resumes else 0
+        callbacks = [observer, keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2), *ours]
+        first = 2 if worker.context().attempt == 3 else 0  # past the checkpoint
         model.fit(rows, steps_per_epoch=STEPS_IN_EPOCH, epochs=EPOCHS, initial_epoch=first, callbacks=callbacks)
         return model.get_weights()[0].ravel().tolist()
 

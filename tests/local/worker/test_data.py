@@ -316,3 +316,75 @@ def test_mistakes_fail_at_the_call(tensorflow_saw):
 
 def test_uris_that_only_tensorflow_can_open(tensorflow_saw):
     assert tensorflow_saw["gfile"] == [[0, 1], [7, 8]]
+
+
+def test_a_resumed_loop_reads_the_twins_batches_and_draws_its_numbers_or_fails(tmp_path):
+    script = """
+        import itertools, json, os, sys
+        import torch
+        from torch.utils.data import DataLoader
+        from tfx_k8s_trainer import worker
+        from tfx_k8s_trainer.worker._data import positions
+
+        files, folder = sys.argv[1:]
+        attempts = itertools.count(1)
+
+        def looked_at(loading, **start):
+            loader = DataLoader(worker.torch_dataset(files, 4, shuffle=True, **start), batch_size=None, **loading)
+            next(iter(loader))
+            return itertools.chain.from_iterable(itertools.repeat(loader))
+
+        def cut_short(done):
+            loader = DataLoader(worker.torch_dataset(files, 4, shuffle=True, start_step=done), batch_size=None)
+            return itertools.chain.from_iterable(itertools.islice(loader, 3) for _ in itertools.count())
+
+        def endless(**start):
+            return worker.batches(files, 4, shuffle=True, epochs=None, **start)
+
+        def attempt(name, data, last):
+            place = {"rank": 0, "world_size": 1, "local_rank": 0, "attempt": next(attempts), "checkpoint_dir": folder}
+            os.environ["TFX_K8S_TRAINER_CONTEXT"] = json.dumps(place)
+            positions.training = positions.Training()
+            torch.manual_seed(0)
+            checkpoints = worker.Checkpoints(every_steps=last, name=name)
+            state, done = checkpoints.restore({"model": torch.nn.Linear(1, 1), "seen": []})
+            for step, batch in zip(range(done + 1, last + 1), data(done)):
+                state["seen"].append([batch["id"].tolist(), torch.rand(()).item()])
+                checkpoints.step(step, state)
+            checkpoints.wait()
+            return state["seen"]
+
+        def outcome(name, data, at):
+            try:
+                undisturbed = attempt(f"{name}-twin", data, 13)
+                attempt(name, data, at)
+                return attempt(name, data, 13) == undisturbed
+            except ValueError as error:
+                return str(error)[:60]
+
+        cases = {
+            "look": (lambda done: looked_at({}, start_step=done), 7),
+            "look-at-last-batch": (lambda done: looked_at({}, start_step=done), 9),
+            "look-at-epoch-start": (lambda done: looked_at({}, start_step=done), 5),
+            "look-with-workers": (lambda done: looked_at({"num_workers": 2}, start_step=done), 8),
+            "reads-its-way": (lambda done: itertools.islice(endless(), done, None), 7),
+            "meant": (lambda done: endless(start_step=0), 7),
+            "forgotten": (lambda done: endless(), 7),
+            "forgotten-in-torch": (lambda done: looked_at({}), 7),
+            "cut-short": (cut_short, 7),
+        }
+        print(json.dumps({name: outcome(name, *case) for name, case in cases.items()}))
+    """
+    (tmp_path / "saved").mkdir()
+    began_again = "Training has resumed at step 7, but its data began again at "
+    assert printed_by(tmp_path, script, write_numbered(tmp_path, [9, 14], "gzip"), tmp_path / "saved") == {
+        "look": True,
+        "look-at-last-batch": True,
+        "look-at-epoch-start": True,
+        "look-with-workers": True,
+        "reads-its-way": True,
+        "meant": False,
+        "forgotten": began_again,
+        "forgotten-in-torch": began_again,
+        "cut-short": "An earlier pass over this worker.torch_dataset was left unfi",
+    }

@@ -2,114 +2,233 @@
 
 from __future__ import annotations
 
+import inspect
+import pickle
 import sys
 from typing import Any
 
-from tfx_k8s_trainer.worker._callbacks import saves
+import numpy as np
+
+from tfx_k8s_trainer.worker._callbacks import for_keras_variables, saves
+from tfx_k8s_trainer.worker._callbacks.for_keras_peers import Peers
+from tfx_k8s_trainer.worker._callbacks.for_keras_replay import Replay
+from tfx_k8s_trainer.worker._callbacks.for_keras_variables import JaxVariables, TensorFlowVariables
+from tfx_k8s_trainer.worker._checkpoints import generators
+from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._data import positions
+
+_NOTES_VERSION = 1
 
 
 def callback_for(model: Any, keeper: saves.Saves) -> Any:
+    name = library_of(model)
+    keras = sys.modules[name]
+    variables = JaxVariables(model) if keras.backend.backend() == "jax" else TensorFlowVariables(model, name)
+    return type("Callback", (_Hooks, keras.callbacks.Callback), {})(keras, model, variables, keeper)
+
+
+def library_of(model: Any) -> str:
+    """Refuses a model that cannot be restored."""
     homes = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     name = next((name for name in ("tf_keras", "keras") if name in homes), None)
     if name is None:
         raise TypeError(f"worker.keras_callback takes the Keras model first, not a {type(model).__name__}.")
     if not model.built or getattr(model, "optimizer", None) is None:
         raise ValueError("worker.keras_callback restores the model's variables, so build and compile the model first.")
-    keras = sys.modules[name]
-    backend = keras.backend.backend()
+    backend = sys.modules[name].backend.backend()
     if backend not in ("jax", "tensorflow"):
         raise ValueError(f"worker.keras_callback does not know Keras's {backend} backend. Use worker.Checkpoints.")
-    variables = _JaxVariables(model) if backend == "jax" else _TensorFlowVariables(model, name)
-    return type("Callback", (_Hooks, keras.callbacks.Callback), {})(model, variables, keeper)
-
-
-class _JaxVariables:
-    def __init__(self, model: Any) -> None:
-        if not model.optimizer.built:
-            model.optimizer.build(model.trainable_variables)
-        self._variables = [*model.variables, *model.optimizer.variables]
-
-    def state(self, position: list[int]) -> Any:
-        return {"variables": [variable.value for variable in self._variables], "position": position}
-
-    def restored(self, state: Any) -> list[int]:
-        for variable, value in zip(self._variables, state["variables"]):
-            variable.assign(value)
-        return list(state["position"])
-
-    def idle(self, state: Any, batches: Any) -> Any:
-        return {}, state
-
-
-class _TensorFlowVariables:
-    """Without those of metrics, which start again with each epoch."""
-
-    def __init__(self, model: Any, library: str) -> None:
-        import tensorflow as tf
-
-        with model.distribute_strategy.scope():
-            if not getattr(model.optimizer, "built", False):
-                model.optimizer.build(model.trainable_variables)
-        if library == "keras":
-            variables = [variable.value for variable in [*model.variables, *model.optimizer.variables]]
-        else:
-            variables = [*model.weights, *model.optimizer.variables]
-        self._position = tf.Variable([0, 0], dtype=tf.int64)
-        self._state = {"variables": variables, "position": self._position}
-
-    def state(self, position: list[int]) -> Any:
-        self._position.assign(position)
-        return self._state
-
-    def restored(self, state: Any) -> list[int]:
-        return [int(number) for number in self._position.numpy()]
-
-    def idle(self, batches: Any) -> Any:
-        return {}
+    return name
 
 
 class _Hooks:
-    """`fit` can begin at any epoch but not within one, so the batches that were done pass without training."""
+    """A resumed `fit` begins where the first did, and a `Replay` takes it to the checkpoint's batch."""
 
-    model: Any
+    epoch = 0  # at which to begin `fit`, also after a restart
+    params: dict[str, Any]
 
-    def __init__(self, model: Any, variables: _JaxVariables | _TensorFlowVariables, keeper: saves.Saves) -> None:
+    def __init__(
+        self, keras: Any, model: Any, variables: JaxVariables | TensorFlowVariables, keeper: saves.Saves
+    ) -> None:
         super().__init__()
-        self._variables, self._saves, self._trained = variables, keeper, model
-        state, self.step = keeper.restore(variables.state([0, 0]))
-        self.epoch, self._batches_done = variables.restored(state) if self.step else (0, 0)
-        self._train_function: Any = None
+        self._keras = keras
+        self._trained = model
+        self._optimizer = model.optimizer
+        self._variables = variables
+        self._saves = keeper
+        self._peers = Peers(keras, self)
+        self._callbacks: Any = None  # fit's list
+        self._fits = 0
+        self._epoch = 0
         self._first_batch = 0
+        self._replay: Replay | None = None
+        self._reads_again = True
+        self._steps_replayed = 0
+        self._generators_before_replay: dict[str, bytes] = {}
+        self._saved_logs: dict[str, Any] = {}  # until the resumed epoch has logs of its own
+        self._saved_metrics: list[list[Any]] = []  # until the model has made their variables
+        self._first_start = len(positions.training.starts)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._batches_done:
-            saves.check_resumed(epoch == self.epoch, self.step, "Call fit with initial_epoch=callback.epoch.")
-            self._train_function, self._trained.train_function = self._trained.train_function, self._variables.idle
-        self.epoch = epoch
+        # The data is yet to be made and read again, and may take its seeds from the global generators.
+        at_first = generators.capture()
+        state: dict[str, Any] = {"variables": variables.to_save(), "notes": b""}
+        state, self.step = keeper.restore(state)
+        self._saved: dict[str, Any] | None = None  # until `fit` has come that far
+        if state["notes"]:
+            self._saved = pickle.loads(state["notes"])
+            self._saved_values = variables.hold(state["variables"])
+            self._saved_generators = generators.capture()
+            _set_generators(at_first)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._trained.optimizer is not self._optimizer:
+            raise ValueError(
+                "The model was compiled again, so this callback would save the wrong optimizer. "
+                'Make another after compile, with a name of its own, such as name="fine-tuning".'
+            )
+        self._fits += 1
+        # Keras gives a callback no way to act before or after all the others, so we take hold of their list.
+        self._callbacks = _calling(self._keras.callbacks.CallbackList)
+        self._callbacks.on_epoch_begin = self._before_epoch
+        self._callbacks.on_train_batch_end = self._around_batch_end
+        self._callbacks.on_epoch_end = self._before_epoch_end
+        if self._saved:
+            self._begin_replay()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._first_batch = batch
-        if batch >= self._batches_done:
-            self._stop_idling()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._train_function:
-            return
         self.step += batch + 1 - self._first_batch
-        is_wanted = self._saves.wants_one(self.step)
-        saves.report(logs)
-        if is_wanted:
-            self.model  # noqa: B018  # under JAX, asking for it puts the newest values back into its variables
-            self._saves.save(self.step, self._variables.state([self.epoch, batch + 1]))
-        self._saves.stop_if_asked()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._stop_idling()
         saves.report(logs)
 
     def on_train_end(self, logs: Any = None) -> None:
+        if self._replay:
+            self._replay.end()
+            self._replay = None
+        for hook in ("on_epoch_begin", "on_train_batch_end", "on_epoch_end"):
+            delattr(self._callbacks, hook)
+        positions.training.ignores_start_step = False
+        if self._saved and self._saved["position"][0] == self._fits:
+            raise self._missed()
         self._saves.wait()
 
-    def _stop_idling(self) -> None:
-        if self._train_function:
-            self._trained.train_function, self._train_function, self._batches_done = self._train_function, None, 0
+    def _before_epoch(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+        self._peers.meet(self._callbacks.callbacks)
+        type(self._callbacks).on_epoch_begin(self._callbacks, epoch, logs)
+
+    def _around_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Saves after the other callbacks, which may change the learning rate."""
+        self._saved_logs = {}
+        if self._saved_metrics:
+            self._restore_metrics(has_counted=True)
+        type(self._callbacks).on_train_batch_end(self._callbacks, batch, logs)
+        is_wanted = self._saves.wants_one(self.step)
+        saves.report(logs)
+        if is_wanted:
+            self._save(batch + 1, logs or {})
+        self._saves.stop_if_asked()
+
+    def _before_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs.update(self._saved_logs)  # if the checkpoint was of the epoch's last batch
+        self._saved_logs = {}
+        self._saved_metrics = []
+        type(self._callbacks).on_epoch_end(self._callbacks, epoch, logs)
+
+    def _save(self, batches_done: int, logs: dict[str, Any]) -> None:
+        arrays = {name: np.array(value) for name, value in logs.items()}
+        notes = {
+            "version": _NOTES_VERSION,
+            "position": (self._fits, self._epoch, batches_done),
+            "logs": {name: array if array.ndim else array.item() for name, array in arrays.items()},
+            "metrics": for_keras_variables.values_of(self._variables.metrics()),
+            "peers": self._peers.changes(),
+        }
+        self._saves.save(self.step, {"variables": self._variables.to_save(), "notes": pickle.dumps(notes)})
+
+    def _begin_replay(self) -> None:
+        starts = positions.training.starts[self._first_start :]
+        for start in starts:
+            if start.step != self.step:
+                raise ValueError(
+                    f"Training resumes at step {self.step:,}, but its data was given start_step={start.step}. "
+                    "Give it callback.step, or no start_step."
+                )
+        # Without a number of steps, each epoch is a new pass over the data, and only the first may leave any out.
+        has_several_passes = self.params.get("steps") is None and self.params["epochs"] > 1
+        self._reads_again = not starts or (has_several_passes and not starts[-1].is_endless)
+        positions.training.ignores_start_step = self._reads_again
+        self._generators_before_replay = generators.capture()
+        is_jax = isinstance(self._variables, JaxVariables)
+        self._replay = Replay(
+            self._trained, self._callbacks, is_jax=is_jax, reads=self._reads_again, on_batch=self._after_replayed_batch
+        )
+
+    def _after_replayed_batch(self, epoch: int, before: int, after: int) -> None:
+        assert self._saved
+        self._steps_replayed += after - before
+        position = (self._fits, epoch, after)
+        if position < self._saved["position"]:
+            return
+        if position > self._saved["position"] or (self._reads_again and self._steps_replayed != self.step):
+            raise self._missed()
+        self._resume(epoch, self._saved)
+        self._saved = None
+
+    def _resume(self, epoch: int, saved: dict[str, Any]) -> None:
+        assert self._replay
+        self._replay.end()
+        self._replay = None
+        # A generator that the data has drawn from again is where it was, and a thread may be drawing from it now.
+        now = generators.capture()
+        drawn = {name for name, state in now.items() if state != self._generators_before_replay.get(name, state)}
+
+        # The others need to see the epoch begin. What they then change, such as the rate, the checkpoint has already.
+        self._before_epoch(epoch)
+        for callback in self._callbacks.callbacks:
+            if isinstance(callback, self._keras.callbacks.ProgbarLogger):
+                callback.seen = saved["position"][2]  # tf_keras's fails at the end of an epoch with none
+        self._variables.put_back(self._saved_values)
+        self._saved_values = []
+        self._peers.restore(saved["peers"])
+        _set_generators({name: state for name, state in self._saved_generators.items() if name not in drawn})
+        self._saved_logs = saved["logs"]
+        self._saved_metrics = saved["metrics"]
+        self._restore_metrics(has_counted=False)
+
+    def _restore_metrics(self, *, has_counted: bool) -> None:
+        """On TensorFlow, the first step makes their variables. Those are sums, so the saved part is then added."""
+        metrics = self._variables.metrics()
+        if [tuple(copies[0].shape) for copies in metrics] != [values[0].shape for values in self._saved_metrics]:
+            return
+        for copies, values in zip(metrics, self._saved_metrics):
+            for number, copy in enumerate(copies):
+                value = values[number % len(values)]
+                copy.assign(copy.numpy() + value if has_counted else value)
+        self._saved_metrics = []
+
+    def _missed(self) -> ValueError:
+        assert self._saved
+        _, epoch, batches = self._saved["position"]
+        return ValueError(
+            f"There is a checkpoint of step {self.step:,}, and training has not resumed from it: that was batch "
+            f"{batches:,} of epoch {epoch + 1:,}. Call fit with the data, epochs, initial_epoch and steps_per_epoch "
+            "that it had then."
+        )
+
+
+def _set_generators(captured: dict[str, bytes]) -> None:
+    generators.restore([captured] * context().world_size)
+
+
+def _calling(kind: type) -> Any:
+    """The nearest caller that is a method of this class."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), kind):
+            return caller
+        frame = frame.f_back
+    raise TypeError("worker.keras_callback works only among the callbacks of fit.")

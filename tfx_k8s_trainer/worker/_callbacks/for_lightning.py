@@ -1,20 +1,35 @@
-"""The callback for Lightning. Lightning writes a checkpoint to the worker's disk, and this stores it as one of ours."""
+"""The callback for Lightning. Lightning writes a checkpoint to the worker's disk, and this stores it as one of ours.
+
+Lightning's own way to resume reads an epoch from its first batch, and skips its validation or its schedulers. So we
+save just before a batch is fetched, when all that follows the last one is over. A resumed run begins that epoch as
+any other, and is then put at that batch.
+"""
 
 from __future__ import annotations
 
+import copy
+import glob
 import importlib
+import inspect
 import os
+import pickle
 import signal
 import sys
 import tempfile
 from typing import Any
 
-from tfx_k8s_trainer.worker._callbacks import saves
+from tfx_k8s_trainer.worker import _session
+from tfx_k8s_trainer.worker._callbacks import for_lightning_epoch, saves
+from tfx_k8s_trainer.worker._checkpoints import generators
+from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._data import positions
 
 # The library has two names, and a Trainer takes only callbacks of its own.
 _HAS_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
 _lightning: Any = importlib.import_module("pytorch_lightning" if _HAS_OLD_NAME else "lightning.pytorch")
 _FILE = "last.ckpt"
+_NOTES = "notes-{}.pickle"  # of each rank
+_NOTES_VERSION = 1
 
 
 class Callback(_lightning.Callback):  # type: ignore[misc]
@@ -23,7 +38,23 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
     def __init__(self, keeper: saves.Saves) -> None:
         folder, self.step = keeper.latest_folder()
         self.checkpoint = folder and os.path.join(folder, _FILE)
-        self._saves, self._updates, self._on_sigterm = keeper, 0, signal.getsignal(signal.SIGTERM)
+        self._saves = keeper
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        self._trainer: Any = None
+        self._updates = 0  # of the optimizer, at the last chance to save
+        self._is_saving = False
+        self._at_fit_start: dict[str, bytes] = {}  # the generators
+        self._at_epoch_start: dict[str, Any] = {}
+        self._saved = _read_notes(folder) if folder else []  # by rank, until training has come that far
+        self._loaded: dict[str, Any] = {}  # what Lightning restored, and the start of an epoch may change
+        self._logged: dict[str, Any] = {}  # the epoch's sums, until the module logs their names again
+        self._pinned: list[Any] = []  # the loaders, until the resumed pass has given a batch
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        positions.training.ignores_start_step = True
+        if self._saved:  # the first epoch's pass begins before any hook of training
+            generators.restore([notes["at_fit_start"] for notes in self._saved])
+        self._at_fit_start = generators.capture()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         cure = "Give its Trainer num_nodes=worker.context().num_workers, devices=worker.context().ranks_per_worker."
@@ -32,29 +63,166 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         saves.check_resumed(str(trainer.ckpt_path) == self.checkpoint, self.step, cure)
         if isinstance(trainer.strategy.checkpoint_io, _lightning.plugins.AsyncCheckpointIO):
             raise ValueError("With AsyncCheckpointIO, nothing says when a checkpoint is whole. Leave that plugin out.")
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            raise ValueError("A step that reads dataloader_iter cannot be resumed at its batch. Let it take a batch.")
+        self._trainer = trainer
         self._updates = trainer.global_step
         signal.signal(signal.SIGTERM, self._on_sigterm)  # Lightning's handler would leave before the agreed step
+        # Lightning has no hook just before a pass begins, nor before a batch is fetched.
+        trainer.fit_loop.epoch_loop.on_run_start = self._begin_pass
+        trainer.fit_loop.epoch_loop.advance = self._advance
+        if self._saved:
+            self._begin_epoch_again()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        for_lightning_epoch.unpin(self._pinned)
+        self._pinned = []
+        if self._logged:
+            for_lightning_epoch.add_logged(trainer, self._logged)
         if trainer.global_step == self._updates:
             return
-        self._updates, step = trainer.global_step, trainer.fit_loop.total_batch_idx + 1
-        is_wanted = self._saves.wants_one(step)
+        _session.report(trainer.fit_loop.total_batch_idx + 1)
         if trainer.global_step % max(1, trainer.log_every_n_steps) == 0:  # reading a metric waits for the device
             saves.report(trainer.callback_metrics)
-        if is_wanted:
-            self._saves.wait()
-            draft = trainer.strategy.broadcast(tempfile.mkdtemp() if trainer.is_global_zero else None)
-            trainer.save_checkpoint(os.path.join(draft, _FILE))
-            self._saves.save(step, saves.Draft(draft, model=trainer.strategy.model))
-        self._saves.stop_if_asked()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._logged = {}
         saves.report(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
             saves.report(trainer.callback_metrics)
 
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_saving:  # the notes have the loaders' states, as of the epoch's start
+            checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        del trainer.fit_loop.epoch_loop.on_run_start
+        del trainer.fit_loop.epoch_loop.advance
+        positions.training.ignores_start_step = False
         self._saves.wait()
+
+    def _begin_epoch_again(self) -> None:
+        trainer = self._trainer
+        fit_loop = trainer.fit_loop
+        self._loaded = {
+            "loop": copy.deepcopy(fit_loop.epoch_loop.state_dict()),
+            "batches": fit_loop.epoch_loop.batch_progress.current.completed,
+            "groups": [_settings(group) for optimizer in trainer.optimizers for group in optimizer.param_groups],
+            "schedulers": [copy.deepcopy(each.scheduler.state_dict()) for each in trainer.lr_scheduler_configs],
+        }
+        for progress in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+            progress.ready -= 1
+            progress.started -= 1
+        if every := trainer.reload_dataloaders_every_n_epochs:
+            fit_loop._last_train_dl_reload_epoch -= trainer.current_epoch % every
+        _forget_restart(fit_loop)
+
+    def _begin_pass(self, fetcher: Any) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        is_begun = self._trainer.current_epoch == 0  # as the loaders were set up
+        loaders = fetcher.combined_loader.flattened
+        if self._saved:
+            generators.restore([notes["at_epoch_start"]["generators"] for notes in self._saved])
+            epochs = self._own_notes()["at_epoch_start"]["epochs"]
+            states = self._own_notes()["at_epoch_start"]["loaders"]
+            for_lightning_epoch.set_loader_states(loaders, states, is_pass_begun=is_begun)
+        else:
+            epochs = for_lightning_epoch.epochs_of(loaders, is_pass_begun=is_begun)
+        self._at_epoch_start = {
+            "generators": generators.capture(),
+            "epochs": epochs,
+            "loaders": for_lightning_epoch.loader_states(loaders),
+        }
+        if not self._saved:
+            type(loop).on_run_start(loop, fetcher)
+            return
+        loop.restarting = True  # so that it leaves the pass to us
+        type(loop).on_run_start(loop, fetcher)
+        for_lightning_epoch.begin_at(fetcher, epochs, self._loaded["batches"], is_pass_begun=is_begun)
+        self._pinned = loaders
+        self._resume()
+
+    def _resume(self) -> None:
+        trainer = self._trainer
+        if epochs := self._own_notes()["validation_epochs"]:
+            trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
+            for_lightning_epoch.set_epochs(_validation_loaders(trainer), epochs)
+        trainer.fit_loop.epoch_loop.load_state_dict(self._loaded["loop"])
+        _forget_restart(trainer.fit_loop)
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        for group, settings in zip(groups, self._loaded["groups"]):
+            group.update(settings)
+        for config, state in zip(trainer.lr_scheduler_configs, self._loaded["schedulers"]):
+            config.scheduler.load_state_dict(state)
+        if context().rank < len(self._saved):
+            for_lightning_epoch.restore_metrics(trainer, self._own_notes()["metrics"])
+            self._logged = self._own_notes()["metrics"]["logged"]
+        generators.restore([notes["generators"] for notes in self._saved])
+        self._saved = []
+        self._loaded = {}
+
+    def _advance(self, fetcher: Any) -> None:
+        trainer = self._trainer
+        loop = trainer.fit_loop.epoch_loop
+        if trainer.global_step != self._updates:
+            self._updates = trainer.global_step
+            step = loop.batch_progress.total.completed
+            if self._saves.wants_one(step):
+                self._save(step)
+            self._saves.stop_if_asked()
+        type(loop).advance(loop, fetcher)
+
+    def _save(self, step: int) -> None:
+        trainer = self._trainer
+        notes = {
+            "version": _NOTES_VERSION,
+            "at_fit_start": self._at_fit_start,
+            "at_epoch_start": self._at_epoch_start,
+            "generators": generators.capture(),
+            "validation_epochs": for_lightning_epoch.epochs_of(_validation_loaders(trainer)),
+            "metrics": for_lightning_epoch.metrics_so_far(trainer),
+        }
+        self._saves.wait()
+        draft = trainer.strategy.broadcast(tempfile.mkdtemp() if trainer.is_global_zero else None)
+        os.makedirs(draft, mode=0o700, exist_ok=True)
+        with open(os.path.join(draft, _NOTES.format(context().rank)), "wb") as file:
+            pickle.dump(notes, file)
+        self._is_saving = True
+        try:
+            trainer.save_checkpoint(os.path.join(draft, _FILE))
+        finally:
+            self._is_saving = False
+        self._saves.save(step, saves.Draft(draft, model=trainer.strategy.model))
+
+    def _own_notes(self) -> dict[str, Any]:
+        """A rank that is new to the group takes the chief's."""
+        rank = context().rank
+        return self._saved[rank if rank < len(self._saved) else 0]
+
+
+def _read_notes(folder: str) -> list[dict[str, Any]]:
+    notes = []
+    for rank in range(len(glob.glob(os.path.join(glob.escape(folder), _NOTES.format("*"))))):
+        with open(os.path.join(folder, _NOTES.format(rank)), "rb") as file:
+            notes.append(pickle.load(file))
+    return notes
+
+
+def _validation_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: copy.deepcopy(value) for name, value in group.items() if name != "params"}
+
+
+def _forget_restart(fit_loop: Any) -> None:
+    epoch_loop = fit_loop.epoch_loop
+    optimizations = (epoch_loop.automatic_optimization, epoch_loop.manual_optimization)
+    for loop in (fit_loop, epoch_loop, epoch_loop.val_loop, *optimizations):
+        loop.on_iteration_done()

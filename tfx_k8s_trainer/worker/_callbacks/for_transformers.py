@@ -8,27 +8,52 @@ from typing import Any
 import transformers
 
 from tfx_k8s_trainer.worker._callbacks import saves
+from tfx_k8s_trainer.worker._data import positions
 
 
 class Callback(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, keeper: saves.Saves) -> None:
-        self._saves, self._is_our_save = keeper, False
+        self._saves = keeper
+        self._is_our_save = False
+        self._awaits_epoch_end = False  # what is evaluated there may change the rate, and draws random numbers
+        self._saves_at_epoch_end = False
         self.checkpoint, self.step = keeper.latest_folder()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         saves.check_group("transformers", args.world_size, "On CPUs, give TrainingArguments use_cpu=True.")
         cure = "Call trainer.train(resume_from_checkpoint=callback.checkpoint)."
         saves.check_resumed(state.global_step == self.step, self.step, cure)
         if args.save_only_model:
             raise ValueError("Training cannot resume from a checkpoint without its optimizer. Drop save_only_model.")
+        if args.ignore_data_skip:
+            raise ValueError("With ignore_data_skip, a resumed run would train on batches again. Drop it.")
+        remembering = sorted(state.stateful_callbacks.keys() - {"TrainerControl"})
+        if remembering and not args.restore_callback_states_from_checkpoint:
+            raise ValueError(
+                f"A resumed run would begin {remembering[0]} anew. "
+                "Give TrainingArguments restore_callback_states_from_checkpoint=True."
+            )
+        if self.step and state.epoch > 1 and not transformers.trainer_utils.has_length(train_dataloader):
+            raise ValueError(
+                f"The checkpoint of step {self.step:,} is of a later pass over a dataset without a length, where "
+                "transformers cannot find its batch. Give the dataset a length, or let it repeat without end."
+            )
+        positions.training.ignores_start_step = True  # the Trainer passes over the batches that were done
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         is_wanted = state.global_step < state.max_steps and self._saves.wants_one(state.global_step)
         self._is_our_save = is_wanted and not control.should_save
-        control.should_save |= is_wanted
+        self._awaits_epoch_end = float(state.epoch).is_integer() and state.global_step < state.max_steps
+        if self._awaits_epoch_end:
+            self._saves_at_epoch_end = is_wanted or control.should_save
+        else:
+            control.should_save |= is_wanted
         self._make_way(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_our_save = self._is_our_save and not control.should_save
+        control.should_save |= self._saves_at_epoch_end
+        self._awaits_epoch_end = self._saves_at_epoch_end = False
         self._make_way(control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -41,6 +66,9 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
         self._saves.stop_if_asked()  # save_strategy="best" has overruled our save
 
     def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        if self._awaits_epoch_end:  # the Trainer's own save, which is made again there
+            self._is_our_save = False
+            return
         step = state.global_step
         if step < state.max_steps:  # resumed from its last step, the Trainer would take one more
             is_temporary = self._is_our_save and state.best_global_step != step
@@ -50,6 +78,7 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
         self._saves.stop_if_asked()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        positions.training.ignores_start_step = False
         self._saves.wait()
 
     def _make_way(self, control: Any) -> None:

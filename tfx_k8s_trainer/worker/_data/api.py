@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._data import positions
 from tfx_k8s_trainer.worker._data.options import Features, Files, Options, check_divides, checked, require
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def batches(
     seed: int = 0,
     shuffle_buffer_mb: int = 32,
     epochs: int | None = 1,
-    start_step: int = 0,
+    start_step: int = positions.NO_START_STEP,
     drop_remainder: bool = True,
     prefetch: bool = True,
     cache: bool | None = None,
@@ -49,7 +50,7 @@ def batches(
         seed: Decides the shuffled order. It must be the same on every rank.
         shuffle_buffer_mb: How much data is mixed at a time, over all ranks.
         epochs: Passes over the data; None for no end.
-        start_step: Leave out this many batches, to resume.
+        start_step: Leave out this many batches, to resume. Training that resumes without it is an error.
         drop_remainder: Leave out an epoch's last rows if they do not fill a batch. If false, that batch is filled
             with repeated rows, and every batch has a "_mask" that is false for those.
         prefetch: Read ahead in a thread.
@@ -104,6 +105,8 @@ def torch_dataset(
     **options: Any,
 ) -> Any:
     """`batches` as a PyTorch IterableDataset. Each pass over it is the next epoch; `set_epoch` chooses another.
+
+    A look at the first batch is not a pass.
 
     Args:
         map_fn: Turns each item into what the model takes. It runs in the DataLoader's workers.

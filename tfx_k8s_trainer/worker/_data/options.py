@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
 from tfx_k8s_trainer._protocol.job_spec import CACHE_VARIABLE
+from tfx_k8s_trainer.worker._data import positions
 
 _OLDEST_ARROW = 15  # the first that can verify a Parquet page's checksum
 
@@ -61,7 +62,7 @@ def checked(
         raise ValueError("worker.batches was given no files. Pass paths or patterns, such as fn_args.train_files.")
     if cache not in (None, True, False):
         raise TypeError(f"cache must be True, False or None, not {cache!r}. {CACHE_VARIABLE} says where it lies.")
-    return Options(
+    options = Options(
         patterns=patterns,
         batch_size=_whole("batch_size", batch_size, least=1),
         widths=widths_of(features),
@@ -75,6 +76,9 @@ def checked(
         prefetch=prefetch,
         cache=cache,
     )
+    if start_step is not positions.NO_START_STEP:
+        positions.note_start_step(options.start_step, is_endless=epochs is None)
+    return options
 
 
 def check_divides(batch_size: int, parts: int, what: str) -> None:

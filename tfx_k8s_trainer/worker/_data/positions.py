@@ -30,13 +30,18 @@ class Training:
     restored_step: int | None = None  # None without `Checkpoints`
     steps_taken: int = 0  # since the restore
     has_start_step: bool = False  # the program has given one, if only 0
-    starts: list[Start] = field(default_factory=list)
+    starts: list[GivenStart] = field(default_factory=list)
     ignores_start_step: bool = False  # a library passes over the batches that were done
     watchers: list[weakref.ref[Watcher]] = field(default_factory=list)
 
+    @property
+    def resumed_own_loop_at(self) -> int | None:
+        """None unless the program tells `Checkpoints` of its steps."""
+        return None if self.ignores_start_step else self.restored_step
+
 
 @dataclass(frozen=True)
-class Start:
+class GivenStart:
     """Of data that was told to leave out batches."""
 
     step: int
@@ -66,7 +71,7 @@ def watch(watcher: Watcher) -> None:
 def note_start_step(step: int, *, is_endless: bool) -> None:
     training.has_start_step = True
     if step:
-        training.starts.append(Start(step, is_endless))
+        training.starts.append(GivenStart(step, is_endless))
 
 
 def check_resumed(first_step: int, position: int, period: int | None = None) -> None:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tfx_k8s_trainer.worker._context import context
-from tfx_k8s_trainer.worker._data import consumers, files, stores
+from tfx_k8s_trainer.worker._data import consumers, files, positions, stores
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.cache import building
 from tfx_k8s_trainer.worker._data.formats import sources
@@ -63,19 +63,26 @@ class Reader:
         return {**self._layout.signature(), **mask}
 
     def share(
-        self, rank: int, world_size: int, epoch: int | None = None, sharder: consumers.Sharder | None = None
+        self, rank: int, world_size: int, steps: range | None = None, sharder: consumers.Sharder | None = None
     ) -> Iterator[Arrays]:
-        """A rank's batches, of one epoch or of all. Under a library that shards by itself, every rank's in turn."""
+        """A rank's batches, of these steps or of all. Under a library that shards by itself, every rank's in turn."""
         # A generator, so this runs in the process that iterates: a DataLoader may have forked since the call.
         # A DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept.
         loader, loaders = consumers.loader_worker()
         sharder = sharder or consumers.sharder()
-        steps, size = self._steps(epoch), self._options.batch_size // world_size
+        cursor = positions.Cursor(self.steps_per_epoch if self._options.epochs == 1 else None)
+        if steps is None:
+            steps = self._all_steps()
+            positions.watch(cursor)
+        size = self._options.batch_size // world_size
         places = range(self._options.batch_size) if sharder else range(rank * size, (rank + 1) * size)
         if sharder is consumers.Sharder.AROUND_THE_LOADER:  # it deals out what the loader yields, share by share
-            yield from itertools.islice(self._shares(steps, places, size), loader, None, loaders)
+            shares: Iterator[Arrays] = itertools.islice(self._shares(steps, places, size), loader, None, loaders)
         else:
-            yield from self._shares(steps[loader::loaders], places, size)
+            shares = self._shares(steps[loader::loaders], places, size)
+        for share in shares:
+            cursor.batches += 1
+            yield share
 
     def _shares(self, steps: range, places: range, size: int) -> Iterator[Arrays]:
         ahead = _ahead if self._options.prefetch else iter
@@ -87,12 +94,10 @@ class Reader:
                 note_progress()
                 yield dict(zip(keys, batch))
 
-    def _steps(self, epoch: int | None) -> range:
-        """The numbers of the steps from `start_step` on, in one epoch or in all."""
-        start, epochs, length = self._options.start_step, self._options.epochs, self.steps_per_epoch
-        if epoch is not None:
-            return range(max(start, epoch * length), (epoch + 1) * length)
-        return range(start, sys.maxsize if epochs is None else epochs * length)
+    def _all_steps(self) -> range:
+        start = 0 if positions.training.ignores_start_step else self._options.start_step
+        epochs = self._options.epochs
+        return range(start, sys.maxsize if epochs is None else epochs * self.steps_per_epoch)
 
     def _fetched(self, selections: Iterator[Selection]) -> Iterator[tuple[list[Part], Selection]]:
         def read(numbers: list[int]) -> list[tuple[int, Any]]:

@@ -1,0 +1,292 @@
+"""Programs under each library that crash and resume, against the same without a callback. One run holds many."""
+
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from tests.support.functions import run
+from tfx_k8s_trainer import worker
+
+ROWS, BATCH, EPOCHS = 32, 8, 4  # four steps in an epoch
+
+
+def twins(tmp_path, fit, cases, refusals=None, **args):
+    """`fit(file, saving, after_step, **case)` saves at the case's step `at`, and crashes after the next."""
+    file = str(tmp_path / "rows.parquet")
+    x = np.random.default_rng(0).normal(size=(ROWS, 3)).astype("f")
+    parquet.write_table(pa.table({"x": list(x), "y": x @ np.float32([1, 2, 3])}), file)
+    undisturbed = str(tmp_path / "undisturbed.json")
+    refusals = refusals or {}
+
+    def train():
+        class CrashError(Exception):
+            pass
+
+        def outcome(name, case, *, saves, crashes=False):
+            options = dict(case)
+            at = options.pop("at")
+            steps = []
+
+            def after_step():
+                steps.append(None)
+                if crashes and len(steps) > at:
+                    raise CrashError
+
+            saving = {"every_steps": at, "name": name} if saves else None
+            try:
+                return {"numbers": fit(file, saving, after_step, **options), "steps": len(steps)}
+            except CrashError:
+                return "crashed"
+            except ValueError as error:
+                if name not in refusals:
+                    raise
+                return str(error)
+
+        everything = {**cases, **{name: case for name, (case, _) in refusals.items()}}
+        if worker.context().attempt > 1:
+            return {name: outcome(name, case, saves=True) for name, case in everything.items()}
+        plain = {name: outcome(name, case, saves=False) for name, case in cases.items()}
+        if worker.context().is_chief:
+            Path(undisturbed).write_text(json.dumps(plain))
+        for name, case in everything.items():
+            assert isinstance(outcome(name, case, saves=True, crashes=True), str), name
+        for thread in threading.enumerate():  # the last save
+            if thread.name == "worker.Checkpoints":
+                thread.join()
+        raise OSError("on purpose")
+
+    resumed = run(tmp_path, train, max_restarts=1, **args).value
+    plain = json.loads(Path(undisturbed).read_text())
+    expected = {name: {**plain[name], "steps": plain[name]["steps"] - case["at"]} for name, case in cases.items()}
+    assert {name: resumed[name] for name in cases} == expected
+    for name, (_, words) in refusals.items():
+        assert words in resumed[name]
+
+
+def lightning_fit():
+    def fit(file, saving, after_step, data="ours", monitor="val_loss", **settings):
+        import lightning
+        import torch
+        from torch.utils.data import DataLoader
+
+        class Noisy(torch.utils.data.Dataset):
+            def __init__(self):
+                self.rows = next(worker.batches(file, ROWS))
+
+            def __len__(self):
+                return ROWS
+
+            def __getitem__(self, index):
+                return {"x": torch.tensor(self.rows["x"][index]) + torch.rand(3), "y": self.rows["y"][index]}
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(3, 1))
+
+            def loss(self, batch):
+                return (self.net(batch["x"])[:, 0] - batch["y"]).square().mean()
+
+            def training_step(self, batch):
+                after_step()
+                loss = self.loss(batch)
+                self.log("loss", loss, on_step=False, on_epoch=True, batch_size=BATCH)
+                return loss
+
+            def validation_step(self, batch):
+                self.log("val_loss", self.loss(batch), batch_size=BATCH)
+
+            def on_train_epoch_start(self):
+                self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+            def train_dataloader(self):
+                if data == "ours":
+                    start = {"start_step": ours[0].step} if ours and "limit_train_batches" in settings else {}
+                    return DataLoader(worker.torch_dataset(file, BATCH, shuffle=True, **start), batch_size=None)
+                generator = torch.Generator().manual_seed(1) if data == "generator" else None
+                return DataLoader(Noisy(), BATCH, shuffle=True, generator=generator)
+
+            def configure_optimizers(self):
+                adam = torch.optim.Adam(self.parameters(), 0.1)
+                plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(adam, "max", 0.5, patience=0)
+                self.plateau = plateau
+                return {"optimizer": adam, "lr_scheduler": {"scheduler": plateau, "monitor": monitor}}
+
+        torch.manual_seed(0)
+        model = Model()
+        ours = [worker.lightning_callback(**saving)] if saving else []
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(max_epochs=EPOCHS, callbacks=ours, enable_model_summary=False, **quiet, **settings)
+        held_out = DataLoader(worker.torch_dataset(file, 20, shuffle=True), batch_size=None)  # other rows each time
+        trainer.fit(model, val_dataloaders=held_out, ckpt_path=ours[0].checkpoint if ours else None)
+        return [
+            *model.net[1].weight.flatten().tolist(),
+            model.plateau.best,
+            trainer.optimizers[0].param_groups[0]["lr"],
+        ]
+
+    return fit
+
+
+def transformers_fit():
+    def fit(file, saving, after_step, gives_start_step=False, stops_early=False, **settings):
+        import tempfile
+
+        import torch
+        import transformers
+
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(3, 1))
+
+            def forward(self, x, y):
+                return {"loss": (self.net(x)[:, 0] - y).square().mean()}
+
+        class Observer(transformers.TrainerCallback):
+            def on_optimizer_step(self, *_, **__):
+                after_step()
+
+        torch.manual_seed(0)
+        model = Model()
+        ours = [worker.transformers_callback(**saving)] if saving else []
+        arguments = transformers.TrainingArguments(
+            tempfile.mkdtemp(),
+            BATCH,
+            num_train_epochs=EPOCHS,
+            learning_rate=0.1,
+            use_cpu=True,
+            disable_tqdm=True,
+            label_names=["y"],
+            eval_strategy="epoch",
+            metric_for_best_model="loss",
+            **settings,
+        )
+        start_step = ours[0].step if ours and gives_start_step else 0
+        rows = worker.torch_dataset(file, BATCH, rows=True, shuffle=True, start_step=start_step)
+        held_out = worker.torch_dataset(file, BATCH, rows=True)
+        callbacks = [Observer(), *ours, *[transformers.EarlyStoppingCallback()] * stops_early]
+        trainer = transformers.Trainer(model, arguments, None, rows, held_out, callbacks=callbacks)
+        trainer.train(resume_from_checkpoint=ours[0].checkpoint if ours else None)
+        return model.net[1].weight.flatten().tolist()
+
+    return fit
+
+
+def test_lightning_and_transformers_go_on_as_their_twins(tmp_path):
+    fits = {"lightning": lightning_fit(), "transformers": transformers_fit()}
+    lightning = {
+        "first-epoch": {"at": 2},
+        "epoch-end": {"at": 8},
+        "train-metric": {"at": 2, "monitor": "loss"},
+        "limited": {"at": 8, "limit_train_batches": 3},
+        "reloaded": {"at": 6, "reload_dataloaders_every_n_epochs": 1},
+        "own-loader": {"at": 6, "data": "own", "val_check_interval": 2},
+        "own-loader-first-epoch": {"at": 3, "data": "own"},
+        "own-generator": {"at": 10, "data": "generator", "accumulate_grad_batches": 2},
+    }
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"mode": "max", "patience": 0}}
+    transformers = {
+        "start-step-too": {"at": 6, "gives_start_step": True},
+        "evaluated-at-epoch-end": {"at": 8, **plateau},
+    }
+    cases = {name: {"library": "lightning", **case} for name, case in lightning.items()}
+    cases.update({name: {"library": "transformers", **case} for name, case in transformers.items()})
+    refusals = {
+        "no-skip": ({"library": "transformers", "at": 2, "ignore_data_skip": True}, "would train on batches again"),
+        "patience": ({"library": "transformers", "at": 2, "stops_early": True}, "begin EarlyStoppingCallback anew"),
+    }
+    twins(tmp_path, lambda *given, library, **case: fits[library](*given, **case), cases, refusals)
+
+
+def keras_fit():
+    def fit(file, saving, after_step, data, library="keras", start=None, saves_dropout=True, **options):
+        import contextlib
+        import importlib
+
+        keras = importlib.import_module(library)
+        scope = contextlib.nullcontext()
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            strategy = tf.distribute.get_strategy()
+            if worker.context().world_size > 1:
+                strategy = tf.distribute.MirroredStrategy()
+                scope = strategy.scope()
+        if library == "tf_keras":
+            switches = keras.backend.experimental
+            (switches.enable_tf_random_generator if saves_dropout else switches.disable_tf_random_generator)()
+        keras.utils.set_random_seed(0)
+        with scope:
+            model = keras.Sequential([keras.Input([3]), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+            optimizer = (keras.optimizers.legacy if options.get("is_legacy") else keras.optimizers).Adam(0.1)
+            if options.get("scales_loss"):
+                growth = {"dynamic_growth_steps": 3, "initial_scale": 4.0}
+                optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer, **growth)
+            model.compile(optimizer, "mse", run_eagerly=options.get("is_eager", False))
+        ours = [worker.keras_callback(model, **saving)] if saving else []
+
+        def pair(batch):
+            return batch["x"], batch["y"][:, None]
+
+        def noisy_batches():
+            while True:
+                picks = np.random.permutation(ROWS)[:BATCH]  # noqa: NPY002
+                yield x[picks], y[picks]
+
+        x, y = pair({name: np.array(parquet.read_table(file)[name].to_pylist(), "f") for name in "xy"})
+        start_step = {"start_step": ours[0].step * start} if ours and start else {}
+        if data == "arrays":
+            given = {"x": x, "y": y, "batch_size": BATCH, "validation_data": (x, y)}
+        elif data == "generator":
+            given = {"x": noisy_batches(), "steps_per_epoch": 4}
+        elif data == "tf.data":
+            given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH)}
+        elif data == "unknown length":
+            given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH).filter(lambda *_: True)}
+        elif data == "tf_dataset":  # each epoch is a pass of its own
+            given = {"x": worker.tf_dataset(strategy, file, BATCH, pair, shuffle=True, **start_step)}
+        else:
+            batches = worker.batches(file, BATCH, shuffle=True, epochs=None, **start_step)
+            given = {"x": (pair(batch) for batch in batches), "steps_per_epoch": 4}
+        others = [
+            keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: after_step()),
+            keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) * 0.9),
+            keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=2, mode="max", min_delta=1000),
+        ]
+        history = model.fit(**given, epochs=EPOCHS, callbacks=[*ours, *others], verbose=1).history
+        numbers = [*model.get_weights()[0].ravel(), *history["loss"], *history.get("val_loss", [])]
+        if options.get("scales_loss"):
+            numbers.append(optimizer.loss_scale if library == "tf_keras" else optimizer.dynamic_scale.numpy())
+        return [float(number) for number in numbers]
+
+    return fit
+
+
+def test_keras_on_jax_goes_on_as_its_twin(tmp_path):
+    cases = {
+        "arrays": {"at": 8, "data": "arrays"},
+        "generator": {"at": 6, "data": "generator"},
+    }
+    refusals = {"twice": ({"at": 2, "data": "batches", "start": 2}, "its data was given start_step=4")}
+    twins(tmp_path, keras_fit(), cases, refusals, framework="jax", env={"KERAS_BACKEND": "jax"})
+
+
+def test_keras_and_tf_keras_on_tensorflow_go_on_as_their_twins(tmp_path):
+    cases = {
+        "arrays": {"at": 8, "data": "arrays", "scales_loss": True},
+        "no-start-step": {"at": 10, "data": "batches", "is_eager": True},
+        "passes": {"at": 6, "data": "tf_dataset", "start": 1, "is_eager": True},
+        "tf_keras-arrays": {"at": 10, "data": "arrays", "library": "tf_keras", "scales_loss": True},
+        "tf_keras-legacy": {"at": 8, "data": "unknown length", "library": "tf_keras", "is_legacy": True},
+    }
+    dropout = {"at": 2, "data": "arrays", "library": "tf_keras", "saves_dropout": False}
+    twins(tmp_path, keras_fit(), cases, {"dropout": (dropout, "enable_tf_random_generator")}, framework="tensorflow")
+
+
+def test_keras_on_two_workers_reads_its_way_to_the_twins_batch(tmp_path):
+    twins(tmp_path, keras_fit(), {"tf.data": {"at": 6, "data": "tf.data"}}, framework="tensorflow", num_workers=2)
