@@ -6,16 +6,21 @@ The driver stores the description in the run folder. `work` resumes a run only i
 from __future__ import annotations
 
 import hashlib
+import logging
 import secrets
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._backends.plan import digest
+from tfx_k8s_trainer._driver import run_store
+from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import codec, folder
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
+_log = logging.getLogger(__name__)
 _HASH_ROUNDS = 20_000
+LISTING_SECONDS = 10.0
 
 
 @codec.stored("Description", "identity", "parts", "unreached_files", "resume_from", "resume_dir")
@@ -54,20 +59,26 @@ def digest_of_variable(value: str, salt: str) -> str:
 
 def digest_of_inputs(paths: Collection[str]) -> str:
     """Of the names, sizes and modification times of their files. Each path is a file, a folder or a pattern."""
-    versions: dict[str, tuple[int, float]] = {}
+    try:
+        return digest(run_store.retry("list the input files", lambda: _versions(paths), LISTING_SECONDS))
+    except (OSError, ConfigError) as error:  # it may be that only the workers can read them
+        _log.warning(
+            "Cannot list the input files (%s), so they count as changed. Only resume_from goes on with such a run.",
+            str(error).rstrip("."),
+        )
+        return secrets.token_hex(16)
+
+
+def _versions(paths: Collection[str]) -> dict[str, tuple[int, float]]:
+    sizes = {file: size for path in paths for file, size in _files_of(path).items()}
+    versions = {}
 
     def note_version(file: str) -> None:
         with _debug.swallowed(FileNotFoundError):  # a link that leads nowhere
             versions[file] = (sizes[file], _storage.modified(file))
 
-    try:
-        sizes = {file: size for path in paths for file, size in _files_of(path).items()}
-        _storage.for_each(note_version, list(sizes))
-    except PermissionError as error:
-        # Only the workers may read them, so they are not known to be the same as last time.
-        _debug.passed_over(error)
-        return secrets.token_hex(16)
-    return digest(versions)
+    _storage.for_each(note_version, list(sizes))
+    return versions
 
 
 def _files_of(path: str) -> dict[str, int]:

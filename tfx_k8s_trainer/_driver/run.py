@@ -98,10 +98,6 @@ class _RunDriver:
 
     def __init__(self, work: Work, shown: display.Display, resources: contextlib.ExitStack) -> None:
         self._work, self._index, self._resources = work, Index(work), resources
-        try:
-            _ = work.description  # before any worker reads the inputs
-        except OSError as error:
-            raise ConfigError(f"Cannot list the step's input files: {error}. Run again when that works.") from error
         claim: Ownership | None = None
         try:
             while claim is None:

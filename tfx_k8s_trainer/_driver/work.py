@@ -61,7 +61,7 @@ class Work:
 
     @functools.cached_property
     def description(self) -> Description:
-        """Raises OSError if the inputs cannot be listed."""
+        """It lists the inputs, once."""
         parts = {name: digest(getattr(self.args, name)) for name in _ARGUMENTS_THAT_COUNT}
         parts["the config or the inputs' paths" if self.is_step else "the config"] = digest(self.purpose)
         parts["the input files"] = description.digest_of_inputs(self.inputs)

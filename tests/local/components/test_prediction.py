@@ -76,8 +76,10 @@ class Project:
             records.write(root / "examples" / f"Split-{split}" / "data.gz", rows, "gzip")
 
     def model(self, name, formula):
-        (self.root / name / "Format-Serving").mkdir(parents=True, exist_ok=True)
-        (self.root / name / "Format-Serving" / "formula").write_text(formula)
+        file = self.root / name / "Format-Serving" / "formula"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if not file.exists() or file.read_text() != formula:  # a model that is written again is another model
+            file.write_text(formula)
         return artifact("Model", self.root / name, id=len(name))
 
     def do(self, kind, formula="x", inputs=(), **arguments):

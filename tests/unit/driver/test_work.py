@@ -151,6 +151,18 @@ def test_inputs_that_may_not_be_listed_are_never_taken_for_the_same(project, mon
     assert len({description.digest_of_inputs([f"{project.path}/data/*"]) for _ in range(2)}) == 2
 
 
+def test_a_passing_error_in_listing_the_inputs_changes_nothing(project, monkeypatch):
+    paths, sizes = [f"{project.path}/data/*"], _storage.sizes
+
+    def fail_once(path):
+        monkeypatch.setattr(_storage, "sizes", sizes)
+        raise OSError(5, "Input/output error", path)
+
+    undisturbed = description.digest_of_inputs(paths)
+    monkeypatch.setattr(_storage, "sizes", fail_once)
+    assert description.digest_of_inputs(paths) == undisturbed
+
+
 def test_resume_from_leads_through_a_run_that_saved_nothing_and_outlasts_its_source(project):
     first = failed(project.work())
     second = failed(project.work(resume_from=first.name), has_checkpoints=False)
