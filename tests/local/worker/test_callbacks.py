@@ -138,7 +138,8 @@ def test_preempted_within_an_epoch_and_crashed_at_its_end_it_trains_as_if_undist
                     print(step, file=steps)
             if (me.attempt, step) == (2, 5):
                 _session._active.send(Signalled(leaving=False))
-                time.sleep(1)
+                while not _session._active.was_asked_to_stop:
+                    time.sleep(0.01)
             if (me.attempt, step) == (4, 9):
                 while not list(Path(me.checkpoint_dir.removeprefix("local://")).glob("step-8-*.json")):
                     time.sleep(0.05)
