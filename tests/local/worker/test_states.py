@@ -16,7 +16,8 @@ MORE_DRAWS = int(os.environ.get("MORE_DRAWS", "0"))  # for a long sweep
 
 @pytest.mark.parametrize("framework", DRAWS)
 def test_drawn_twins_agree_bit_for_bit_and_the_special_cases_hold(tmp_path, framework):
-    folder, draws = STATES, DRAWS[framework] + MORE_DRAWS
+    folder = STATES
+    draws = DRAWS[framework] + MORE_DRAWS
 
     def compare():
         import importlib

@@ -172,7 +172,12 @@ def _copy_to_host(tensor: Any, place: Place) -> Any:
         raise layout.refusal(place, "it is a partial DTensor. Redistribute it first")
     if isinstance(tensor, _SHARDED):
         return BlockingAsyncStager().stage({"tensor": tensor})["tensor"]
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        # copy_ starts threads for each tensor, which takes several times as long when the cores are busy.
+        ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+        return copy
+    return copy.copy_(tensor.detach())
 
 
 def _digest(key: str, copy: Any) -> int:
