@@ -25,6 +25,9 @@ from tfx_k8s_trainer.worker._context import context
 
 _SHARDED = (DTensor, ShardedTensor)
 
+# The last save's copies, by shape and dtype. Most of the time of a copy into new memory goes to page faults.
+_spare_copies: dict[tuple[Any, Any], list[Any]] = {}
+
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized, assuming the intent")
 
 
@@ -70,9 +73,13 @@ class TensorWriter:
                 if not (is_alike or me.is_chief or isinstance(copy, _SHARDED)):
                     entry["key"] += f"@rank-{me.rank}"
         tensors = {entry["key"]: copy for entry, copy in zip(self._entries, self._copies) if 0 not in entry["shape"]}
-        self._copies = []
         target = _storage.join(folder, subfolder) if subfolder else folder
         dcp.save(tensors, checkpoint_id=target, process_group=group, no_dist=group is None)
+        _spare_copies.clear()
+        for copy in self._copies:
+            if not isinstance(copy, _SHARDED):
+                _spare_copies.setdefault((copy.shape, copy.dtype), []).append(copy)
+        self._copies = []
         return [{**entry, "subfolder": subfolder} for entry in self._entries]
 
     def _add(self, tensor: Any, place: Place) -> int:
@@ -172,12 +179,15 @@ def _copy_to_host(tensor: Any, place: Place) -> Any:
         raise layout.refusal(place, "it is a partial DTensor. Redistribute it first")
     if isinstance(tensor, _SHARDED):
         return BlockingAsyncStager().stage({"tensor": tensor})["tensor"]
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    spares = _spare_copies.get((tensor.shape, tensor.dtype))
+    copy = spares.pop() if spares else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         # copy_ starts threads for each tensor, which takes several times as long when the cores are busy.
         ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
         return copy
-    return copy.copy_(tensor.detach())
+    with torch.inference_mode():  # in which an earlier save may have made the copy
+        copy.copy_(tensor.detach())
+    return copy
 
 
 def _digest(key: str, copy: Any) -> int:
