@@ -97,10 +97,10 @@ def keras_on(backend):
             import tf_keras as keras
 
             strategy = tf.distribute.MultiWorkerMirroredStrategy()
+            keras.backend.experimental.enable_tf_random_generator()
         keras.utils.set_random_seed(0)
         with contextlib.nullcontext() if backend == "jax" else strategy.scope():
-            dropout = [keras.layers.Dropout(0.3)] if backend == "jax" else []
-            model = keras.Sequential([keras.Input([3]), *dropout, keras.layers.Dense(1)])
+            model = keras.Sequential([keras.Input([3]), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
             model.compile(keras.optimizers.Adam(0.1), "mse")
         ours = [worker.keras_callback(model, every_steps=2)] if has_callback else []
         options = {"shuffle": True, "epochs": None, "start_step": ours[0].step if ours else 0}

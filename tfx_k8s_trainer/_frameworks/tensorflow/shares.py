@@ -8,12 +8,15 @@ was used on a share, as a kernel is, or on the whole, as in a regularizer.
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute import cross_device_utils
 
 from tfx_k8s_trainer._frameworks.tensorflow import whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow.patching import replaced
 
 
 def bounds(rows: Any, index: int, count: int) -> tuple[Any, Any]:
@@ -109,7 +112,12 @@ class Replica:
         return means
 
     def _all_reduce(self, tensors: list[Any]) -> list[Any]:
-        with whole_batch.own_share():
+        # With a new key in every step, TensorFlow asks the chief about each collective. A key serves one size only.
+        has_fixed_size = all(isinstance(each, tf.Tensor) and each.shape.is_fully_defined() for each in tensors)
+        new_keys = tf.executing_eagerly() or not has_fixed_size
+        launcher = cross_device_utils.CollectiveReplicaLauncher
+        keys = contextlib.nullcontext() if new_keys else replaced(launcher, "_prefer_unique_instance_key", False)
+        with whole_batch.own_share(), keys:
             return list(self._extended._replica_ctx_all_reduce(tf.distribute.ReduceOp.SUM, tensors))
 
     def _enter(self, whole: Any) -> Any:

@@ -46,6 +46,7 @@ class Stage(contextlib.ExitStack):
         variables = resource_variable_ops.ResourceVariable
         for name in _WRITES:
             self.enter_context(replaced(variables, name, self._remembering(getattr(variables, name))))
+        self.enter_context(replaced(tf.random.Generator, "_skip_single_var", self._remembering_skips()))
         for module, name in _DRAWS:
             self.enter_context(replaced(module, name, self._fixable(getattr(module, name))))
         return self
@@ -87,6 +88,19 @@ class Stage(contextlib.ExitStack):
             return stock(variable, *args, **kwargs)
 
         return write
+
+    def _remembering_skips(self) -> Callable[..., Any]:
+        """A generator advances its variable by an operation of its own. A resumed run rehearses at other steps."""
+        stock = tf.random.Generator._skip_single_var
+
+        def skip(generator: Any, variable: Any, delta: Any) -> Any:
+            is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+            for copy in variable.values if is_distributed else [variable]:
+                if id(copy) not in self._originals and tf.executing_eagerly():
+                    self._originals[id(copy)] = (copy, copy.numpy())
+            return stock(generator, variable, delta)
+
+        return skip
 
     def _fixable(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         def draw(shape: Any, *args: Any, **kwargs: Any) -> Any:
