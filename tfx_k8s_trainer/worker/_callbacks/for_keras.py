@@ -72,12 +72,14 @@ class _Hooks:
         # The data is yet to be made and read again, and may take its seeds from the global generators.
         at_first = generators.capture()
         state: dict[str, Any] = {"variables": variables.to_save(), "notes": b""}
+        keeper.format_1_state = variables.format_1_state
         state, self.step = keeper.restore(state)
         self._saved: dict[str, Any] | None = None  # until `fit` has come that far
-        if state["notes"]:
-            self._saved = pickle.loads(state["notes"])
+        is_format_1 = "position" in state
+        if is_format_1 or state["notes"]:
+            self._saved = _notes_of_format_1(state["position"]) if is_format_1 else pickle.loads(state["notes"])
             self._saved_values = variables.hold(state["variables"])
-            self._saved_generators = generators.capture()
+            self._saved_generators = {} if is_format_1 else generators.capture()
             _set_generators(at_first)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -170,6 +172,11 @@ class _Hooks:
     def _after_replayed_batch(self, epoch: int, before: int, after: int) -> None:
         assert self._saved
         self._steps_replayed += after - before
+        saved_fit, *within_fit = self._saved["position"]
+        if saved_fit is None:  # format 1: the step tells which call of fit it was
+            if self._steps_replayed < self.step:
+                return
+            self._saved["position"] = (self._fits, *within_fit)
         position = (self._fits, epoch, after)
         if position < self._saved["position"]:
             return
@@ -218,6 +225,12 @@ class _Hooks:
             f"{batches:,} of epoch {epoch + 1:,}. Call fit with the data, epochs, initial_epoch and steps_per_epoch "
             "that it had then."
         )
+
+
+def _notes_of_format_1(position: Any) -> dict[str, Any]:
+    """Release 0.1.0 saved only the epoch and how many of its batches were done."""
+    epoch, batches_done = np.array(position).tolist()
+    return {"position": (None, epoch, batches_done), "logs": {}, "metrics": [], "peers": {}}
 
 
 def _set_generators(captured: dict[str, bytes]) -> None:

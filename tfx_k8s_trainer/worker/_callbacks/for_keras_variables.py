@@ -20,6 +20,9 @@ class JaxVariables:
         self._model.state_sync()  # during an epoch the values are outside the variables
         return [variable.value for variable in self._variables]
 
+    def format_1_state(self) -> dict[str, Any]:
+        return {"variables": self.to_save(), "position": [0, 0]}
+
     def hold(self, restored: list[Any]) -> list[Any]:
         """The values for `put_back`."""
         self.put_back(restored)
@@ -46,12 +49,18 @@ class TensorFlowVariables:
     def to_save(self) -> list[Any]:
         return list(self._variables)
 
+    def format_1_state(self) -> dict[str, Any]:
+        import tensorflow as tf
+
+        variables = self.to_save() if self._is_keras_3 else [*self._model.weights, *self._model.optimizer.variables]
+        return {"variables": variables, "position": tf.Variable([0, 0], dtype=tf.int64)}
+
     def hold(self, restored: list[Any]) -> list[Any]:
         """The values for `put_back`. They share the variables' memory until those change."""
-        return [copy.read_value() for copy in self._assignable()]
+        return [(copy, copy.read_value()) for copy in self._assignable(restored)]
 
     def put_back(self, values: list[Any]) -> None:
-        for copy, value in zip(self._assignable(), values):
+        for copy, value in values:
             copy.assign(value)
 
     def metrics(self) -> list[list[Any]]:
@@ -60,9 +69,9 @@ class TensorFlowVariables:
         distinct = {id(variable): variable for variable in variables}.values()
         return [self._copies(variable.value if self._is_keras_3 else variable) for variable in distinct]
 
-    def _assignable(self) -> list[Any]:
+    def _assignable(self, variables: list[Any]) -> list[Any]:
         """Without tf_keras's lookup tables."""
-        return [copy for each in self._variables if hasattr(each, "read_value") for copy in self._copies(each)]
+        return [copy for each in variables if hasattr(each, "read_value") for copy in self._copies(each)]
 
     def _copies(self, variable: Any) -> list[Any]:
         return list(self._model.distribute_strategy.experimental_local_results(variable))

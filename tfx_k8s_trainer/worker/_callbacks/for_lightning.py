@@ -3,6 +3,9 @@
 Lightning's own way to resume reads an epoch from its first batch, and skips its validation or its schedulers. So we
 save just before a batch is fetched, when all that follows the last one is over. A resumed run begins that epoch as
 any other, and is then put at that batch.
+
+A checkpoint of release 0.1.0 has no notes of its epoch's start. So the rest of that one epoch goes as it did in that
+release: Lightning resumes in its own way, the data begins at its `start_step`, and what we save has no notes either.
 """
 
 from __future__ import annotations
@@ -46,12 +49,13 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         self._at_fit_start: dict[str, bytes] = {}  # the generators
         self._at_epoch_start: dict[str, Any] = {}
         self._saved = _read_notes(folder) if folder else []  # by rank, until training has come that far
+        self._lacks_notes = bool(folder) and not self._saved  # until the resumed epoch ends
         self._loaded: dict[str, Any] = {}  # what Lightning restored, and the start of an epoch may change
         self._logged: dict[str, Any] = {}  # the epoch's sums, until the module logs their names again
         self._pinned: list[Any] = []  # the loaders, until the resumed pass has given a batch
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        positions.training.ignores_start_step = True
+        positions.training.ignores_start_step = not self._lacks_notes
         if self._saved:  # the first epoch's pass begins before any hook of training
             generators.restore([notes["at_fit_start"] for notes in self._saved])
         self._at_fit_start = generators.capture()
@@ -87,6 +91,8 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._logged = {}
+        self._lacks_notes = False
+        positions.training.ignores_start_step = True
         saves.report(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
@@ -123,6 +129,12 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         loop = self._trainer.fit_loop.epoch_loop
         is_begun = self._trainer.current_epoch == 0  # as the loaders were set up
         loaders = fetcher.combined_loader.flattened
+        if self._lacks_notes:
+            for_lightning_epoch.check_start_step(loaders, self.step)
+            _count_epoch_as_begun(self._trainer.fit_loop)
+            type(loop).on_run_start(loop, fetcher)
+            self._pinned = loaders
+            return
         if self._saved:
             generators.restore([notes["at_epoch_start"]["generators"] for notes in self._saved])
             epochs = self._own_notes()["at_epoch_start"]["epochs"]
@@ -178,25 +190,29 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
 
     def _save(self, step: int) -> None:
         trainer = self._trainer
-        notes = {
-            "version": _NOTES_VERSION,
-            "at_fit_start": self._at_fit_start,
-            "at_epoch_start": self._at_epoch_start,
-            "generators": generators.capture(),
-            "validation_epochs": for_lightning_epoch.epochs_of(_validation_loaders(trainer)),
-            "metrics": for_lightning_epoch.metrics_so_far(trainer),
-        }
+        notes = None if self._lacks_notes else self._notes()
         self._saves.wait()
         draft = trainer.strategy.broadcast(tempfile.mkdtemp() if trainer.is_global_zero else None)
         os.makedirs(draft, mode=0o700, exist_ok=True)
-        with open(os.path.join(draft, _NOTES.format(context().rank)), "wb") as file:
-            pickle.dump(notes, file)
-        self._is_saving = True
+        if notes:
+            with open(os.path.join(draft, _NOTES.format(context().rank)), "wb") as file:
+                pickle.dump(notes, file)
+            self._is_saving = True
         try:
             trainer.save_checkpoint(os.path.join(draft, _FILE))
         finally:
             self._is_saving = False
         self._saves.save(step, saves.Draft(draft, model=trainer.strategy.model))
+
+    def _notes(self) -> dict[str, Any]:
+        return {
+            "version": _NOTES_VERSION,
+            "at_fit_start": self._at_fit_start,
+            "at_epoch_start": self._at_epoch_start,
+            "generators": generators.capture(),
+            "validation_epochs": for_lightning_epoch.epochs_of(_validation_loaders(self._trainer)),
+            "metrics": for_lightning_epoch.metrics_so_far(self._trainer),
+        }
 
     def _own_notes(self) -> dict[str, Any]:
         """A rank that is new to the group takes the chief's."""
@@ -219,6 +235,14 @@ def _validation_loaders(trainer: Any) -> list[Any]:
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: copy.deepcopy(value) for name, value in group.items() if name != "params"}
+
+
+def _count_epoch_as_begun(fit_loop: Any) -> None:
+    """Resumed from an epoch's last batch, Lightning leaves counts behind, and would misread our later checkpoints."""
+    for epochs in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+        epochs.ready = epochs.started = epochs.processed + 1
+    batches = fit_loop.epoch_loop.batch_progress.total
+    batches.completed = batches.processed
 
 
 def _forget_restart(fit_loop: Any) -> None:

@@ -64,6 +64,15 @@ def begin_at(fetcher: Any, epochs: list[int], batches_done: int, *, is_pass_begu
         _session.note_progress()
 
 
+def check_start_step(loaders: list[Any], step: int) -> None:
+    """Without notes, only that puts our datasets at the right batch."""
+    if any(not dataset.start_step for dataset in _our_datasets(loaders)):
+        raise ValueError(
+            f"The checkpoint of step {step:,} is of an epoch that began under release 0.1.0, so the data would begin "
+            "again at its first batch. Give worker.torch_dataset start_step=callback.step."
+        )
+
+
 def unpin(loaders: list[Any]) -> None:
     for dataset in _our_datasets(loaders):
         dataset.passes.unpin()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import local_copies, replicas
+from tfx_k8s_trainer.worker._checkpoints import local_copies, ranks, replicas, store
 from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints, Format
 from tfx_k8s_trainer.worker._context import context
 
@@ -28,6 +28,7 @@ class Saves(Checkpoints):
     """`Checkpoints.step` split in two, as a library saves in a later hook than the one that ends its step."""
 
     _local_copy: str | None = None  # of the checkpoint that was restored from a URI
+    format_1_state: Callable[[], Any] | None = None  # makes the state that release 0.1.0 saved, if that was another
 
     def restore(self, state: _State) -> tuple[_State, int]:
         """Without the check of the data's position, which a callback makes in its library's way."""
@@ -53,6 +54,18 @@ class Saves(Checkpoints):
         self._local_copy = local_copies.fetch(draft.folder)
         return self._local_copy, step
 
+    def _load(self, saved: store.Saved, state: Any) -> Any:
+        if self.format_1_state is None:
+            return super()._load(saved, state)
+        with self._series.reading(saved):
+            is_format_1 = not ranks.count(saved.folder)
+        if not is_format_1:
+            return super()._load(saved, state)
+        self._format = None  # a format keeps to the structure of its first state
+        state = super()._load(saved, self.format_1_state())
+        self._format = None
+        return state
+
     def _format_of(self, state: Any) -> Format:
         return _Drafts() if isinstance(state, Draft) else super()._format_of(state)
 
@@ -61,7 +74,7 @@ class _Drafts:
     def save(self, folder: str, state: Draft) -> Callable[[], object]:
         me = context()
 
-        def store() -> None:
+        def write() -> None:
             failure = None
             # Each turn ends for all ranks at once, so a folder that several share is stored by only one of them.
             # In the first all have written. Then come the chief, each other worker's first rank, and the rest.
@@ -77,7 +90,7 @@ class _Drafts:
             if failure:
                 raise failure
 
-        return store
+        return write
 
     def restore(self, folder: str, state: Draft) -> Draft:
         return Draft(folder)
@@ -95,9 +108,9 @@ def report(metrics: Mapping[str, Any] | None) -> None:
             _session.report(None, **{name: value})
 
 
-def check_group(library: str, ranks: int, cure: str) -> None:
-    if ranks != context().world_size:
-        raise ValueError(f"{library} is training on {ranks} of the group's {context().world_size} ranks. {cure}")
+def check_group(library: str, size: int, cure: str) -> None:
+    if size != context().world_size:
+        raise ValueError(f"{library} is training on {size} of the group's {context().world_size} ranks. {cure}")
 
 
 def check_resumed(is_resumed: bool, step: int, cure: str) -> None:

@@ -29,6 +29,10 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if positions.training.restored_step and options.start_step:
             self._seed_draw = SeedDraw(is_within_epoch=options.start_step % self._reader().steps_per_epoch > 0)
 
+    @property
+    def start_step(self) -> int:
+        return self._options.start_step
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass, counting from 0."""
         self.passes.choose(epoch)
