@@ -18,6 +18,7 @@ from typing import IO, Any, TypeVar, cast
 
 from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._storage.gfile_store import GFileStore
 
 _Result = TypeVar("_Result")
 _FSSPEC_PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
@@ -90,7 +91,7 @@ def create(path: str, content: bytes) -> bool:
 
 def can_race(path: str) -> bool:
     """Whether two callers of `create` at the same moment may both get True. TensorFlow has no conditional write."""
-    return is_uri(path) and isinstance(_store(_server(path)), _TensorFlowStore)
+    return is_uri(path) and isinstance(_store(_server(path)), GFileStore)
 
 
 def _link_into_place(path: str, content: bytes) -> bool:
@@ -336,7 +337,7 @@ def _store(server: str) -> Any:
             import tensorflow as tf
 
             if scheme in tf.io.gfile.get_registered_schemes():
-                return _TensorFlowStore(tf.io.gfile)
+                return GFileStore(tf.io.gfile)
     package = _FSSPEC_PACKAGES.get(scheme, f"fsspec and its driver for {scheme}://")
     raise ConfigError(f"{scheme}:// paths need a driver. Install {package} in the image, and where the run is started.")
 
@@ -347,58 +348,3 @@ def reconnect() -> None:
 
 
 os.register_at_fork(after_in_child=reconnect)
-
-
-class _TensorFlowStore:
-    """The part of fsspec's interface that this module uses, over tf.io.gfile."""
-
-    def __init__(self, gfile: Any) -> None:
-        self._gfile = gfile
-        self.exists = gfile.exists
-        self.rm_file = gfile.remove
-
-    def _strip_protocol(self, uri: str) -> str:
-        return uri
-
-    def makedirs(self, uri: str, exist_ok: bool) -> None:
-        self._gfile.makedirs(uri)
-
-    def invalidate_cache(self) -> None:
-        """gfile lists afresh each time."""
-
-    def open(self, uri: str, mode: str) -> Any:
-        if mode == "rb":
-            self._gfile.stat(uri)  # GFile would report a missing file only at the first read
-        else:
-            self._gfile.makedirs(uri.rpartition("/")[0])
-        return self._gfile.GFile(uri, mode)
-
-    def cat_file(self, uri: str) -> bytes:
-        with self.open(uri, "rb") as file:
-            return bytes(file.read())
-
-    def pipe_file(self, uri: str, content: bytes, mode: str = "overwrite") -> None:
-        with self.open(uri, "wb") as file:
-            file.write(content)
-
-    def cp_file(self, source: str, target: str) -> None:
-        self._gfile.makedirs(target.rpartition("/")[0])
-        self._gfile.copy(source, target, overwrite=True)
-
-    def size(self, uri: str) -> int:
-        return int(self._gfile.stat(uri).length)
-
-    def modified(self, uri: str) -> Any:
-        import datetime as dt
-
-        return dt.datetime.fromtimestamp(self._gfile.stat(uri).mtime_nsec / 1e9, dt.timezone.utc)
-
-    def glob(self, pattern: str, detail: bool) -> dict[str, dict[str, str]]:
-        return {uri: {"type": "directory" if self._gfile.isdir(uri) else "file"} for uri in self._gfile.glob(pattern)}
-
-    def ls(self, uri: str, detail: bool) -> list[str]:
-        return [join(uri, name) for name in self._gfile.listdir(uri)]
-
-    def find(self, uri: str, detail: bool) -> dict[str, dict[str, Any]]:
-        files = (join(base, name) for base, _, names in self._gfile.walk(uri) for name in names)
-        return {file: {"type": "file", "size": self.size(file)} for file in files}
