@@ -246,6 +246,10 @@ def keras_fit():
             given = {"x": noisy_batches(), "steps_per_epoch": 4}
         elif data == "tf.data":
             given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH)}
+        elif data in ("skipping", "skipping once"):
+            rows = tf.data.Dataset.from_tensor_slices((x, y)).skip(1).batch(BATCH)
+            done = ours[0].step if ours else 0
+            given = {"x": rows.repeat(-1 if data == "skipping" else 9).skip(done), "steps_per_epoch": 4}
         elif data == "unknown length":
             given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH).filter(lambda *_: True)}
         elif data == "tf_dataset":  # each epoch is a pass of its own
@@ -279,13 +283,18 @@ def test_keras_on_jax_goes_on_as_its_twin(tmp_path):
 def test_keras_and_tf_keras_on_tensorflow_go_on_as_their_twins(tmp_path):
     cases = {
         "arrays": {"at": 8, "data": "arrays", "scales_loss": True},
+        "own-skip": {"at": 6, "data": "skipping", "is_eager": True},
         "no-start-step": {"at": 10, "data": "batches", "is_eager": True},
         "passes": {"at": 6, "data": "tf_dataset", "start": 1, "is_eager": True},
         "tf_keras-arrays": {"at": 10, "data": "arrays", "library": "tf_keras", "scales_loss": True},
         "tf_keras-legacy": {"at": 8, "data": "unknown length", "library": "tf_keras", "is_legacy": True},
     }
     dropout = {"at": 2, "data": "arrays", "library": "tf_keras", "saves_dropout": False}
-    twins(tmp_path, keras_fit(), cases, {"dropout": (dropout, "enable_tf_random_generator")}, framework="tensorflow")
+    refusals = {
+        "dropout": (dropout, "enable_tf_random_generator"),
+        "finite-skip": ({"at": 6, "data": "skipping once", "is_eager": True}, "Leave out skip"),
+    }
+    twins(tmp_path, keras_fit(), cases, refusals, framework="tensorflow")
 
 
 def test_keras_on_two_workers_reads_its_way_to_the_twins_batch(tmp_path):

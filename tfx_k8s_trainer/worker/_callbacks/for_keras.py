@@ -11,13 +11,14 @@ import numpy as np
 
 from tfx_k8s_trainer.worker._callbacks import for_keras_variables, saves
 from tfx_k8s_trainer.worker._callbacks.for_keras_peers import Peers
-from tfx_k8s_trainer.worker._callbacks.for_keras_replay import Replay
+from tfx_k8s_trainer.worker._callbacks.for_keras_replay import Replay, skips_in
 from tfx_k8s_trainer.worker._callbacks.for_keras_variables import JaxVariables, TensorFlowVariables
 from tfx_k8s_trainer.worker._checkpoints import generators
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._data import positions
 
 _NOTES_VERSION = 1
+_ENDLESS = -1  # as tf.data's cardinality
 
 
 def callback_for(model: Any, keeper: saves.Saves) -> Any:
@@ -58,6 +59,7 @@ class _Hooks:
         self._saves = keeper
         self._peers = Peers(keras, self)
         self._callbacks: Any = None  # fit's list
+        self._data: Any = None  # fit's x
         self._fits = 0
         self._epoch = 0
         self._first_batch = 0
@@ -90,7 +92,8 @@ class _Hooks:
             )
         self._fits += 1
         # Keras gives a callback no way to act before or after all the others, so we take hold of their list.
-        self._callbacks = _calling(self._keras.callbacks.CallbackList)
+        self._callbacks = _variables_of_caller(self._keras.callbacks.CallbackList)["self"]
+        self._data = _variables_of_caller(self._keras.Model).get("x")
         self._callbacks.on_epoch_begin = self._before_epoch
         self._callbacks.on_train_batch_end = self._around_batch_end
         self._callbacks.on_epoch_end = self._before_epoch_end
@@ -148,6 +151,7 @@ class _Hooks:
             "logs": {name: array if array.ndim else array.item() for name, array in arrays.items()},
             "metrics": for_keras_variables.values_of(self._variables.metrics()),
             "peers": self._peers.changes(),
+            "skips": skips_in(self._data),
         }
         self._saves.save(self.step, {"variables": self._variables.to_save(), "notes": pickle.dumps(notes)})
 
@@ -162,12 +166,28 @@ class _Hooks:
         # Without a number of steps, each epoch is a new pass over the data, and only the first may leave any out.
         has_several_passes = self.params.get("steps") is None and self.params["epochs"] > 1
         self._reads_again = not starts or (has_several_passes and not starts[-1].is_endless)
+        if self._skips_done_batches():
+            self._reads_again = False
         positions.training.ignores_start_step = self._reads_again
         self._generators_before_replay = generators.capture()
         is_jax = isinstance(self._variables, JaxVariables)
         self._replay = Replay(
             self._trained, self._callbacks, is_jax=is_jax, reads=self._reads_again, on_batch=self._after_replayed_batch
         )
+
+    def _skips_done_batches(self) -> bool:
+        """Whether the program has moved its tf.data to the checkpoint by itself: it skips more than it did then."""
+        assert self._saved
+        skips = skips_in(self._data)
+        skipped_then = self._saved.get("skips", [0 if count == self.step else count for count in skips])
+        if self._saved["position"][0] not in (None, self._fits) or skips == skipped_then:
+            return False
+        if int(self._data.cardinality()) != _ENDLESS:
+            raise ValueError(
+                "The dataset skips other batches than before the restart, so its epochs would change. "
+                "Leave out skip(callback.step): the callback takes fit to the right batch."
+            )
+        return True
 
     def _after_replayed_batch(self, epoch: int, before: int, after: int) -> None:
         assert self._saved
@@ -237,11 +257,11 @@ def _set_generators(captured: dict[str, bytes]) -> None:
     generators.restore([captured] * context().world_size)
 
 
-def _calling(kind: type) -> Any:
-    """The nearest caller that is a method of this class."""
+def _variables_of_caller(kind: type) -> dict[str, Any]:
+    """Those of the nearest caller that is a method of this class."""
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), kind):
-            return caller
+        if isinstance(frame.f_locals.get("self"), kind):
+            return dict(frame.f_locals)
         frame = frame.f_back
     raise TypeError("worker.keras_callback works only among the callbacks of fit.")

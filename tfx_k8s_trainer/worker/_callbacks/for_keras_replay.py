@@ -76,5 +76,13 @@ class Replay:
         return 1 if self._is_jax or steps is None else int(steps)  # JAX's come stacked
 
 
+def skips_in(data: Any) -> list[int]:
+    """The count of each `skip` in a tf.data pipeline. Other data has none."""
+    if not hasattr(data, "_variant_tensor"):
+        return []
+    own = [int(data._count)] if type(data).__name__ == "_SkipDataset" else []
+    return own + [count for source in data._inputs() for count in skips_in(source)]
+
+
 def _ignore(*arguments: Any, **keywords: Any) -> None:
     pass
