@@ -101,10 +101,14 @@ class Sharing:
     def join_outputs(self, joiner: Joiner, outputs: list[Any], joins: list[Join | None]) -> list[Callable[[], Any]]:
         return [joiner.output(output, join) for output, join in zip(outputs, joins)]
 
-    def gradient(self, compute: Callable[[], Any]) -> Any:
+    def gradient(self, compute: Callable[[list[Any]], Any], targets: Any, seeds: Any) -> Any:
+        """`compute` takes the gradient of each target, which the program may have given in `seeds`."""
+        targets = tf.nest.flatten(targets)
+        given = [None] * len(targets) if seeds is None else tf.nest.flatten(seeds)
+        whole = [tf.ones_like(target) if seed is None else seed for target, seed in zip(targets, given)]
         with whole_batch.own_share():
-            gradients = compute()
-        return tf.nest.pack_sequence_as(gradients, self.replica.mean_gradients(tf.nest.flatten(gradients)))
+            gradients = compute([tf.convert_to_tensor(seed) / self.replica.count for seed in whole])
+        return tf.nest.pack_sequence_as(gradients, self.replica.total_gradients(tf.nest.flatten(gradients)))
 
 
 class Joiner:
@@ -167,13 +171,18 @@ def handled_by(handler: Sharing | None) -> Iterator[None]:
 
 
 def install() -> None:
-    @patch(tf.GradientTape, "gradient")
-    def gradient(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    @patch(tf.GradientTape, "gradient", takes=("target", "sources", "output_gradients"))
+    def gradient(
+        stock: Any, self: Any, target: Any, sources: Any, output_gradients: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        def compute(seeds: Any) -> Any:
+            return stock(self, target, sources, seeds, *args, **kwargs)
+
         handler = current_handler()
-        if handler is None:
-            return stock(*args, **kwargs)
+        if handler is None or target is None:  # TensorFlow says what is wrong with that
+            return compute(output_gradients)
         with handled_by(None):
-            return handler.gradient(lambda: stock(*args, **kwargs))
+            return handler.gradient(compute, target, output_gradients)
 
 
 def install_for(library: Library) -> None:

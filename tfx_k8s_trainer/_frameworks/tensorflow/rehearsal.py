@@ -63,7 +63,7 @@ class Rehearsal(calls.Sharing):
             raise _Over
         return super().call(call)
 
-    def gradient(self, compute: Callable[[], Any]) -> Any:
+    def gradient(self, compute: Callable[[list[Any]], Any], targets: Any, seeds: Any) -> Any:
         raise _Over
 
     def _plan(self, call: Call) -> Joins:

@@ -1,8 +1,9 @@
 """Cuts a whole batch into the replicas' shares and joins their results, in a way that gradients pass through.
 
-A tensor is either whole, and equal on all replicas, or belongs to one replica's share. The gradient of a share's
-tensor is kept N times too large. The mean over the N replicas is then the right gradient of any variable, whether it
-was used on a share, as a kernel is, or on the whole, as in a regularizer.
+A tensor is either whole, and equal on all replicas, or belongs to one replica's share. Each of the N replicas carries
+1/N of a whole tensor's gradient, and all of its own share's. The sum over the replicas is then the right gradient of
+any variable, whether it was used on a share, as a kernel is, or on the whole, as in a regularizer. No gradient is
+larger than on one machine, so float16 overflows no sooner.
 """
 
 from __future__ import annotations
@@ -100,16 +101,15 @@ class Replica:
                 totals[position] = self._leave(tensor, tf.cast(summed, tensor.dtype))
         return totals
 
-    def mean_gradients(self, gradients: Sequence[Any]) -> list[Any]:
-        totals = iter(self.total([gradient for gradient in gradients if isinstance(gradient, tf.Tensor)]))
-        means = []
+    def total_gradients(self, gradients: Sequence[Any]) -> list[Any]:
+        dense = iter(self.total([gradient for gradient in gradients if isinstance(gradient, tf.Tensor)]))
+        totals = []
         for gradient in gradients:
             if isinstance(gradient, tf.IndexedSlices):
-                [joined] = self._all_reduce([gradient])
-                means.append(tf.IndexedSlices(joined.values / self.count, joined.indices, joined.dense_shape))
+                totals += self._all_reduce([gradient])
             else:
-                means.append(None if gradient is None else next(totals) / self.count)
-        return means
+                totals.append(None if gradient is None else next(dense))
+        return totals
 
     def _all_reduce(self, tensors: list[Any]) -> list[Any]:
         # With a new key in every step, TensorFlow asks the chief about each collective. A key serves one size only.

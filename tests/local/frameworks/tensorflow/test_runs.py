@@ -11,7 +11,8 @@ from tfx_k8s_trainer import TrainingError, worker
 
 
 def run(root, function, *config, **args):
-    return functions.run(root, function, *config, **{"framework": "tensorflow", "num_workers": 2, **args})
+    env = {"TF_USE_LEGACY_KERAS": "0"}  # another test's imports may have set it
+    return functions.run(root, function, *config, **{"framework": "tensorflow", "num_workers": 2, "env": env, **args})
 
 
 def failure(root, function, *config, **args):

@@ -189,11 +189,12 @@ def frozen_layers_then_fine_tuning():
 
 
 def mixed_precision():
-    """Only the first loss, and roughly: 16-bit sums depend on how the rows are grouped."""
+    """The losses to 0.01, as 16-bit sums depend on how the rows are grouped."""
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
         with scope():
-            model = small(last=dense(1, dtype="float32"))
+            scaled = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1), initial_scale=1024.0)
+            model = small(last=dense(1, dtype="float32"), optimizer=scaled)
         *_, losses = fit(model, batches())
     finally:
         keras.mixed_precision.set_global_policy("float32")
