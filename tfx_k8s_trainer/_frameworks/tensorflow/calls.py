@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, Union
 
 import tensorflow as tf
 
-from tfx_k8s_trainer._frameworks.tensorflow import shares, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow import inner_metrics, shares, whole_batch
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.patching import patch
+from tfx_k8s_trainer._protocol.causes import TaskError
 
 _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
@@ -58,6 +59,7 @@ class Joins(NamedTuple):
 
     outputs: list[Join | None]
     losses: list[Join]
+    measures: list[Join]  # what it gives to metrics
 
 
 Plans = dict[tuple[object, ...], Union[Joins, str]]  # by a call's key; a text says why it cannot be shared
@@ -78,22 +80,26 @@ class Sharing:
         learning = [layer for layer in self.library.batch_norms(call.model) if layer.trainable]
         statistics = self.library.statistics(learning) if call.arguments[1].get("training") is not False else []
         before = [tf.identity(variable) for variable in statistics]
-        with whole_batch.own_share():
+        with whole_batch.own_share(), inner_metrics.held_back() as updates:
             outputs = call.run(self.replica.share_of)
 
         joiner = Joiner(self.replica, shares.count_rows(call.batched[0]))
         loss_lists = [self.library.added_losses(layer) for layer in call.model._flatten_layers()]
         losses = [loss for loss_list in loss_lists for loss in loss_list]
-        if len(losses) != len(plan.losses):
-            raise ValueError(f"The model {call.model.name} adds other losses when it is traced than when it is run.")
+        measures = [tensor for update in updates for tensor in update.tensors]
+        if (len(losses), len(measures)) != (len(plan.losses), len(plan.measures)):
+            raise ValueError(f"The model {call.model.name} adds other losses or metrics when traced than when run.")
         whole_outputs = self.join_outputs(joiner, tf.nest.flatten(outputs), plan.outputs)
         whole_losses = iter([joiner.tensor(loss, join) for loss, join in zip(losses, plan.losses)])
+        whole_measures = iter([joiner.tensor(tensor, join) for tensor, join in zip(measures, plan.measures)])
         # Averaging the change leaves a statistic that the call did not touch exactly as it was.
         changes = [joiner.tensor(variable - old, Join.MEAN) for variable, old in zip(statistics, before)]
         joiner.exchange()
 
         for loss_list in loss_lists:
             loss_list[:] = [next(whole_losses)() for _ in loss_list]
+        for update in updates:
+            update.apply(*(next(whole_measures)() for _ in update.tensors))
         for variable, old, change in zip(statistics, before, changes):
             variable.assign(old + change())
         return tf.nest.pack_sequence_as(outputs, [output() for output in whole_outputs])
@@ -183,6 +189,16 @@ def install() -> None:
             return compute(output_gradients)
         with handled_by(None):
             return handler.gradient(compute, target, output_gradients)
+
+    def jacobian(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        """It vectorizes the backward pass, and with it our collectives."""
+        if current_handler() is not None:
+            cure = "Take it within the model's call, or use GradientTape.gradient. Or set num_workers to 1."
+            raise TaskError("invalid", f"cannot share a step that calls GradientTape.{stock.__name__}", cure)
+        return stock(*args, **kwargs)
+
+    patch(tf.GradientTape, "jacobian")(jacobian)
+    patch(tf.GradientTape, "batch_jacobian")(jacobian)
 
 
 def install_for(library: Library) -> None:

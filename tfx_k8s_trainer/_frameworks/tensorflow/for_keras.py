@@ -9,7 +9,17 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import random, trainer
 from keras.src.losses import losses
 
-from tfx_k8s_trainer._frameworks.tensorflow import calls, feed, fit, predicting, saving, seeds, steps, wide_outputs
+from tfx_k8s_trainer._frameworks.tensorflow import (
+    calls,
+    feed,
+    fit,
+    inner_metrics,
+    predicting,
+    saving,
+    seeds,
+    steps,
+    wide_outputs,
+)
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.patching import patch, require
 from tfx_k8s_trainer._frameworks.tensorflow.strategy import spans_group
@@ -37,6 +47,8 @@ def install() -> None:
     predicting.install_for(LIBRARY)
     wide_outputs.install(losses.LossFunctionWrapper, "call", "fn")
     wide_outputs.install(keras.metrics.MeanMetricWrapper, "update_state", "_fn")
+    inner_metrics.install(keras.metrics.Mean)
+    inner_metrics.install(keras.metrics.Sum)
     _use_the_feed()
     _use_the_steps()
     _write_once()

@@ -11,11 +11,13 @@ from tf_keras.src import losses
 from tf_keras.src.distribute import distributed_file_utils
 from tf_keras.src.engine import data_adapter
 from tf_keras.src.layers.normalization import batch_normalization
+from tf_keras.src.metrics import base_metric
 
 from tfx_k8s_trainer._frameworks.tensorflow import (
     calls,
     feed,
     fit,
+    inner_metrics,
     predicting,
     saving,
     seeds,
@@ -50,6 +52,7 @@ def install() -> None:
     predicting.install_for(LIBRARY)
     wide_outputs.install(losses.LossFunctionWrapper, "call", "fn")
     wide_outputs.install(tf_keras.metrics.MeanMetricWrapper, "update_state", "_fn")
+    inner_metrics.install(base_metric.Reduce)
     _use_the_feed()
     _use_the_steps("train", _shared(is_training=True))
     _use_the_steps("test", _shared(is_training=False))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfx_k8s_trainer._frameworks.tensorflow import calls, shares, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow import calls, inner_metrics, shares, whole_batch
 from tfx_k8s_trainer._frameworks.tensorflow.calls import Call, Join, Joins
 from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.stage import Stage, Written
@@ -36,6 +36,7 @@ class _Results(NamedTuple):
     outputs: list[Any]
     losses: list[Any]
     per_row_losses: list[bool]  # Keras divides the loss of an activity regularizer by the number of rows
+    measures: list[Any]
     written: Written
 
 
@@ -100,16 +101,20 @@ class Rehearsal(calls.Sharing):
             find("a loss from add_loss", *results, is_mean=is_mean)
             for *results, is_mean in zip(whole.losses, head.losses, tail.losses, whole.per_row_losses)
         ]
-        return Joins(outputs, losses)
+        measures = [
+            find("a metric", *results, is_mean=True) for results in zip(whole.measures, head.measures, tail.measures)
+        ]
+        return Joins(outputs, losses, measures)
 
     def _try(self, call: Call, start: int, stop: int) -> _Results:
         try:
-            with self._stage.undone_writes() as written:
+            with self._stage.undone_writes() as written, inner_metrics.held_back() as updates:
                 outputs = call.run(lambda tensor: shares.cut(tensor, start, stop))
         except Exception as error:
             call.run()  # if it fails on all rows too, that error is the program's own, and is the one to show
             raise _CannotShareError(f"fails on a part of a batch ({type(error).__name__})") from None
-        results = _Results([_as_array(output) for output in tf.nest.flatten(outputs)], [], [], written)
+        measures = [_as_array(tensor) for update in updates for tensor in update.tensors]
+        results = _Results([_as_array(output) for output in tf.nest.flatten(outputs)], [], [], measures, written)
         for layer in call.model._flatten_layers():
             for loss in self.library.added_losses(layer):
                 results.losses.append(_as_array(loss))

@@ -29,7 +29,12 @@ class LocalStep:
         self._library = library
         self._model = model
         self._strategy = model.distribute_strategy
-        status = ag_ctx.Status.ENABLED if library.converts_steps and not model.run_eagerly else ag_ctx.Status.DISABLED
+        is_function = isinstance(step, tf.types.experimental.PolymorphicFunction)
+        if is_function:  # an optimizer cannot update from within a function that the replica calls
+            step = step.python_function  # type: ignore[attr-defined]
+        self._plain_step = step
+        is_converted = (library.converts_steps or is_function) and not model.run_eagerly
+        status = ag_ctx.Status.ENABLED if is_converted else ag_ctx.Status.DISABLED
         self._step = tf.__internal__.autograph.tf_convert(step, ag_ctx.ControlStatusCtx(status))
         self._on_whole_batch = self._compiled(self._step)
 
@@ -61,12 +66,12 @@ class SharedStep(LocalStep):
 
     def __init__(self, library: Library, model: Any, step: Callable[[Any], Any], *, is_training: bool) -> None:
         super().__init__(library, model, step)
-        self._plain_step = step
         self._is_training = is_training
         self._replicas = self._strategy.num_replicas_in_sync
         self._plans: calls.Plans = {}
         self._is_shared = False
-        self._full_batches = 0  # with a row for each replica
+        self._most_rows = 0
+        self._full_batches = 0  # with enough rows to share
         self._on_shares = self._compiled(self._step_on_shares)
 
     def run_several(self, batches: Iterator[Any], steps: int) -> Any:
@@ -84,7 +89,9 @@ class SharedStep(LocalStep):
 
     def _run(self, batch: Any) -> Any:
         rows = feed.count_rows(batch)
-        has_enough_rows = rows >= self._replicas
+        self._most_rows = max(self._most_rows, rows)
+        # A short batch is not cut into single rows, which a model may squeeze away.
+        has_enough_rows = rows >= max(self._replicas, min(2 * self._replicas, self._most_rows))
         if has_enough_rows:
             self._full_batches += 1
             if self._full_batches == 1:

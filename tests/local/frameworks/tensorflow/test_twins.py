@@ -90,6 +90,7 @@ _REASONS = {
     "added_loss_of_the_whole_batch": "has a loss from add_loss in which one row's result depends on the other rows",
     "fixed_batch_size": "fails on a part of a batch",
     "step_that_calls_only_layers": "the train_step of Layered calls no Keras model",
+    "jacobian_in_the_step": "GradientTape.batch_jacobian",
     "learning_rate_by_rank": "differs between ranks 0 and 1",
     "steps_by_rank": "while rank",
 }

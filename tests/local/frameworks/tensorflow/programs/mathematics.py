@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 from parts import (
     CLASSES,
+    IS_KERAS_3,
     ROW_WEIGHTS,
     TOKENS,
     X,
@@ -99,6 +100,41 @@ def regularizers_and_added_losses():
         regularized = dense(5, kernel_regularizer="l2", activity_regularizer="l1")
         model = small(regularized, Penalties())
     return fit(model, batches(size=20), validation_data=batches(size=20))
+
+
+def metrics_within_the_model_and_a_squeezed_output():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first = dense(4, "tanh")
+            self.last = dense(1)
+            self.mean = keras.metrics.Mean(name="mean_activity")
+            self.sum = keras.metrics.Mean(name="summed_activity")
+
+        def call(self, inputs):
+            hidden = self.first(inputs)
+            self.mean.update_state(tf.reduce_mean(hidden**2))
+            self.sum.update_state(0.1 * tf.reduce_sum(hidden**2))
+            outputs = self.last(hidden)
+            return outputs[:, 0] if IS_KERAS_3 else tf.squeeze(outputs)
+
+    with scope():
+        model = Model()
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+    return fit(model, batches(X[:45], Y[:45, 0], size=21))
+
+
+def compiled_train_step():
+    class Model(keras.Model):
+        def train_step(self, data):
+            return super().train_step(data)
+
+        if IS_KERAS_3:  # tf_keras refuses this on one worker too
+            train_step = tf.function(train_step)
+
+    with scope():
+        model = small(kind=Model)
+    return fit(model, batches())
 
 
 def synchronized_batch_norm():

@@ -96,6 +96,19 @@ def step_that_calls_only_layers():
     return fit(model, batches())
 
 
+def jacobian_in_the_step():
+    class Penalized(keras.Model):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                tape.watch(data[0])
+                predicted = self(data[0])
+            return {"slope": tf.reduce_mean(tape.batch_jacobian(predicted, data[0]))}
+
+    with scope():
+        model = small(kind=Penalized)
+    return fit(model, batches())
+
+
 def learning_rate_by_rank():
     by_rank = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 / (1 + worker.context().rank))
     return fit(_model(), batches(), callbacks=[by_rank])
