@@ -56,7 +56,7 @@ class _Fit:
     def after_step(self, logs: Mapping[str, Any] | None) -> None:
         if self._votes_each_step:
             self.agree_on_stopping(Topic.ENDING_A_STEP)
-        if not logs:  # our callback passes over the batches that an earlier attempt has trained on
+        if not logs:
             return
         if not self._is_checked:
             self._is_checked = True

@@ -90,10 +90,7 @@ def _use_the_steps() -> None:
 
 
 def _write_once() -> None:
-    for name in ("save", "save_weights", "export"):
-        saving.write_once(keras.Model, name, "filepath")
-    for module in (keras.saving, keras.models):
-        saving.write_once(module, "save_model", "filepath")
+    saving.install_for(LIBRARY)
 
     def back_up(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         saving.once(self.backup_dir, lambda: stock(self, *args, **kwargs))

@@ -115,10 +115,7 @@ def _steps_per_execution(model: Any) -> int:
 
 
 def _write_once() -> None:
-    for name in ("save", "save_weights", "export"):
-        saving.write_once(tf_keras.Model, name, "filepath")
-    for module in (tf_keras.saving, tf_keras.models):
-        saving.write_once(module, "save_model", "filepath")
+    saving.install_for(LIBRARY)
 
     @patch(tf_keras.callbacks.ModelCheckpoint, "_save_model")
     def save_model(stock: Any, *args: Any, **kwargs: Any) -> None:

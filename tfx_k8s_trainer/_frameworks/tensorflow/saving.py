@@ -20,6 +20,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tfx_k8s_trainer._frameworks.tensorflow import program, whole_batch
+from tfx_k8s_trainer._frameworks.tensorflow.library import Library
 from tfx_k8s_trainer._frameworks.tensorflow.patching import patch
 
 _WAIT_MILLISECONDS = 500  # TensorFlow keeps Python's other threads waiting too
@@ -31,6 +32,13 @@ _thread = threading.local()
 
 def install() -> None:
     write_once(tf.saved_model, "save", "export_dir")
+
+
+def install_for(library: Library) -> None:
+    for name in ("save", "save_weights", "export"):
+        write_once(library.keras.Model, name, "filepath")
+    for module in (library.keras.saving, library.keras.models):
+        write_once(module, "save_model", "filepath")
 
 
 def write_once(owner: Any, name: str, parameter: str) -> None:
