@@ -19,6 +19,8 @@ from typing import IO, Any, TypeVar, cast
 from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._storage.gfile_store import GFileStore
+from tfx_k8s_trainer._storage.retrying import may_pass as may_pass
+from tfx_k8s_trainer._storage.retrying import retry as retry
 
 _Result = TypeVar("_Result")
 _FSSPEC_PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs", "abfs": "adlfs"}
