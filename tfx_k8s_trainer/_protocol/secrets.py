@@ -1,0 +1,163 @@
+"""The one rule for what is a secret: in a variable, in a text, and among files. Everything that hides one asks here.
+
+A variable's whole value is a secret if it comes from a Kubernetes Secret, or if its name says so. Any text can hold
+one that its form gives away, such as the password in a URL.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+import urllib.parse
+from collections.abc import Iterable, Mapping
+
+HIDDEN = "***"
+# Nobody tells a worker which variables an `envFrom` Secret has given it. So it gets each once more, under this prefix.
+COPY_PREFIX = "TFX_K8S_TRAINER_SECRET_"
+_SHORTEST_MASKED = 6  # masking "abc" would ruin the log and hide nothing
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORD = re.compile(r".*(password|passwd|passphrase|secret|token|credential|apikey|accesskey)|credentials")
+_SECRET_LAST_WORDS = frozenset({"key", "pass", "pwd", "pat", "auth", "authorization", "cookie", "sas", "sig"})
+_KINDS_OF_KEY = frozenset({"access", "account", "api", "private"})
+# As the last word, these say that the value is about a secret: TOKEN_FILE, secretName.
+_ABOUT_A_SECRET = frozenset(
+    {"file", "path", "dir", "name", "id", "ids", "url", "uri", "endpoint", "type", "count", "length", "limit", "size"}
+)
+# Before "token" and "key", these are the words of machine learning: PAD_TOKEN, LABEL_KEY.
+_PLAIN_TOKENS = frozenset(
+    {"pad", "bos", "eos", "unk", "sep", "cls", "mask", "oov", "start", "end", "stop", "special", "image", "per"}
+)
+_PLAIN_KEYS = frozenset(
+    {"label", "feature", "target", "weight", "input", "output", "prediction", "image", "text", "metric", "split"}
+    | {"sort", "group", "partition", "join", "index", "id", "row", "column", "cache", "object", "public", "topology"}
+)
+_SETTING = re.compile(r"(?i)|true|false|yes|no|on|off|none|null|auto|enabled|disabled|-?[\d.]{1,5}")
+
+# In each, the group is the secret. Every repetition that can fail is bounded, so that a search takes linear time.
+_FORMS = (
+    re.compile(r"://[^\s/:@]{0,256}:([^\s/]{1,4096})@"),  # the password of a URL
+    re.compile(r"https?://([^\s/:@]{16,4096}):?@"),  # a token in the place of its user
+    re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]+(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?)"),
+    re.compile(r"(?<![\w-])(eyJ[\w-]{8,4096}\.[\w-]{8,16384}\.[\w-]*)"),  # a JSON web token
+    re.compile(r"\bBearer ([\w.~+/=-]{16,})"),
+    # Hugging Face, GitHub, GitLab, Slack, OpenAI and Anthropic, and Google mark their tokens.
+    re.compile(r"(?<![\w-])((?:hf|gh[opsur])_[A-Za-z0-9]{30,}|(?:github_pat_|glpat-|xox[abps]-|AIza)[\w-]{20,})"),
+    re.compile(r"(?<![\w-])(sk-[\w-]{32,})"),
+)
+# name=value, as in a query, a connection string or an option, and "name": "value", as in JSON.
+_NAME_OF_A_FIELD = re.compile(r"""(?<![\w-])([\w-]{1,64})(?:=["']?|["']: ?["'])""")
+_VALUE_OF_A_FIELD = re.compile(r"""[^\s"'&;,]{1,4096}""")
+
+_SECRET_FILE = re.compile(
+    r"(?i)\.env(\..*)?|.*\.(env|pem|key|p12|pfx|jks|keytab|kubeconfig)|id_(rsa|dsa|ecdsa|ed25519)"
+    r"|[._]netrc|\.(pgpass|pypirc|npmrc|boto|s3cfg)|kubeconfig.*|kaggle\.json|.*service[-_]?account.*\.json"
+)
+_SETTINGS_SUFFIXES = frozenset({"", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt", ".pickle"})
+_SECRET_FOLDERS = frozenset({".ssh", ".aws", ".azure", ".kube", ".docker", ".gnupg", "secrets", ".secrets"})
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a variable, a field or an option of this name holds a secret: PGPASSWORD, apiKey, --client-secret."""
+    if name.startswith(COPY_PREFIX):
+        return True
+    words = [word.lower() for word in _WORD.findall(name)]
+    if not words or words[-1] in _ABOUT_A_SECRET:
+        return False
+    for before, word in zip(["", *words], words):
+        if _SECRET_WORD.fullmatch(word) and not (word == "token" and before in _PLAIN_TOKENS):
+            return True
+        if word == "key" and before in _KINDS_OF_KEY:
+            return True
+    if len(words) == 1:  # PWD is a folder, and a field called "key" names an entry
+        return words[0] in ("authorization", "sig")
+    return words[-1] in _SECRET_LAST_WORDS and not (words[-1] == "key" and words[-2] in _PLAIN_KEYS)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable is a secret, or holds one."""
+    return (is_secret_name(name) and _can_be_secret(value)) or bool(_found_in(value))
+
+
+def hide(text: str) -> str:
+    """The text without the secrets that their form gives away."""
+    for secret in sorted(_found_in(text), key=len, reverse=True):
+        # A short password is hidden only where it stands as one.
+        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_MASKED else _hide_short(text, secret)
+    return text
+
+
+def is_secret_file(path: str) -> bool:
+    """Whether a relative path is that of a file of credentials: prod.env, conf/credentials.json, .ssh/config."""
+    *folders, name = path.split("/")
+    if _SECRET_FILE.fullmatch(name):
+        return True
+    stem, suffix = posixpath.splitext(name)
+    if suffix.lower() not in _SETTINGS_SUFFIXES:  # code and data, whatever they are called
+        return False
+    is_named_so = is_secret_name(stem) or stem.lower().lstrip(".") in ("secrets", "passwords")
+    return is_named_so or not _SECRET_FOLDERS.isdisjoint(folders)
+
+
+class Mask:
+    """Hides the secrets of an environment wherever they are printed.
+
+    `secret_names` are the variables that come from a Secret. `texts` are further places where one may stand.
+    """
+
+    def __init__(
+        self, environment: Mapping[str, str], secret_names: Iterable[str] = (), texts: Iterable[str] = ()
+    ) -> None:
+        names = {*secret_names, *filter(is_secret_name, environment)}
+        secrets = {value for name, value in environment.items() if name in names and _can_be_secret(value)}
+        for text in (*environment.values(), *texts):
+            secrets |= _found_in(text)
+        forms = {form for secret in secrets for form in _printed_forms(secret)}
+        self._secrets = sorted(map(os.fsencode, forms), key=len, reverse=True)
+        self.longest = len(self._secrets[0]) if self._secrets else 0
+
+    def data(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, HIDDEN.encode())
+        return data
+
+    def text(self, text: str) -> str:
+        """For an error or a note, which is short enough to be searched for the forms of secrets as well."""
+        return hide(self.data(text.encode(errors="replace")).decode(errors="replace"))
+
+
+def _found_in(text: str) -> set[str]:
+    found = {secret for form in _FORMS for secret in form.findall(text)}
+    for name in _NAME_OF_A_FIELD.finditer(text):
+        value = _VALUE_OF_A_FIELD.match(text, name.end()) if is_secret_name(name[1]) else None
+        if value and len(value[0]) >= _SHORTEST_MASKED and _can_be_secret(value[0]):
+            found.add(value[0])
+    # ${TOKEN} and $(TOKEN) say where a secret goes, and are none.
+    return {secret for secret in found if secret != HIDDEN and not secret.startswith(("${", "$("))}
+
+
+def _hide_short(text: str, password: str) -> str:
+    return text.replace(f":{password}@", f":{HIDDEN}@")
+
+
+def _can_be_secret(value: str) -> bool:
+    return not _SETTING.fullmatch(value.strip()) and not _is_path(value)
+
+
+def _is_path(value: str) -> bool:
+    """A key in base64 may start with a slash too. But it has no dot or dash, and is never all in lower case."""
+    if not re.fullmatch(r"(~|\.{1,2})?/[\w./@ -]*", value):
+        return False
+    return bool(re.search(r"[._-]", value)) or value.islower() or os.path.exists(value)
+
+
+def _printed_forms(secret: str) -> set[str]:
+    """Each line by itself, as it is, in JSON, in Python's repr and in a URL."""
+    forms: set[str] = set()
+    for line in map(str.strip, secret.splitlines()):
+        quoted = urllib.parse.quote(os.fsencode(line), safe="")
+        if len(line) >= _SHORTEST_MASKED:
+            forms |= {line, json.dumps(line)[1:-1], repr(line)[1:-1], quoted, urllib.parse.unquote(line)}
+    return {form for form in forms if len(form) >= _SHORTEST_MASKED}
