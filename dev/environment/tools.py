@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-TOOLS = CHECKOUT / ".tools"
+TOOLS = (CHECKOUT / ".tools").resolve()  # Checkouts that link to one folder must not rebuild it in turn.
 _INSTALLERS = ("uv==0.13.15", "py-rattler>=0.15,<=0.30.0")  # A range, since the newest needs Python 3.10.
 
 
@@ -40,7 +40,7 @@ def build_once(folder: Path, recipe: Sequence[str], build: Callable[[Path], obje
     """Builds `folder` afresh unless the same recipe has already been finished there."""
     with exclusive(folder.name):
         if not is_built(folder, recipe):
-            print(f"Setting up {folder.relative_to(CHECKOUT)}: {', '.join(recipe)}", file=sys.stderr)
+            print(f"Setting up {folder}: {', '.join(recipe)}", file=sys.stderr)
             shutil.rmtree(folder, ignore_errors=True)
             build(folder)
             (folder / ".recipe").write_text("\n".join([str(folder), *recipe]))
