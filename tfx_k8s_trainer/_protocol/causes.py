@@ -14,7 +14,7 @@ MAX_DETAIL = 8000
 Cause = Literal[
     "exception", "exit", "signal", "out_of_memory", "stall", "early_return", "unfinished_write",
     "preempted", "suspended", "bad_node", "lost",
-    "resized", "quota", "stepped_down",
+    "resized", "quota", "stepped_down", "stale_imports",
     "setup", "invalid", "alone", "refused", "overprivileged", "startup_timeout", "timeout", "storage", "internal",
     "cancelled", "superseded",
 ]  # fmt: skip
@@ -23,7 +23,7 @@ Category = Literal["crash", "preemption", "free", "fatal", "stop"]
 _CAUSES: dict[Category, tuple[Cause, ...]] = {
     "crash": ("exception", "exit", "signal", "out_of_memory", "stall", "early_return", "unfinished_write"),
     "preemption": ("preempted", "suspended", "bad_node", "lost"),  # lost: contact ended, and nobody has said why
-    "free": ("resized", "quota", "stepped_down"),
+    "free": ("resized", "quota", "stepped_down", "stale_imports"),
     "fatal": (
         "setup",
         "invalid",
