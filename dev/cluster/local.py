@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from dev.cluster import images, keeper, programs
 from dev.cluster.client import Cluster
 from dev.cluster.layout import CONTROL_ADDRESS, NODES, State
@@ -62,6 +64,16 @@ class LocalCluster(Cluster):
     def nodes(self) -> list[str]:
         return [node.name for node in NODES]
 
+    @property
+    def keeper_pid(self) -> int:
+        return int(self.state.keeper_pid.read_text())
+
+    def init_pid(self, node: str) -> int:
+        """The node's process 1, through which its namespaces are entered."""
+        (holder,) = (child for child in psutil.Process(self.keeper_pid).children() if node in child.cmdline())
+        (init,) = holder.children()
+        return init.pid
+
     def start(self, owner: int | None = None) -> None:
         """Starts the cluster unless it runs, and waits until it is ready. It ends when process `owner` does."""
         if reason := programs.why_unavailable():
@@ -75,7 +87,7 @@ class LocalCluster(Cluster):
 
     def stop(self) -> None:
         if self.state.is_kept():
-            os.kill(int(self.state.keeper_pid.read_text()), signal.SIGTERM)
+            os.kill(self.keeper_pid, signal.SIGTERM)
             wait_for(lambda: not self.state.is_kept(), "the cluster to stop", timeout=120)
         if self.state.logs.exists() and self.state.shared.exists():  # Never a folder that is not a cluster's.
             keeper.remove_remains(self.state)
@@ -117,8 +129,7 @@ class LocalCluster(Cluster):
 
     def popen(self, argv: Sequence[str | Path], **options: Any) -> subprocess.Popen[Any]:
         """Starts a process in the cluster's network, where pods reach it at `host_address`."""
-        target = self.state.keeper_pid.read_text().strip()
-        return subprocess.Popen(["nsenter", f"--target={target}", "--net", "--", *argv], **options)
+        return subprocess.Popen(["nsenter", f"--target={self.keeper_pid}", "--net", "--", *argv], **options)
 
     def _remove_dead_clusters(self) -> None:
         """A keeper that failed or was killed leaves its folder and empty cgroups."""

@@ -3,12 +3,12 @@
 import ctypes
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from dev.cluster import cgroups
+from dev.environment import debian
 from dev.environment.tools import TOOLS, SetupError, build_once, conda_install
 
 VERSION_VARIABLE = "TEST_CLUSTER_VERSION"
@@ -50,7 +50,7 @@ _DEBIAN_PACKAGES = {
     "nft": "nftables",
     "openssl": "openssl",
 }
-PATH = f"{PREFIX / 'bin'}:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"{PREFIX / 'bin'}:{debian.PATH}"
 NEW_CGROUP_NAMESPACE = 0x02000000
 NEW_NETWORK_NAMESPACE = 0x40000000
 
@@ -69,16 +69,13 @@ def why_unsupported() -> str | None:
 def why_unavailable() -> str | None:
     if reason := why_unsupported():
         return reason
-    if missing := _missing_debian_packages():
+    if missing := debian.missing(_DEBIAN_PACKAGES):
         return f"the test cluster needs {', '.join(missing)}: run `.venv/bin/python -m dev.cluster install`"
     return None
 
 
 def install_debian_packages() -> None:
-    if missing := _missing_debian_packages():
-        environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-        for arguments in (["update"], ["install", "--yes", "--no-install-recommends", *missing]):
-            subprocess.run(["apt-get", "-qq", *arguments], env=environment, check=True)
+    debian.install(_DEBIAN_PACKAGES)
 
 
 def install_kubernetes() -> None:
@@ -106,7 +103,3 @@ def start(argv: list[str | Path], log: Path) -> subprocess.Popen[bytes]:
 def unshare(namespace: int) -> None:
     if ctypes.CDLL(None, use_errno=True).unshare(namespace):  # os.unshare needs Python 3.12.
         raise OSError(ctypes.get_errno(), "unshare failed")
-
-
-def _missing_debian_packages() -> list[str]:
-    return [package for program, package in _DEBIAN_PACKAGES.items() if not shutil.which(program, path=PATH)]

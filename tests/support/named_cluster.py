@@ -40,7 +40,7 @@ class NamedCluster(Cluster):
     shared = _setting("TEST_CLUSTER_SHARED", Path)
     power_off = power_on = _lacking("switch a node off")
     stop_api = wait_for_api = _lacking("stop its API server")
-    popen = host_address = _lacking("run a server beside its pods")
+    popen = host_address = keeper_pid = init_pid = _lacking("run a server beside its pods")
 
     def __init__(self, private_folder):
         kubectl = shutil.which("kubectl") or pytest.skip("a named cluster needs kubectl on PATH")

@@ -1,4 +1,4 @@
-"""Object stores for tests. The `store` fixture is a GCS emulator in the cluster's own network, with the bucket "ml"."""
+"""Fixtures for real storage, as a pytest plug-in. `dev/stores` has the parts."""
 
 import contextlib
 import os
@@ -7,29 +7,40 @@ import sys
 
 import pytest
 
+from dev.stores import buckets, programs
+from dev.stores.sandbox import Sandbox
 from tests.support.waiting import wait_for
 
-PORT = 20000 + os.getpid() % 10000  # test processes share the cluster
+PORT = 20000 + 2 * (os.getpid() % 5000)  # test processes share the cluster, and an emulator takes two ports
+
+
+@pytest.fixture(scope="session")
+def stores_available():
+    if reason := programs.why_unavailable():
+        if os.environ.get("CI") == "true":
+            pytest.fail(f"With CI=true, tests on real storage must run, but {reason}.")
+        pytest.skip(reason)
 
 
 @pytest.fixture
-def store(cluster):
-    """The variables that lead gcsfs to the server."""
-    command = ["start", f"--host={cluster.host_address}", f"--port={PORT}", "--in-memory", "--default-bucket=ml", "-q"]
-    server = cluster.popen([sys.executable, "-m", "gcp_storage_emulator", *command])
-    probe = f"import socket; socket.create_connection(({cluster.host_address!r}, {PORT}))"
-    try:
-        wait_for(
-            lambda: cluster.popen([sys.executable, "-c", probe], stderr=subprocess.DEVNULL).wait() == 0, "the store"
-        )
-        yield {
-            "STORAGE_EMULATOR_HOST": f"http://{cluster.host_address}:{PORT}",
-            "FSSPEC_GS": '{"token": "anon"}',
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # or gcsfs asks Google what kind of bucket it is
-        }
-    finally:
-        server.kill()
-        server.wait()
+def sandbox(stores_available):
+    with Sandbox.temporary() as fresh:
+        yield fresh
+
+
+@pytest.fixture
+def cluster_sandbox(stores_available, cluster):
+    """A sandbox in the cluster's network. Its processes reach the API server, and pods reach them."""
+    with Sandbox.temporary(network_of=cluster.keeper_pid) as fresh:
+        fresh.env["KUBECONFIG"] = str(cluster.state.node_kubeconfig)
+        yield fresh
+
+
+@pytest.fixture
+def store(cluster, cluster_sandbox):
+    """The variables that lead gcsfs to a GCS emulator in the cluster's network, with the bucket "ml"."""
+    gcs = buckets.Gcs(cluster_sandbox, cluster.host_address, PORT)
+    return {"STORAGE_EMULATOR_HOST": gcs.plain_address}
 
 
 @contextlib.contextmanager
