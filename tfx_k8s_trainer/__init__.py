@@ -5,6 +5,7 @@ The public names load on first use, because this file runs in the workers as wel
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,8 @@ __all__ = [
     "Tuner",
     "run",
 ]
-__version__ = "0.2.0"
+_RELEASE = "0.2.0"
+__version__: str  # the release and a digest of this build, such as 0.2.0+3f9a01c2d4
 
 # This file also runs in workers, whose image may have neither TFX nor pydantic.
 _LAZY = {
@@ -45,9 +47,24 @@ _LAZY = {
 
 _triton.install_hooks()
 
+
+@functools.cache
+def _find_version() -> str:
+    import hashlib
+    import pathlib
+
+    package = pathlib.Path(__file__).parent
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(f"{path.relative_to(package)}\0".encode() + path.read_bytes())
+    return f"{_RELEASE}+{digest.hexdigest()[:10]}"
+
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return _find_version()
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -25,7 +25,7 @@ from typing import NamedTuple
 from tfx_k8s_trainer import _frameworks, _storage
 from tfx_k8s_trainer._config.site import VARIABLE as SITE_VARIABLE
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._packaging import imports
+from tfx_k8s_trainer._packaging import bundle, bundle_loader, imports
 from tfx_k8s_trainer._protocol.job_spec import BESIDE, PROJECT, WORKING, Task
 
 _log = logging.getLogger(__name__)
@@ -163,6 +163,7 @@ class Packer:
         with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for name, data in self._files.items():
                 archive.writestr(name, data)
+            archive.writestr(bundle_loader.DRIVER_FILE, bundle.build_driver_part())
         return content.getvalue()
 
     def _digests(self) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:

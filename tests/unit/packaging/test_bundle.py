@@ -1,6 +1,8 @@
 """The zip of this package that pods get: all that they run, little else, and small enough for a Secret."""
 
 import io
+import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,12 +10,14 @@ import zipfile
 
 import pytest
 
+import tfx_k8s_trainer
 from tfx_k8s_trainer._backends.kubernetes.manifests import pod
-from tfx_k8s_trainer._packaging import bundle
+from tfx_k8s_trainer._packaging import bundle, bundle_loader
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
 
 SECRET_BYTES = 1 << 20
 ROOM_FOR_HOSTS_AND_SETTINGS = 50_000
-DRIVER_ONLY = ("_cli/", "_backends/kubernetes/", "_backends/local/")
+DRIVER_ONLY = ("_cli/", "_backends/", "_driver/", "_history/", "_tfx/", "_components/", "_config/", "_packaging/")
 
 IMPORTS_ALL_OF_THE_RUNTIME = """
 import pkgutil
@@ -49,8 +53,8 @@ BulkInferrer(**common, model=model)
 
 
 def names():
-    with zipfile.ZipFile(io.BytesIO(bundle.build())) as opened:
-        return [name.removeprefix("tfx_k8s_trainer/") for name in opened.namelist()]
+    runtime = zipfile.ZipFile(io.BytesIO(bundle.build())).read(bundle_loader.RUNTIME_FILE)
+    return [name.removeprefix("tfx_k8s_trainer/") for name in zipfile.ZipFile(io.BytesIO(runtime)).namelist()]
 
 
 def run_from_the_archive(folder, source, libraries):
@@ -59,7 +63,9 @@ def run_from_the_archive(folder, source, libraries):
     first = f"import sys; sys.path[:0] = ['agent.zip']; sys.path += {libraries!r}"
     last = "print(sys.modules['tfx_k8s_trainer'].__file__)"
     command = [sys.executable, "-I", "-S", "-c", f"{first}\n{source}\n{last}"]
-    assert "agent.zip" in subprocess.check_output(command, cwd=folder, text=True)
+    printed = subprocess.check_output(command, cwd=folder, env={**os.environ, SCRATCH_VARIABLE: str(folder)}, text=True)
+    assert bundle_loader.RUNTIME_FILE in printed
+    return printed
 
 
 def test_the_shipped_code_imports_with_the_standard_library_alone(tmp_path):
@@ -67,6 +73,8 @@ def test_the_shipped_code_imports_with_the_standard_library_alone(tmp_path):
 
 
 def test_a_module_that_also_defines_the_pipeline_imports_in_an_image_without_this_package(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / bundle_loader.DRIVER_FILE).write_bytes(bundle.build_driver_part())
     run_from_the_archive(tmp_path, DEFINES_A_PIPELINE, libraries=[sysconfig.get_path("purelib")])
 
 
@@ -74,10 +82,45 @@ def test_what_only_the_driver_runs_stays_behind():
     assert [name for name in names() if name.startswith(DRIVER_ONLY)] == []
 
 
-@pytest.mark.parametrize("parts", [bundle._NEVER_IN_A_POD, bundle._LOADED_BY_EVERY_WORKER, bundle._LOADED_LATE])
+@pytest.mark.parametrize(
+    "parts", [bundle._NEVER_IN_A_POD, bundle._SENT_WITH_THE_CODE, bundle._LOADED_BY_EVERY_WORKER, bundle._LOADED_LATE]
+)
 def test_its_lists_name_only_what_exists(parts):
     assert [part for part in parts if not (bundle._PACKAGE / part).exists()] == []
 
 
 def test_it_fits_a_secret_beside_the_largest_task_that_shares_one():
     assert len(bundle.build()) + pod._LARGE_TASK_BYTES + ROOM_FOR_HOSTS_AND_SETTINGS < SECRET_BYTES
+
+
+def test_a_traceback_in_a_worker_shows_our_source_and_the_version_is_the_drivers(tmp_path):
+    source = """
+import traceback, tfx_k8s_trainer
+print(tfx_k8s_trainer.__version__)
+try:
+    tfx_k8s_trainer.absent
+except AttributeError:
+    print(traceback.format_exc())
+"""
+    printed = run_from_the_archive(tmp_path, source, libraries=[])
+    assert printed.splitlines()[0] == tfx_k8s_trainer.__version__
+    assert "raise AttributeError(" in printed
+
+
+def test_a_child_with_an_environment_of_its_own_imports_the_package(tmp_path):
+    (tmp_path / "agent.zip").write_bytes(bundle.build())
+    command = [sys.executable, "-S", "-c", "from tfx_k8s_trainer import worker; print(worker.context().rank)"]
+    variables = {"PYTHONPATH": str(tmp_path / "agent.zip"), "TMPDIR": str(tmp_path)}
+    assert subprocess.check_output(command, cwd=tmp_path, env=variables) == b"0\n"
+
+
+def test_two_builds_have_the_same_version_only_if_their_source_is_the_same(tmp_path):
+    def version():
+        command = [sys.executable, "-S", "-c", "import tfx_k8s_trainer; print(tfx_k8s_trainer.__version__)"]
+        return subprocess.check_output(command, cwd=tmp_path, env={}, text=True).strip()
+
+    copy = shutil.copytree(bundle._PACKAGE, tmp_path / "tfx_k8s_trainer")
+    assert version() == tfx_k8s_trainer.__version__
+    with open(copy / "_driver/run.py", "a") as file:
+        file.write("# mended\n")
+    assert version() != tfx_k8s_trainer.__version__

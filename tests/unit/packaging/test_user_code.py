@@ -25,7 +25,7 @@ def project(tmp_path, monkeypatch):
 
 
 def names_in(code):
-    return set(zipfile.ZipFile(io.BytesIO(code.archive)).namelist())
+    return {name for name in zipfile.ZipFile(io.BytesIO(code.archive)).namelist() if "/" in name}
 
 
 def test_a_file_that_wins_over_a_library_here_does_so_in_the_worker(project, monkeypatch):
