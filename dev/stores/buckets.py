@@ -1,4 +1,4 @@
-"""Starts object stores in a sandbox. Each has a bucket at its `root`, and sets the variables that lead clients to it."""
+"""Starts object stores in a sandbox. Each has a bucket at `root`, and sets the variables that lead clients to it."""
 
 import json
 import subprocess
