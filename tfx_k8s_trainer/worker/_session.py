@@ -17,12 +17,12 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 from tfx_k8s_trainer._protocol import timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.curves import MAX_METRICS, Curve
 from tfx_k8s_trainer._protocol.group_status import Pace
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.messages import AllReduceRequest, AllReduceResult, Progress, Warn
 from tfx_k8s_trainer.worker._context import context
 
-MAX_METRICS = 100
 MAX_NAME_LENGTH = 200
 _MAX_UNSENT_POINTS = 64  # of each metric
 
@@ -49,7 +49,7 @@ class Session:
         self.on_metrics: Callable[[int, dict[str, float]], None] = lambda step, metrics: None
         self._answers: dict[str, tuple[float, ...]] = {}
         self._changed = threading.Condition()
-        self._points: dict[str, list[tuple[int, float]]] = {}
+        self._points: dict[str, Curve] = {}  # not yet sent
         self._first: tuple[int, float] | None = None
         self._last: tuple[int, float] | None = None
         self._reports = self._samples = self._waiting = 0
@@ -85,7 +85,7 @@ class Session:
             for name in metrics:
                 if name not in self._points and len(name) <= MAX_NAME_LENGTH and len(self._points) < MAX_METRICS:
                     self._automatic_names.add(name)
-                    self._points[name] = []
+                    self._points[name] = Curve(_MAX_UNSENT_POINTS)
             self._record(step, {name: float(value) for name, value in metrics.items() if name in self._automatic_names})
         self._announce_first_step()
 
@@ -103,10 +103,9 @@ class Session:
                 self._first = self._last
         position = self._last[0] if self._last else self._reports
         for name, value in metrics.items():
-            points = self._points.setdefault(name, [])
-            if len(points) >= _MAX_UNSENT_POINTS:
-                del points[1::2]
-            points.append((position, value))
+            if name not in self._points:
+                self._points[name] = Curve(_MAX_UNSENT_POINTS)
+            self._points[name].add(position, value)
         return position
 
     def _announce_first_step(self) -> None:
@@ -131,9 +130,10 @@ class Session:
         with self._changed:
             if not self._has_progressed:
                 return None
-            points = tuple((name, tuple(unsent)) for name, unsent in self._points.items() if unsent)
+            unsent = {name: tuple(curve.points()) for name, curve in self._points.items()}
+            points = tuple((name, of_name) for name, of_name in unsent.items() if of_name)
             withdrawn = tuple(self._withdrawn)
-            self._points = {name: [] for name in self._points}
+            self._points = {name: Curve(_MAX_UNSENT_POINTS) for name in self._points}
             self._withdrawn.clear()
             self._has_progressed = False
             if not self._first or not self._last:

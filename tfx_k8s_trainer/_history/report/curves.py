@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 
 from tfx_k8s_trainer._history.run_record import AttemptRecord, RunRecord
+from tfx_k8s_trainer._protocol.curves import Curve, Point
 
 MAX_CHARTS = 24
 PLOT = types.SimpleNamespace(left=50, right=428, top=10, bottom=150)  # within the SVG's 440 by 174
@@ -16,7 +17,6 @@ _POINTS_A_CHART = 600
 _LOGARITHMIC_FROM = 1000  # the ratio of the largest value to the smallest
 _HUGE = 1e300  # differences of larger values overflow
 
-_Point = tuple[int, float]
 _Scale = Callable[[float], float]
 
 
@@ -46,7 +46,7 @@ def charts(record: RunRecord, attempts: list[AttemptRecord]) -> list[Chart]:
     ]
 
 
-def _chart(name: str, series: dict[int, list[_Point]], record: RunRecord) -> Chart:
+def _chart(name: str, series: dict[int, list[Point]], record: RunRecord) -> Chart:
     points = [point for each in series.values() for point in each]
     steps = [step for step, _ in points]
     x = _scale(min(steps), max(steps), PLOT.left, PLOT.right)
@@ -96,20 +96,14 @@ def _round_values(low: float, high: float) -> list[float]:
     return [count * stride for count in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
 
 
-def _thin(points: list[_Point], budget: int) -> list[_Point]:
-    """Keeps both ends, and of each stretch the extremes and a gap, so that no spike is lost."""
-    if len(points) <= budget:
-        return points
-    stretch = math.ceil(2 * len(points) / budget)
-    kept = {0, len(points) - 1}
-    for start in range(0, len(points), stretch):
-        indexes = range(start, min(start + stretch, len(points)))
-        finite = sorted((at for at in indexes if math.isfinite(points[at][1])), key=lambda at: points[at][1])
-        kept.update(finite[:1], finite[-1:], [at for at in indexes if not math.isfinite(points[at][1])][:1])
-    return [points[at] for at in sorted(kept)]
+def _thin(points: list[Point], budget: int) -> list[Point]:
+    curve = Curve(budget)
+    for point in points:
+        curve.add(*point)
+    return curve.points()
 
 
-def _line(attempt: int, points: list[_Point], x: _Scale, y: _Scale) -> Line | None:
+def _line(attempt: int, points: list[Point], x: _Scale, y: _Scale) -> Line | None:
     stretches = [
         [(x(step), y(value)) for step, value in stretch]
         for is_finite, stretch in itertools.groupby(points, lambda point: math.isfinite(point[1]))

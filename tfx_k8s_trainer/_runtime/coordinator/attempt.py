@@ -20,7 +20,7 @@ from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.membership import Membership
-from tfx_k8s_trainer._runtime.coordinator.progress import ProgressTracker
+from tfx_k8s_trainer._runtime.coordinator.progress import TOO_MANY_METRICS, ProgressTracker
 from tfx_k8s_trainer._runtime.coordinator.watchdog import Watchdog
 from tfx_k8s_trainer._runtime.shared import blame
 
@@ -80,6 +80,8 @@ class Attempt:
     def receive(self, worker: int, message: object, now: float) -> None:
         if isinstance(message, messages.Progress):
             self.progress.add(message, now)
+            if self.progress.has_too_many_metrics:
+                self._fail(TOO_MANY_METRICS._replace(worker=worker, rank=message.pace.rank), now)
             self.watchdog.note_activity(now)
         elif isinstance(message, messages.Tally):
             self.progress.count(message, now)
