@@ -208,8 +208,8 @@ def test_a_folder_that_pandas_wrote(tmp_path):
     days = pd.date_range("2024-01-01", periods=4, tz="Europe/Paris")
     frame = pd.DataFrame({"label": [0, 0, 1, 1], "kind": pd.Categorical(list("abab")), "day": days})
     frame.assign(tips=pd.array([1, None, 3, 4], "Int64")).to_parquet(tmp_path, partition_cols=["label"], index=False)
-    expected = {"label": [0, 0, 1, 1], "kind": [b"a", b"b"] * 2, "day": days.asi8, "tips": [1, 0, 3, 4]}
-    np.testing.assert_equal(every_row(tmp_path), expected)
+    expected = {"label": [0, 0, 1, 1], "kind": [b"a", b"b"] * 2, "day": days.asi8 // 1000, "tips": [1, -1, 3, 4]}
+    np.testing.assert_equal(every_row(tmp_path, fill=-1), expected)
 
 
 def test_jax_arrays_are_split_over_the_devices_and_never_wrap_around(tmp_path):

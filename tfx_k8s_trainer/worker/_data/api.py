@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._data import positions
-from tfx_k8s_trainer.worker._data.options import Features, Files, Options, check_divides, checked, require
+from tfx_k8s_trainer.worker._data.options import Features, Files, Fill, Options, check_divides, checked, require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -23,6 +23,7 @@ def batches(
     *,
     features: Features = None,
     lengths: bool = False,
+    fill: Fill = None,
     shuffle: bool = False,
     seed: int = 0,
     shuffle_buffer_mb: int = 32,
@@ -37,8 +38,9 @@ def batches(
     Every rank gets the same number of batches, and their shares of a step, in rank order, make up the same
     global batch whatever the number of ranks.
 
-    A feature with at most one value a row has shape (rows,); any other has shape (rows, width). Missing values
-    and padding are NaN, 0 or b"".
+    A feature with at most one value a row has shape (rows,); any other has shape (rows, width). Short lists are
+    padded with NaN, 0 or b"". A missing float is NaN and missing text is b"". A missing integer or boolean is an
+    error, unless `fill` or `lengths` is given.
 
     Args:
         files: Files, folders or patterns, as paths or URIs: TFRecords, compressed or not, or Parquet.
@@ -46,6 +48,8 @@ def batches(
         features: The names to read, or a mapping from each to its width: longer rows are cut to it. A width that
             is None or not given is that of the longest row in the first 8 MiB of the data.
         lengths: Add "<feature>/length": how many values of each row are real.
+        fill: What a missing value becomes: a mapping from features to values, or one value for all integers and
+            booleans.
         shuffle: Shuffle the rows, differently in each epoch.
         seed: Decides the shuffled order. It must be the same on every rank.
         shuffle_buffer_mb: How much data is mixed at a time, over all ranks.
@@ -62,6 +66,7 @@ def batches(
         batch_size,
         features=features,
         lengths=lengths,
+        fill=fill,
         shuffle=shuffle,
         seed=seed,
         shuffle_buffer_mb=shuffle_buffer_mb,

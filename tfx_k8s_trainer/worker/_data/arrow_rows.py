@@ -5,7 +5,8 @@ The cache, the sources and `table` use it. A column is single values, or large l
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tfx_k8s_trainer.worker._data.blocks import Part
-from tfx_k8s_trainer.worker._data.layout import Arrays, Column, Layout
+from tfx_k8s_trainer.worker._data.layout import Arrays, Column, Layout, found_late
 
 _MOST_PADDING = 2  # a column that grows by more is padded only a chunk at a time
 
@@ -31,9 +32,11 @@ class ArrowRows:
             table = pa.Table.from_batches([part.block.slice(part.start, part.stop - part.start) for part in alike])
             arrays = dict(zip(table.schema.names, table.columns))
             for name in filter(layout.unexpected, arrays):
-                layout.leave_out(name)
+                if len(column(arrays[name]).values):
+                    raise found_late(name)
             for name, found in by_feature.items():
-                found.append(layout.conformed(name, column(arrays[name]) if name in arrays else None, rows))
+                stored = column(arrays[name], functools.partial(layout.for_missing, name)) if name in arrays else None
+                found.append(layout.conformed(name, stored, rows))
         for name, feature in layout.features.items():
             whole = _joined(by_feature.pop(name))
             rows = len(whole.levels[0])
@@ -54,19 +57,25 @@ class ArrowRows:
         return arrays
 
 
-def column(array: Any) -> Column:
-    """Of a chunked array. A missing single value is a row of length 0; one inside a list becomes padding."""
+def column(array: Any, for_missing: Callable[[], Any] | None = None) -> Column:
+    """Of a chunked array. A missing single value is a row of length 0.
+
+    One inside a list becomes what `for_missing` returns. Without that, the column is good only for its type and sizes.
+    """
     levels = []
     while pa.types.is_large_list(array.type):
         levels.append(pc.list_value_length(array).to_numpy())
         array = pc.list_flatten(array)
-    if not levels and array.null_count:
-        levels, array = [array.is_valid().to_numpy().astype(np.int32)], array.drop_null()
-    elif not levels:
-        levels = [np.ones(len(array), np.int32)]
-    elif array.null_count and not pa.types.is_floating(array.type):  # floats become NaN by themselves
-        array = array.fill_null({pa.large_binary(): b"", pa.bool_(): False}.get(array.type, 0))
-    return Column(array.to_numpy(), tuple(levels))
+    if not array.null_count:
+        return Column(array.to_numpy(), tuple(levels) or (np.ones(len(array), np.int32),))
+    is_present = array.is_valid().to_numpy()
+    present = array.drop_null().to_numpy()
+    if not levels:
+        return Column(present, (is_present.astype(np.int32),))
+    values = np.empty(len(array), present.dtype)
+    values.fill(for_missing() if for_missing else b"" if present.dtype == object else 0)
+    values[is_present] = present
+    return Column(values, tuple(levels))
 
 
 def record_batch(columns: Mapping[str, Column | None]) -> Any:

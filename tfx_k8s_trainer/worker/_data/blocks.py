@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfx_k8s_trainer.worker._data.files import File
-from tfx_k8s_trainer.worker._data.layout import Arrays, Layout, Survey
+from tfx_k8s_trainer.worker._data.layout import Arrays, Layout
+from tfx_k8s_trainer.worker._data.survey import Survey
 
 # Worth a request to an object store, and small enough that the default shuffle buffer holds 64.
 BLOCK_BYTES = 512 << 10

@@ -1,20 +1,19 @@
 """The keys, types and shapes of a batch, and how rows with any number of values are fitted to them.
 
-A source fills a `Survey` from the first rows, and the reader derives the `Layout` from that.
+The reader gets its `Layout` from a `Survey` of the first rows.
 """
 
 from __future__ import annotations
 
-import difflib
+import contextlib
 import math
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_k8s_trainer.worker._data.options import Widths
+from tfx_k8s_trainer.worker._data.options import Fill
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -36,24 +35,15 @@ class Column(NamedTuple):
     levels: tuple[NDArray[Any], ...]
 
 
-class Sample(NamedTuple):
-    """Some rows of a file. A feature's column is None where they do not show its type."""
-
-    path: str
-    rows: int
-    size: int  # as the format holds them
-    memory: int  # while they wait in the shuffle buffer
-    columns: Mapping[str, Column | None]
-
-
 class Feature(NamedTuple):
     dtype: np.dtype[Any]
     widths: tuple[int, ...]  # for each level
     chosen: int  # the user gave this many of them, and there longer rows lose their ends
+    is_tensor: bool = False  # it keeps a last axis of length 1
 
     @property
     def shape(self) -> tuple[int, ...]:
-        single = self.widths[-1] == 1 and self.chosen < len(self.widths)
+        single = self.widths[-1] == 1 and self.chosen < len(self.widths) and not self.is_tensor
         return self.widths[:-1] if single else self.widths
 
     @property
@@ -64,11 +54,18 @@ class Feature(NamedTuple):
 class Layout:
     """Is the same on every rank, since all of them derive it from the same first rows."""
 
-    def __init__(self, features: dict[str, Feature], lengths: bool, takes_all: bool) -> None:
+    def __init__(self, features: dict[str, Feature], lengths: bool, fill: Fill, takes_all: bool) -> None:
         self.features = features
         self._lengths = lengths
         self._takes_all = takes_all
-        self._left_out: set[str] = set()
+        self._has_fill_for_all = isinstance(fill, int)
+        self._fills: dict[str, Any] = {}
+        for name, feature in features.items():
+            if isinstance(fill, Mapping) and name in fill:
+                self._fills[name] = fill[name]
+                _held(name, fill[name], feature.dtype)
+            elif self._has_fill_for_all and feature.dtype.kind in "iub":
+                self._fills[name] = fill  # it need suit only the features that miss a value
         if lengths and (taken := [name for name in features if _length_key(name) in features]):
             raise ValueError(f"The data has a feature {_length_key(taken[0])!r} already. Leave it out of features.")
 
@@ -87,7 +84,7 @@ class Layout:
             return Column(np.empty(0, feature.dtype), (np.zeros(rows, np.int32), *inner))
         if not len(column.values):
             column = Column(np.empty(0, feature.dtype), column.levels)
-        _check_alike(name, column, feature.dtype, len(feature.widths))
+        check_alike(name, column, feature.dtype, len(feature.widths))
         return column
 
     def fit(self, name: str, column: Column) -> Arrays:
@@ -98,81 +95,61 @@ class Layout:
             longest = int(column.levels[level].max(initial=0))
             if longest > feature.widths[level] and level >= feature.chosen:
                 raise _too_long(name, feature, level, longest)
-            array = _padded(array, column.levels[level], longest, feature.widths[level])
+            holds_single_values = level == len(feature.widths) - 1 and feature.widths[level] == 1
+            if holds_single_values and not column.levels[level].all():
+                padding = self.for_missing(name, is_whole_row=level == 0)
+            else:
+                padding = _padding(feature.dtype)
+            array = _padded(array, column.levels[level], longest, feature.widths[level], padding)
         arrays = {name: array.reshape(len(lengths), *feature.shape)}
         if self._lengths:
             arrays[_length_key(name)] = np.minimum(lengths, feature.widths[0]).astype(np.int32)
         return arrays
 
-    def unexpected(self, name: str) -> bool:
-        """Whether the user would expect to get this feature, does not, and has not been told."""
-        return self._takes_all and name not in self.features and name not in self._left_out
+    def for_missing(self, name: str, is_whole_row: bool = False) -> Any:
+        """What a missing value becomes. No integer or boolean says "missing", so there the user must choose.
 
-    def leave_out(self, name: str) -> None:
-        self._left_out.add(name)
-        warnings.warn(
-            f"worker.batches leaves out {name!r}, which has no value in the first {SAMPLE_BYTES >> 20} MiB of the "
-            "data. To read it, name it in features.",
-            stacklevel=1,
+        The lengths show which rows have no value, but not which items of a list.
+        """
+        dtype = self.features[name].dtype
+        if name in self._fills:
+            return _held(name, self._fills[name], dtype)
+        if dtype.kind in "fO" or (is_whole_row and self._lengths):
+            return _padding(dtype)
+        where = "in some rows" if is_whole_row else "inside a list"
+        raise DataError(
+            f"{name!r} has no value {where}. Say what it becomes with fill={{{name!r}: ...}}, "
+            "or leave it out of features."
         )
 
+    def check_may_lack(self, name: str) -> None:
+        """Whether a whole file may do without the feature. Floats say so by themselves, as NaN."""
+        is_allowed = name in self._fills or self._has_fill_for_all or self._lengths
+        if not is_allowed and self.features[name].dtype.kind != "f":
+            raise DataError(
+                f"it has no column {name!r}, which other files have. Add the column, leave it out of features, "
+                f"or say what it becomes with fill={{{name!r}: ...}}."
+            )
 
-class Survey:
-    """What the first rows show."""
+    def unexpected(self, name: str) -> bool:
+        """Whether the user would expect to get this feature, and it is not in the batches."""
+        return self._takes_all and name not in self.features
 
-    def __init__(self, widths: Widths, least_rows: int) -> None:
-        self.rows = self.memory = self._size = 0
-        self._widths, self._least_rows = widths, least_rows
-        self._names: set[str] = set()
-        self._dtypes: dict[str, np.dtype[Any]] = {}
-        self._longest: dict[str, list[int]] = {}
 
-    def add(self, sample: Sample) -> None:
-        self.rows += sample.rows
-        self.memory += sample.memory
-        self._size += sample.size
-        self._names.update(sample.columns)
-        for name, column in sample.columns.items():
-            if column is not None:
-                longest = self._longest.get(name, [1] * len(column.levels))
-                try:
-                    _check_alike(name, column, self._dtypes.setdefault(name, column.values.dtype), len(longest))
-                except DataError as error:
-                    raise ValueError(f"{sample.path}: {error}") from None
-                self._longest[name] = [int(level.max(initial=most)) for level, most in zip(column.levels, longest)]
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Adds the file's name to a fault in its data."""
+    try:
+        yield
+    except DataError as error:
+        raise ValueError(f"{path}: {error}") from None
 
-    def has_enough(self) -> bool:
-        """Of rows, whichever features they had."""
-        inferring = self._widths is None or () in self._widths.values()
-        nested = any(len(self._longest[name]) > len(self._chosen(name)) for name in self._wanted())
-        return self.rows >= self._least_rows and (self._size >= SAMPLE_BYTES or not (inferring or nested))
 
-    def has_seen(self, names: Iterable[str]) -> bool:
-        return self._dtypes.keys() >= set(names)
-
-    def layout(self, lengths: bool) -> Layout:
-        for name in self._widths or ():
-            if name not in self._dtypes:
-                close = difflib.get_close_matches(name, self._names - {name}, 1)
-                cure = (
-                    f"Did you mean {close[0]!r}?" if close else f"The data has {', '.join(sorted(self._names)[:50])}."
-                )
-                raise ValueError(f"No row has a value for the feature {name!r}. {cure}")
-        if not self._dtypes:
-            raise ValueError("The first rows of the data have no features. TFRecords must hold tf.Example messages.")
-        features = {}
-        for name in self._wanted():
-            chosen, longest = self._chosen(name), self._longest[name]
-            if len(chosen) > len(longest):
-                raise ValueError(f"features gives {name!r} {len(chosen)} widths, and it takes {len(longest)}.")
-            features[name] = Feature(self._dtypes[name], (*chosen, *longest[len(chosen) :]), len(chosen))
-        return Layout(features, lengths, takes_all=self._widths is None)
-
-    def _wanted(self) -> list[str]:
-        return [name for name in self._widths or sorted(self._dtypes) if name in self._dtypes]
-
-    def _chosen(self, name: str) -> tuple[int, ...]:
-        return self._widths[name] if self._widths else ()
+def found_late(name: str) -> DataError:
+    return DataError(
+        f"{name!r} has values here, and none in the first {SAMPLE_BYTES >> 20} MiB of the data, which decide the keys "
+        f"of a batch. Name the features to read, with or without it: features=[{name!r}, ...]."
+    )
 
 
 def conflict(name: str, here: object, elsewhere: object) -> DataError:
@@ -182,7 +159,7 @@ def conflict(name: str, here: object, elsewhere: object) -> DataError:
     )
 
 
-def _check_alike(name: str, column: Column, dtype: np.dtype[Any], depth: int) -> None:
+def check_alike(name: str, column: Column, dtype: np.dtype[Any], depth: int) -> None:
     if column.values.dtype != dtype:
         raise conflict(name, column.values.dtype, dtype)
     if len(column.levels) != depth:
@@ -197,13 +174,33 @@ def _too_long(name: str, feature: Feature, level: int, longest: int) -> DataErro
     )
 
 
-def _padded(items: NDArray[Any], lengths: NDArray[Any], longest: int, width: int) -> NDArray[Any]:
+def _padding(dtype: np.dtype[Any]) -> Any:
+    return {"f": np.nan, "O": b"", "b": False}.get(dtype.kind, 0)
+
+
+def _held(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+    """A value of `fill` in the feature's type."""
+    is_text = isinstance(value, (str, bytes))
+    if dtype.kind == "O" and is_text:
+        return value.encode() if isinstance(value, str) else value
+    if dtype.kind == "f" and not is_text and not float(np.finfo(dtype).max) < abs(value) < math.inf:
+        return float(value)
+    if dtype.kind == "b" and value in (0, 1):
+        return bool(value)
+    if dtype.kind in "iu" and isinstance(value, int) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        return int(value)
+    kind = "text" if dtype.kind == "O" else dtype
+    raise DataError(f"{name!r} is {kind}, which cannot hold the fill {value!r}. Choose one: fill={{{name!r}: ...}}.")
+
+
+def _padded(items: NDArray[Any], lengths: NDArray[Any], longest: int, width: int, padding: Any) -> NDArray[Any]:
     shape = (len(lengths), width, *items.shape[1:])
     if longest == width and len(items) == len(lengths) * width:
         return np.require(items, requirements="W").reshape(shape)
     if longest > width:
         items = items[np.arange(len(items)) - np.repeat(np.cumsum(lengths) - lengths, lengths) < width]
-    array = np.full(shape, {"f": np.nan, "O": b""}.get(items.dtype.kind, 0), items.dtype)
+    array = np.empty(shape, items.dtype)
+    array.fill(padding)
     array[np.arange(width) < lengths[:, None]] = items
     return array
 

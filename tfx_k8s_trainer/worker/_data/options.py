@@ -16,6 +16,8 @@ _OLDEST_ARROW = 15  # the first that can verify a Parquet page's checksum
 Files = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 Features = Union[Iterable[str], Mapping[str, Union[int, Sequence[int], None]], None]
 Widths = Union[dict[str, tuple[int, ...]], None]  # for each named feature, the widths that the user chose
+FillValue = Union[int, float, bytes, str]
+Fill = Union[int, Mapping[str, FillValue], None]
 
 
 class Options(NamedTuple):
@@ -23,6 +25,7 @@ class Options(NamedTuple):
     batch_size: int
     widths: Widths
     lengths: bool
+    fill: Fill
     shuffle: bool
     seed: int
     shuffle_bytes: int
@@ -48,6 +51,7 @@ def checked(
     *,
     features: Features,
     lengths: bool,
+    fill: Fill,
     shuffle: bool,
     seed: int,
     shuffle_buffer_mb: int,
@@ -67,6 +71,7 @@ def checked(
         batch_size=_whole("batch_size", batch_size, least=1),
         widths=widths_of(features),
         lengths=lengths,
+        fill=fill_of(fill),
         shuffle=shuffle,
         seed=_whole("seed", seed, least=0),
         shuffle_bytes=_whole("shuffle_buffer_mb", shuffle_buffer_mb, least=1) << 20,
@@ -126,6 +131,29 @@ def widths_of(features: Features) -> Widths:
         levels = () if given is None else given if isinstance(given, (tuple, list)) else [given]
         widths[name] = tuple(_whole(f"The width of {name!r} in features", width, least=1) for width in levels)
     return widths
+
+
+def fill_of(fill: Any) -> Fill:
+    """With Python's own numbers in the place of NumPy's."""
+    if fill is None:
+        return None
+    if isinstance(fill, Mapping):
+        return {name: _fill_value(name, fill[name]) for name in sorted(fill)}
+    value = _plain(fill)
+    if not isinstance(value, int) and not _is_whole_float(value):
+        raise TypeError(f"fill must be a whole number, or a mapping from features to values, not {fill!r}.")
+    return int(value)
+
+
+def _fill_value(name: str, given: Any) -> Any:
+    value = _plain(given)
+    if not isinstance(value, (int, float, bytes, str)):
+        raise TypeError(f"fill must give {name!r} one number or text, not {given!r}.")
+    return int(value) if _is_whole_float(value) else value
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -18,7 +18,7 @@ from tfx_k8s_trainer.worker._data import consumers, files, positions, stores
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.cache import building
 from tfx_k8s_trainer.worker._data.formats import sources
-from tfx_k8s_trainer.worker._data.layout import MASK, Arrays, DataError
+from tfx_k8s_trainer.worker._data.layout import MASK, Arrays, DataError, naming
 from tfx_k8s_trainer.worker._data.options import Options
 from tfx_k8s_trainer.worker._data.order import Order, Selection
 from tfx_k8s_trainer.worker._session import note_progress
@@ -36,7 +36,7 @@ class Reader:
         self._options = options
         least_rows = options.batch_size if options.drop_remainder else 1
         source, survey = sources.surveyed(files.find(options.patterns), options, least_rows)
-        self._layout = survey.layout(options.lengths)
+        self._layout = survey.layout(options.lengths, options.fill)
         if survey.rows < least_rows:
             raise ValueError(
                 f"There are {survey.rows} rows in {options.where}, fewer than one batch of {options.batch_size}. "
@@ -44,6 +44,8 @@ class Reader:
             )
         if not options.drop_remainder and MASK in self._layout.features:
             raise ValueError(f"The data has a feature {MASK!r} already. Leave it out of features.")
+        survey.check_columns(self._layout)
+        survey.check_gaps(self._layout)
 
         sampled_bytes = survey.memory // survey.rows
         source.divide(sampled_bytes)
@@ -126,12 +128,10 @@ class Reader:
     def _blame(self, parts: Sequence[Part]) -> None:
         """Finds the file that has the fault."""
         for part in parts:
-            try:
+            with naming(self.files[self.blocks.files[part.number]].path):
                 rows = self._stored.pick([part], np.arange(part.stop - part.start), self._layout)
                 for start in range(0, part.stop - part.start, self._chunk_rows):
                     rows.arrays(slice(start, start + self._chunk_rows))
-            except DataError as error:
-                raise ValueError(f"{self.files[self.blocks.files[part.number]].path}: {error}") from None
 
 
 def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:

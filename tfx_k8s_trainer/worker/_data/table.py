@@ -5,7 +5,7 @@ The prediction task reads its input through it. The Evaluator calls `first_featu
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,8 +17,8 @@ from tfx_k8s_trainer.worker._data import api, arrow_rows, files
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.cache import building
 from tfx_k8s_trainer.worker._data.formats import sources
-from tfx_k8s_trainer.worker._data.layout import Arrays, Column, DataError
-from tfx_k8s_trainer.worker._data.options import Features, widths_of
+from tfx_k8s_trainer.worker._data.layout import Arrays, Column, DataError, naming
+from tfx_k8s_trainer.worker._data.options import Features, Fill, widths_of
 
 
 def first_features(patterns: list[str]) -> Collection[str]:
@@ -28,12 +28,18 @@ def first_features(patterns: list[str]) -> Collection[str]:
 
 
 class Table:
-    """`features` make up the batches, and `columns` are read as stored. None stands for all."""
+    """`features` make up the batches, and `columns` are read as stored. None stands for all.
 
-    def __init__(self, patterns: list[str], features: Features, columns: list[str] | None) -> None:
-        found, options = files.find(patterns), api.with_defaults("", patterns, 1, {"features": features})
+    `fill` is that of `worker.batches`. It changes only the batches.
+    """
+
+    def __init__(self, patterns: list[str], features: Features, columns: list[str] | None, fill: Fill = None) -> None:
+        found = files.find(patterns)
+        options = api.with_defaults("", patterns, 1, {"features": features, "fill": fill})
         self._source, survey = sources.surveyed(found, options)
-        self._layout, self._columns = survey.layout(lengths=False), columns
+        self._layout = survey.layout(lengths=False, fill=options.fill)
+        survey.check_columns(self._layout)
+        self._columns = columns
         if columns:  # this finds a misspelt name, and the fields of a struct
             _, of_columns = sources.surveyed(found, options._replace(widths=widths_of(columns)))
             self._columns = list(of_columns.layout(lengths=False).features)
@@ -61,28 +67,38 @@ class Table:
 
     def batches(self, parts: list[Part], size: int) -> Iterator[tuple[int, Arrays]]:
         """Each with its number of rows."""
-        count = sum(part.stop - part.start for part in parts)
-        with self._blaming(parts):
-            rows = arrow_rows.ArrowRows(parts, np.arange(count), self._layout)
-            for start in range(0, count, size):
-                yield min(size, count - start), rows.arrays(slice(start, start + size))
+        try:
+            yield from self._batches(parts, size)
+        except DataError:
+            for part in parts:  # finds the file that has the fault
+                with naming(self._path(part)):
+                    for _ in self._batches([part], size):
+                        pass
+            raise
 
     def columns(self, part: Part) -> dict[str, Column]:
-        """Neither padded nor cut. One that has no value in the block may be left out."""
+        """Neither padded, cut nor filled. One that has no value in the block may be left out."""
         stored = pa.Table.from_batches([part.block.slice(part.start, part.stop - part.start)])
         names = [name for name in stored.schema.names if self._columns is None or name in self._columns]
-        return {name: arrow_rows.column(stored[name]) for name in names}
+        with naming(self._path(part)):
+            return {name: arrow_rows.column(stored[name], functools.partial(_refuse_hole, name)) for name in names}
 
     def place(self, part: Part, row: int) -> str:
         """For a message."""
         blocks = self._source.blocks
-        file, within = blocks.locate(part.number)
+        _, within = blocks.locate(part.number)
         before = int(blocks.starts[part.number] - blocks.starts[part.number - within])
-        return f"row {before + part.start + row + 1:,} of {self._source.files[file].path}"
+        return f"row {before + part.start + row + 1:,} of {self._path(part)}"
 
-    @contextlib.contextmanager
-    def _blaming(self, parts: list[Part]) -> Iterator[None]:
-        try:
-            yield
-        except DataError as error:
-            raise ValueError(f"At or soon after {self.place(parts[0], 0)}: {error}") from None
+    def _path(self, part: Part) -> str:
+        return self._source.files[self._source.blocks.locate(part.number)[0]].path
+
+    def _batches(self, parts: list[Part], size: int) -> Iterator[tuple[int, Arrays]]:
+        count = sum(part.stop - part.start for part in parts)
+        rows = arrow_rows.ArrowRows(parts, np.arange(count), self._layout)
+        for start in range(0, count, size):
+            yield min(size, count - start), rows.arrays(slice(start, start + size))
+
+
+def _refuse_hole(name: str) -> None:
+    raise DataError(f"{name!r} has no value inside a list, which a tf.Example cannot hold. Leave it out of columns.")

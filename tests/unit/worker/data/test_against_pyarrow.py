@@ -92,10 +92,10 @@ def test_a_folder_as_spark_leaves_it(tmp_path, pattern):
         (tmp_path / marker).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / marker).write_text('{"committer": "magic"}')
     theirs = pyarrow.dataset.dataset(tmp_path, partitioning="hive").to_table()
-    ours = every_row(f"{tmp_path}{pattern}")
+    ours = every_row(f"{tmp_path}{pattern}", fill=-1)
     assert sorted(ours) == sorted(theirs.column_names)
     np.testing.assert_array_equal(ours["x"], theirs["x"])
-    np.testing.assert_array_equal(ours["label"], theirs["label"].fill_null(0).to_numpy(), strict=True)
+    np.testing.assert_array_equal(ours["label"], theirs["label"].fill_null(-1).to_numpy(), strict=True)
     assert ours["city"].tolist() == theirs["city"].cast(pa.binary()).to_pylist()
 
 
@@ -105,13 +105,14 @@ def test_shards_whose_types_differ_are_widened_without_loss(tmp_path, cache):
     shards = {
         "count": (pa.array([1], pa.int8()), pa.array([2**40]), [1, 2**40]),
         "fare": (pa.array([1]), pa.array([1.5]), [1.0, 1.5]),
-        "time": (*(pa.array([day], pa.timestamp(unit, "UTC")) for unit in ("ms", "ns")), [1704067200 * 10**9] * 2),
+        "time": (*(pa.array([day], pa.timestamp(unit, "UTC")) for unit in ("ms", "ns")), [1704067200 * 10**6] * 2),
         "text": (pa.array(["a"]).dictionary_encode(), pa.array(["b"], pa.large_string()), [b"a", b"b"]),
-        "late": (pa.array([None]), pa.array([7]), [0, 7]),
+        "late": (pa.array([None]), pa.array([7]), [-1, 7]),
     }
     for number in (0, 1):
         put(tmp_path / str(number), **{name: arrays[number] for name, arrays in shards.items()})
-    assert as_lists(tmp_path, cache=cache) == {name: expected for name, (*_, expected) in shards.items()}
+    read = as_lists(tmp_path, cache=cache, fill=-1)
+    assert read == {name: expected for name, (*_, expected) in shards.items()}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_shards_whose_types_differ_are_widened_without_loss(tmp_path, cache):
         (pa.array([1]), pa.array([[[1]]])),
         (pa.array([2**53 + 1]), pa.array([0.5])),
         (pa.array([2**63], pa.uint64()), pa.array([-1])),
-        (pa.array([10**14], pa.timestamp("ms")), pa.array([0], pa.timestamp("ns"))),
+        (pa.array([0], pa.timestamp("ms")), pa.array([0], pa.timestamp("ms", "UTC"))),
     ],
 )
 def test_types_that_cannot_be_joined_name_the_column(tmp_path, first, second):
@@ -135,13 +136,13 @@ def test_types_that_cannot_be_joined_name_the_column(tmp_path, first, second):
 def test_structs_are_taken_apart(tmp_path):
     stops = [[{"x": 1, "tags": [1, 2]}, {"x": 2, "tags": [3]}], []]
     put(tmp_path / "data", place=[{"x": 1, "name": {"short": "a"}}, None], stops=stops)
-    assert as_lists(tmp_path / "data") == {
+    assert as_lists(tmp_path / "data", fill=-1) == {
         "place.name.short": [b"a", b""],
-        "place.x": [1, 0],
+        "place.x": [1, -1],
         "stops.tags": [[[1, 2], [3, 0]], [[0, 0], [0, 0]]],
         "stops.x": [[1, 2], [0, 0]],
     }
-    assert sorted(as_lists(tmp_path / "data", features=["place", "stops.x"])) == [
+    assert sorted(as_lists(tmp_path / "data", features=["place", "stops.x"], fill=-1)) == [
         "place.name.short",
         "place.x",
         "stops.x",

@@ -16,7 +16,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support import records
-from tests.support.records import FORMATS, field, global_batches, ids, write
+from tests.support.records import FORMATS, every_row, field, global_batches, ids, write
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker._data import layout
 from tfx_k8s_trainer.worker._data.formats import tf_example
@@ -38,9 +38,9 @@ def only_batch(files, rows, **options):
     return {name: array.tolist() for name, array in batch.items()}
 
 
-def of_records(tmp_path, *serialized):
+def of_records(tmp_path, *serialized, **options):
     (tmp_path / "data").write_bytes(records.framed(serialized))
-    return only_batch(tmp_path / "data", len(serialized))
+    return only_batch(tmp_path / "data", len(serialized), **options)
 
 
 @settings(max_examples=60)
@@ -101,18 +101,23 @@ class TestBeyondTheSample:
             list(worker.batches(files, 2))
 
     def test_a_named_feature_is_searched_for(self, files):
-        assert [batch["rare"].tolist() for batch in worker.batches(files, 1, features="rare")] == [[0], [5]]
+        assert every_row(files, features="rare", fill=-1)["rare"].tolist() == [-1, 5]
 
-    def test_an_unnamed_feature_is_read_if_footers_show_it_or_left_out_with_one_warning(
-        self, files, tmp_path, file_format
-    ):
-        write(tmp_path / "b", [{"id": [1], "rare": [5]}], file_format)
+    @pytest.mark.parametrize("cache", [False, True])
+    def test_an_unnamed_feature_is_read_if_footers_show_it_or_else_an_error(self, files, tmp_path, file_format, cache):
+        write(tmp_path / "b", [{"id": [1], "tags": [1], "rare": [5]}], file_format)
         if file_format == "parquet":
-            assert [batch["rare"].tolist() for batch in worker.batches(files, 1)] == [[0], [5]]
+            assert every_row(files, fill=-1, cache=cache)["rare"].tolist() == [-1, 5]
             return
-        with pytest.warns(UserWarning, match="leaves out 'rare'") as warned:
-            assert [sorted(batch) for batch in worker.batches(files, 1, epochs=2)] == [["id", "tags"]] * 4
-        assert len(warned) == 1
+        with pytest.raises(ValueError, match=rf"{files[1]}: 'rare' has values here.*Name the features"):
+            every_row(files, fill=-1, cache=cache)
+        assert every_row(files, features=["id"], cache=cache)["id"].tolist() == [0, 1]
+
+    @pytest.mark.parametrize("cache", [False, True])
+    def test_a_missing_integer_names_its_file(self, files, tmp_path, file_format, cache):
+        write(tmp_path / "b", [{"id": [1], "tags": [1]}, {"id": [], "tags": [1]}], file_format)
+        with pytest.raises(ValueError, match=rf"{files[1]}: 'id' has no value in some rows.*fill={{'id'"):
+            every_row(files, cache=cache)
 
     def test_a_change_of_type_names_the_file(self, files, tmp_path, file_format):
         write(tmp_path / "b", [{"id": [b"one"]}], file_format)
@@ -127,8 +132,8 @@ def test_every_legal_encoding_of_an_example_is_read(tmp_path):
     later_key_wins = records.example({"i": [1], "f": [2.5]}) + records.example({"i": [9]})
     unknown_fields = records.example_of_cells({"i": field(3, b"\x08\x07" + field(9, b"?"))}) + field(15, b"?")
     serialized = [*map(records.example_of_cells, (unpacked, typed_but_empty)), key_without_cell, b""]
-    batch = of_records(tmp_path, *serialized, later_key_wins, unknown_fields)
-    np.testing.assert_equal(batch, {"i": [5, 0, 0, 0, 9, 7], "f": [1.5, np.nan, np.nan, np.nan, 2.5, np.nan]})
+    batch = of_records(tmp_path, *serialized, later_key_wins, unknown_fields, fill=-1)
+    np.testing.assert_equal(batch, {"i": [5, -1, -1, -1, 9, 7], "f": [1.5, np.nan, np.nan, np.nan, 2.5, np.nan]})
 
 
 def test_a_repeated_key_counts_once_where_all_rows_are_alike(tmp_path):
@@ -193,16 +198,17 @@ def test_uris(tmp_path, file_format):
 
 def test_parquet_types(tmp_path):
     columns = {
-        "small": (pa.array([3, None], pa.int8()), [3, 0]),
-        "flag": (pa.array([True, None]), [True, False]),
+        "small": (pa.array([3, None], pa.int8()), [3, 1]),
+        "flag": (pa.array([False, None]), [False, True]),
         "text": (pa.array(["é", None]), ["é".encode(), b""]),
         "category": (pa.array([None, "a"]).dictionary_encode(), [b"", b"a"]),
-        "time": (pa.array([1500, None], pa.timestamp("ms")), [1500, 0]),
-        "day": (pa.array([dt.date(1970, 1, 3), None]), [2, 0]),
+        "time": (pa.array([1500, None], pa.timestamp("ms")), [1_500_000, 1]),
+        "day": (pa.array([dt.date(1970, 1, 3), None]), [2, 1]),
         "price": (pa.array([decimal.Decimal("1.25"), None]), [1.25, np.nan]),
         "vector": (pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2)), [[1, 2], [3, 4]]),
-        "holes": (pa.array([[1, None], None], pa.large_list(pa.int64())), [[1, 0], [0, 0]]),
+        "holes": (pa.array([[1, None], None], pa.large_list(pa.int64())), [[1, 1], [0, 0]]),
         "gaps": (pa.array([[1.0, None], []]), [[1, np.nan], [np.nan, np.nan]]),
     }
     pq.write_table(pa.table({name: array for name, (array, _) in columns.items()}), tmp_path / "data")
-    np.testing.assert_equal(only_batch(tmp_path / "data", 2), {name: read for name, (_, read) in columns.items()})
+    batch = only_batch(tmp_path / "data", 2, fill=1)
+    np.testing.assert_equal(batch, {name: read for name, (_, read) in columns.items()})

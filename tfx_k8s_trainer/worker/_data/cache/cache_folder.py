@@ -1,6 +1,6 @@
 """Reads and writes the cache's files, for `building` and `cached_blocks`. Each input file has a folder:
 
-    <root>/v1/<file's name>-<identity>/index                  the blocks of a TFRecord file
+    <root>/v2/<file's name>-<identity>/index                  the blocks of a TFRecord file
                                        <variant>-<n>.blocks   a segment: a table, then blocks as Arrow IPC streams
                                        claim-<random>         someone is building here
 
@@ -28,7 +28,7 @@ from tfx_k8s_trainer.worker._data.blocks import Index
 from tfx_k8s_trainer.worker._data.files import File
 
 SEGMENT_BLOCKS = 32
-_VERSION = "v1"  # of these formats, of how files are cut into blocks, and of how those are decoded
+_VERSION = "v2"  # of these formats, of how files are cut into blocks, and of how those are decoded
 _TABLE_ROW = np.dtype([("start", "<u8"), ("stop", "<u8"), ("checksum", "<u4")])
 _TABLE_BYTES = SEGMENT_BLOCKS * _TABLE_ROW.itemsize
 

@@ -21,8 +21,9 @@ from tfx_k8s_trainer.worker._data.file_formats import FileFormat
 from tfx_k8s_trainer.worker._data.files import File
 from tfx_k8s_trainer.worker._data.formats import tf_example, tfrecord
 from tfx_k8s_trainer.worker._data.formats.streams import InflatingStream, Stream
-from tfx_k8s_trainer.worker._data.layout import Arrays, Column, DataError, Layout, Sample, Survey
+from tfx_k8s_trainer.worker._data.layout import Arrays, Column, Layout, found_late, naming
 from tfx_k8s_trainer.worker._data.options import Options
+from tfx_k8s_trainer.worker._data.survey import Sample, Survey
 from tfx_k8s_trainer.worker._session import note_progress
 
 _ROW_OVERHEAD_BYTES = 64  # a bytes object, and its place in the arrays
@@ -131,10 +132,8 @@ class ExampleSource:
 
     def _columns(self, file: File, records: list[bytes]) -> dict[str, Column | None]:
         names = self._options.widths
-        try:
+        with naming(file.path):
             return tf_example.columns(records, lambda name: names is None or name in names, {})
-        except DataError as error:
-            raise ValueError(f"{file.path}: {error}") from None
 
     def _as_arrow(self, file: int, records: list[bytes]) -> Any:
         from tfx_k8s_trainer.worker._data import arrow_rows
@@ -162,8 +161,8 @@ class _Records:
             records, lambda name: name in layout.features or layout.unexpected(name), layout.features
         )
         for name, column in columns.items():
-            if column and layout.unexpected(name):
-                layout.leave_out(name)
+            if column and len(column.values) and layout.unexpected(name):
+                raise found_late(name)
         arrays = {}
         for name in layout.features:
             arrays.update(layout.fit(name, layout.conformed(name, columns.get(name), len(records))))

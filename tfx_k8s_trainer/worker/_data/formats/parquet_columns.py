@@ -1,13 +1,15 @@
 """Turns Parquet's columns into features, for `parquet_source`.
 
-It takes structs apart, and gives each feature one type over all files.
+It takes structs apart, and gives each feature one type over all files. No conversion may change a value.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,20 +18,39 @@ from tfx_k8s_trainer.worker._data.arrow_rows import nested
 from tfx_k8s_trainer.worker._data.files import File
 from tfx_k8s_trainer.worker._data.layout import DataError, conflict
 
+TIME_UNIT = "us"  # for every file and every call. Nanoseconds would reach only from 1677 to 2262.
 _TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "fixed_size_binary")
+_FLOAT64_DIGITS = 15  # a decimal with no more than these always comes back from a float64
+_EXTENSION_NAME = b"ARROW:extension:name"
 
 
-def leaves(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
-    """The name and the stored type of each feature in a column. A struct's fields are named "struct.field"."""
-    if isinstance(kind, pa.BaseExtensionType):
-        yield from leaves(name, kind.storage_type)
+class Leaf(NamedTuple):
+    """A feature within a column."""
+
+    name: str
+    type: Any  # of its single values, as stored
+    is_tensor: bool = False
+
+
+def leaves(name: str, field: Any) -> Iterator[Leaf]:
+    """A struct's fields are named "struct.field"."""
+    kind = field.type
+    if isinstance(kind, pa.FixedShapeTensorType):
+        is_in_order = list(kind.permutation or ()) == sorted(kind.permutation or ())
+        yield Leaf(name, kind.value_type if is_in_order else kind, is_tensor=True)
+    elif "tensor" in _extension_name(field) and not pa.types.is_struct(getattr(kind, "storage_type", kind)):
+        yield Leaf(name, kind, is_tensor=True)  # another library's, which alone knows the shape
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from leaves(name, field.with_type(kind.storage_type))
     elif pa.types.is_struct(kind):
-        for field in kind:
-            yield from leaves(f"{name}.{field.name}", field.type)
-    elif pa.types.is_dictionary(kind) or _is_list(kind):
-        yield from leaves(name, kind.value_type)
+        for child in kind:
+            yield from leaves(f"{name}.{child.name}", child)
+    elif pa.types.is_dictionary(kind):
+        yield from leaves(name, field.with_type(kind.value_type))
+    elif _is_list(kind):
+        yield from leaves(name, kind.value_field)
     else:
-        yield name, kind
+        yield Leaf(name, kind)
 
 
 def widened(name: str, so_far: Any, stored: Any) -> Any:
@@ -37,6 +58,8 @@ def widened(name: str, so_far: Any, stored: Any) -> Any:
     kind = _readable(name, stored)
     if so_far is None or kind == so_far:
         return kind
+    if {pa.types.is_floating(kind), pa.types.is_floating(so_far)} == {True, False} and _are_numbers(kind, so_far):
+        return pa.float64()  # Arrow might choose a float that rounds the integers
     try:
         schemas = [pa.schema([(name, each)]) for each in (so_far, kind)]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -45,47 +68,109 @@ def widened(name: str, so_far: Any, stored: Any) -> Any:
 
 
 def partition_values(files: Collection[File]) -> list[dict[str, Any]]:
-    """For each file, its folders' values as scalars: 32-bit integers if all are such, as pyarrow.dataset has it."""
+    """For each file, its folders' values as scalars."""
     values = {}
     for key in {key for file in files for key in file.partition}:
-        values[key] = pa.array([file.partition.get(key) for file in files], pa.string())
-        with swallowed(pa.ArrowInvalid):
-            values[key] = values[key].cast(pa.int32())
+        values[key] = _partition_column([file.partition.get(key) for file in files])
     return [{key: values[key][number] for key in file.partition} for number, file in enumerate(files)]
 
 
 def features(columns: Iterable[tuple[str, Any]], types: Mapping[str, Any]) -> Any:
     """A record batch of those features in the columns that have a type, with times as whole numbers."""
-    found = {name: array for column in columns for name, array in _arrays(*column, types)}
+    found = {}
+    for column in columns:
+        for name, levels, values in _taken_apart(*column):
+            if name in types:
+                found[name] = _converted(name, values, types[name])
+                for lengths in reversed(levels):
+                    found[name] = nested(lengths, found[name])
     return pa.RecordBatch.from_pydict({name: found[name] for name in sorted(found)})
 
 
-def _arrays(name: str, array: Any, types: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def check_int96(name: str, in_microseconds: Any, in_nanoseconds: Any, wanted: Collection[str]) -> None:
+    """pyarrow cuts INT96 times to the first unit without a word, and lets them wrap around in the second."""
+    for (leaf, _, coarse), (_, _, fine) in zip(_taken_apart(name, in_microseconds), _taken_apart(name, in_nanoseconds)):
+        if leaf in wanted and coarse.type != fine.type:
+            wrapped = pc.multiply(coarse.view(pa.int64()), 1000)
+            if not wrapped.equals(fine.view(pa.int64())):
+                raise _not_in_microseconds(leaf)
+
+
+def _extension_name(field: Any) -> str:
+    """Of a type that this process may not know."""
+    if isinstance(field.type, pa.BaseExtensionType):
+        return str(field.type.extension_name)
+    return str((field.metadata or {}).get(_EXTENSION_NAME, b"").decode(errors="replace"))
+
+
+def _partition_column(texts: list[str | None]) -> Any:
+    """32-bit integers, as pyarrow.dataset has it, unless that would merge two values such as 007 and 7."""
+    distinct = {text for text in texts if text is not None}
+    numbers = {int(text) for text in distinct if re.fullmatch(r"-?[0-9]{1,20}", text)}
+    if len(numbers) == len(distinct) and all(-(2**31) <= number < 2**31 for number in numbers):
+        return pa.array([None if text is None else int(text) for text in texts], pa.int32())
+    return pa.array(texts, pa.string())
+
+
+def _taken_apart(name: str, array: Any, levels: tuple[Any, ...] = ()) -> Iterator[tuple[str, tuple[Any, ...], Any]]:
+    """Each feature's name, the lengths of the lists around its values from the outside in, and those values."""
     kind = array.type
-    if isinstance(kind, pa.BaseExtensionType):
-        yield from _arrays(name, array.storage, types)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        lengths = array.is_valid().to_numpy(zero_copy_only=False) * (kind.shape or [1])[0]
+        levels = (*levels, lengths)
+        for size in kind.shape[1:]:
+            levels = (*levels, np.full(levels[-1].sum(), size))
+        yield from _taken_apart(name, array.storage.flatten(), levels)
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from _taken_apart(name, array.storage, levels)
     elif pa.types.is_dictionary(kind):
-        yield from _arrays(name, array.dictionary_decode(), types)
+        yield from _taken_apart(name, array.dictionary_decode(), levels)
     elif pa.types.is_struct(kind):
         for field, child in zip(kind, array.flatten()):
-            yield from _arrays(f"{name}.{field.name}", child, types)
+            yield from _taken_apart(f"{name}.{field.name}", child, levels)
     elif _is_list(kind):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        for leaf, items in _arrays(name, array.flatten(), types):
-            yield leaf, nested(lengths, items)
-    elif name in types:
-        yield name, _cast(name, array, types[name])
+        yield from _taken_apart(name, array.flatten(), (*levels, lengths))
+    else:
+        yield name, levels, array
 
 
-def _cast(name: str, array: Any, kind: Any) -> Any:
+def _converted(name: str, array: Any, kind: Any) -> Any:
+    stored = array.type
+    if pa.types.is_decimal(stored):
+        array = _of_decimals(name, array)
     try:
         array = array if array.type == kind else array.cast(kind)
-    except pa.ArrowInvalid as error:
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        if pa.types.is_temporal(kind):
+            raise _not_in_microseconds(name) from None
         raise DataError(
-            f"{name!r} is {array.type} here and {kind} over all files, which cannot hold its values ({error}). "
+            f"{name!r} is {stored} here and {kind} over all files, which cannot hold its values ({error}). "
             "Give it one type, or leave it out of features."
         ) from None
     return array.view(pa.int64() if kind.bit_width == 64 else pa.int32()) if pa.types.is_temporal(kind) else array
+
+
+def _of_decimals(name: str, array: Any) -> Any:
+    """By way of text, as Arrow's own cast to float64 misses the nearest value."""
+    kind = _readable(name, array.type)
+    with swallowed(pa.ArrowInvalid):
+        if kind == pa.int64():
+            return array.cast(kind)
+        floats = array.cast(pa.string()).cast(kind)
+        if array.type.precision <= _FLOAT64_DIGITS or floats.cast(pa.string()).cast(array.type).equals(array):
+            return floats
+    raise DataError(
+        f"{name!r} is a {array.type} with more digits than {'an int64' if kind == pa.int64() else 'a float64'} holds. "
+        "Store it as text or with fewer digits, or leave it out of features."
+    )
+
+
+def _not_in_microseconds(name: str) -> DataError:
+    return DataError(
+        f"{name!r} has a time that 64 bits of whole microseconds cannot hold, and all times are read in that unit. "
+        "Round it, store it as int64, or leave it out of features."
+    )
 
 
 def _readable(name: str, kind: Any) -> Any:
@@ -93,15 +178,30 @@ def _readable(name: str, kind: Any) -> Any:
     if str(kind).partition("[")[0] in _TEXT:
         return pa.large_binary()
     if types.is_decimal(kind):
-        return pa.float64()
-    if types.is_timestamp(kind) and kind.tz:
-        return pa.timestamp(kind.unit, "UTC")  # a zone only says how to show the instant
-    if any(test(kind) for test in (types.is_integer, types.is_floating, types.is_boolean, types.is_temporal)):
+        return pa.float64() if kind.scale > 0 else pa.int64()
+    if types.is_timestamp(kind):
+        return pa.timestamp(TIME_UNIT, "UTC" if kind.tz else None)  # a zone only says how to show the instant
+    if types.is_time(kind):
+        return pa.time64(TIME_UNIT)
+    if types.is_duration(kind):
+        return pa.duration(TIME_UNIT)
+    if types.is_date(kind):
+        return pa.date32()
+    if types.is_boolean(kind) or _are_numbers(kind):
         return kind
+    if types.is_map(kind):
+        raise DataError(
+            f"{name!r} is a {kind}, and worker.batches reads single values, lists and structs. "
+            "Name the other columns in features, or store it as a list of structs."
+        )
     raise DataError(
-        f"{name!r} is a {kind}, and worker.batches reads single values, lists and structs. "
-        "Name the other columns in features, or store it as a list of structs."
+        f"{name!r} is a {kind} whose shape worker.batches cannot tell. Name the other columns in features, "
+        "or store it as lists, or as a fixed_shape_tensor with no permutation."
     )
+
+
+def _are_numbers(*kinds: Any) -> bool:
+    return all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
 
 
 def _is_list(kind: Any) -> bool:

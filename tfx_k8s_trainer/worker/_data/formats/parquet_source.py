@@ -10,7 +10,7 @@ import functools
 import io
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,9 @@ from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, BlockAccess, Blocks
 from tfx_k8s_trainer.worker._data.file_formats import damaged
 from tfx_k8s_trainer.worker._data.files import File
 from tfx_k8s_trainer.worker._data.formats import parquet_columns
-from tfx_k8s_trainer.worker._data.layout import DataError, Layout, Sample, Survey
+from tfx_k8s_trainer.worker._data.layout import DataError, Layout, naming
 from tfx_k8s_trainer.worker._data.options import Options, Widths
+from tfx_k8s_trainer.worker._data.survey import Sample, Survey
 from tfx_k8s_trainer.worker._session import note_progress
 
 _MOST_SAMPLE_ROWS = 4096  # at a time: the file's sizes are those of encoded data, which can be far smaller
@@ -40,7 +41,10 @@ class _Contents(NamedTuple):
 
     names: list[str]  # of all features, wanted or not
     types: dict[str, Any]
+    tensors: set[str]
+    with_nulls: set[str]  # features of single values, as far as the statistics tell
     columns: list[str]
+    int96_columns: list[str]
     groups: list[tuple[int, int]]  # rows and encoded bytes
 
 
@@ -78,6 +82,14 @@ class ParquetSource:
             while not (survey.has_enough() and survey.has_seen(contents.types)) and (sample := next(samples, None)):
                 note_progress()
                 survey.add(sample)
+        for file, contents in zip(self.files, self._contents):
+            if not any(rows for rows, _ in contents.groups):
+                continue
+            survey.tensors |= contents.tensors
+            for name in contents.with_nulls | (self._types.keys() - contents.types.keys()):
+                survey.gaps.setdefault(name, file.path)
+            for name in self._types.keys() - contents.names:
+                survey.lacking.setdefault(name, file.path)
         return survey
 
     def divide(self, row_bytes: int) -> None:
@@ -172,24 +184,40 @@ class ParquetSource:
         note_progress()
         with _blaming(file):
             footer = self._footer(file.path, file.size)
-            fields = [(field.name, field.type) for field in footer.schema.to_arrow_schema()]
-            stored = {name for name, _ in fields}
-            fields += [(key, value.type) for key, value in self._partitions[number].items() if key not in stored]
-            names, types, columns = [], {}, {}
-            for column, column_type in fields:
-                for name, kind in parquet_columns.leaves(column, column_type):
+            fields = list(footer.schema.to_arrow_schema())
+            stored = {field.name for field in fields}
+            partition = self._partitions[number]
+            fields += [pa.field(key, value.type) for key, value in partition.items() if key not in stored]
+            names = []
+            types = {}
+            tensors = set()
+            wanted_columns = set()
+            for field in fields:
+                for name, kind, is_tensor in parquet_columns.leaves(field.name, field):
                     names.append(name)
                     if name in types:
                         raise DataError(f"two columns are named {name!r}. Rename one, or leave it out of features.")
                     if footer.num_rows and self._is_wanted(name) and not pa.types.is_null(kind):
-                        types[name] = columns[column] = kind
-            paths = [footer.schema.column(leaf).path for leaf in range(footer.num_columns)]
-            leaves = [leaf for leaf, path in enumerate(paths) if path in columns or path.partition(".")[0] in columns]
-            groups = [
-                (group.num_rows, sum(group.column(leaf).total_uncompressed_size for leaf in leaves))
-                for group in map(footer.row_group, range(footer.num_row_groups))
-            ]
-        return _Contents(names, types, [column for column in columns if column in stored], groups)
+                        types[name] = kind
+                        wanted_columns.add(field.name)
+                        tensors.update([name] if is_tensor else [])
+            columns = [field.name for field in fields if field.name in wanted_columns and field.name in stored]
+            leaves = _leaves_of(footer, wanted_columns)
+            row_groups = list(map(footer.row_group, range(footer.num_row_groups)))
+            return _Contents(
+                names=names,
+                types=types,
+                tensors=tensors,
+                with_nulls=_with_nulls(footer, row_groups, leaves),
+                columns=columns,
+                int96_columns=sorted(
+                    {column for leaf, column in leaves.items() if footer.schema.column(leaf).physical_type == "INT96"}
+                ),
+                groups=[
+                    (group.num_rows, sum(group.column(leaf).total_uncompressed_size for leaf in leaves))
+                    for group in row_groups
+                ],
+            )
 
     def _samples(self, file: int) -> Iterator[Sample]:
         contents = self._contents[file]
@@ -215,23 +243,55 @@ class ParquetSource:
         constants = {key: value for key, value in self._partitions[number].items() if key not in contents.columns}
         left = contents.groups[group][0]
         with _blaming(file):
-            # With a buffer_size, pyarrow 18 takes sound pages for corrupt ones.
-            parquet = pq.ParquetFile(
-                _Ranges(file.path, file.size),
-                metadata=self._footer(file.path, file.size),
-                buffer_size=0,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            batches = parquet.iter_batches(step, [group], contents.columns, use_threads=False)
+            batches = self._stored_batches(file, group, step, contents.columns, parquet_columns.TIME_UNIT)
+            in_nanoseconds = self._stored_batches(file, group, step, contents.int96_columns, "ns")
             while left:
                 stored = next(batches, None)
                 if stored is None or stored.num_rows != min(step, left):
                     raise damaged(file.path, f"row group {group} does not have the rows that the footer counts")
                 left -= stored.num_rows
+                if contents.int96_columns:
+                    fine = next(in_nanoseconds)
+                    for name in contents.int96_columns:
+                        parquet_columns.check_int96(name, stored[name], fine[name], self._types)
                 columns = [(key, pa.repeat(value, stored.num_rows)) for key, value in constants.items()]
                 columns += zip(stored.schema.names, stored.columns)
                 yield stored, parquet_columns.features(columns, self._types)
+
+    def _stored_batches(self, file: File, group: int, step: int, columns: list[str], int96_unit: str) -> Iterator[Any]:
+        # With a buffer_size, pyarrow 18 takes sound pages for corrupt ones.
+        parquet = pq.ParquetFile(
+            _Ranges(file.path, file.size),
+            metadata=self._footer(file.path, file.size),
+            buffer_size=0,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+        )
+        yield from parquet.iter_batches(step, [group], columns, use_threads=False)
+
+
+def _leaves_of(footer: Any, columns: set[str]) -> dict[int, str]:
+    """The numbers of the file's leaf columns that make up these columns, each with its column."""
+    leaves = {}
+    for leaf in range(footer.num_columns):
+        names = footer.schema.column(leaf).path.split(".")  # a column's own name may have dots too
+        beginnings = (".".join(names[:count]) for count in range(len(names), 0, -1))
+        if (column := next((each for each in beginnings if each in columns), None)) is not None:
+            leaves[leaf] = column
+    return leaves
+
+
+def _with_nulls(footer: Any, row_groups: list[Any], leaves: Iterable[int]) -> set[str]:
+    """Of the features that may be integers or booleans."""
+    names = set()
+    for leaf in leaves:
+        column = footer.schema.column(leaf)
+        if not column.max_repetition_level and column.physical_type in ("BOOLEAN", "INT32", "INT64"):
+            statistics = (group.column(leaf).statistics for group in row_groups)
+            if any(each is not None and each.null_count for each in statistics):
+                names.add(column.path)
+    return names
 
 
 def _is_within(name: str, given: str) -> bool:
@@ -249,11 +309,10 @@ class _StorageError(Exception):
 @contextlib.contextmanager
 def _blaming(file: File) -> Iterator[None]:
     try:
-        yield
+        with naming(file.path):
+            yield
     except _StorageError as error:
         raise error.args[0] from error.args[0].__cause__
-    except DataError as error:
-        raise ValueError(f"{file.path}: {error}") from None
     except MemoryError:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

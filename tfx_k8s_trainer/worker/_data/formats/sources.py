@@ -5,8 +5,8 @@ from __future__ import annotations
 from tfx_k8s_trainer.worker._data.blocks import Source
 from tfx_k8s_trainer.worker._data.file_formats import FileFormat
 from tfx_k8s_trainer.worker._data.files import File
-from tfx_k8s_trainer.worker._data.layout import Survey
 from tfx_k8s_trainer.worker._data.options import Options, require_arrow
+from tfx_k8s_trainer.worker._data.survey import Survey
 
 
 def surveyed(found: list[File], options: Options, least_rows: int = 1) -> tuple[Source, Survey]:
