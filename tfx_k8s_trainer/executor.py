@@ -34,7 +34,9 @@ class GenericExecutor(stock.GenericExecutor):  # type: ignore[misc]
         model_run = artifact_utils.get_single_instance(output_dict[keys.MODEL_RUN_KEY])
         step = planning.Step(arguments.read(exec_properties), model.uri, self._context)
         fn_args = self._GetFnArgs(input_dict, output_dict, {**exec_properties, keys.CUSTOM_CONFIG_KEY: "null"})
-        with finished(planning.training(step, exec_properties, fn_args, input_dict[keys.EXAMPLES_KEY])) as done:
+        module = step.pack(exec_properties, "run_fn")
+        examples = input_dict[keys.EXAMPLES_KEY]
+        with finished(planning.training(step, module, exec_properties, fn_args, examples)) as done:
             artifacts.publish_model(done, model, model_run)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -15,48 +15,69 @@ from tfx_k8s_trainer._driver.work import CACHE_FOLDER, Work
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._packaging.user_code import Code, Packer
 from tfx_k8s_trainer._protocol.job_spec import Task
+from tfx_k8s_trainer._runtime.tasks.trainer import INPUT_FIELDS
+from tfx_k8s_trainer._tfx import input_listing
 from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 
 _SET_BY_THE_RANK = ("serving_model_dir", "eval_model_dir", "model_run_dir", "custom_config", "data_accessor")
-_PATHS = ("schema_path", "schema_file", "transform_graph_path", "transform_output", "base_model")
+
+
+class Module(NamedTuple):
+    """The user's code, and the function in it that a task calls."""
+
+    code: Code
+    name: str
+    function: str
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {"module": self.name, "function": self.function}
 
 
 class Step:
     """One execution of a component."""
 
     def __init__(self, args: TrainingArgs, output_uri: str, context: Any) -> None:
-        self.args, self._output_uri, self._context = args, _storage.absolute(output_uri), context
+        self.args = args
+        self._output_uri = _storage.absolute(output_uri)
+        self._context = context
         # Beside the outputs, not in them: TFX deletes those when an executor raises.
         parent, name = posixpath.split(self._output_uri)
         self.folder = posixpath.dirname(parent) if name.isdigit() else parent  # <root>/<node>/<output>/<execution>
+        self.root = posixpath.dirname(self.folder)
 
-    def pack(self, properties: Mapping[str, Any], default_function: str) -> tuple[Code, dict[str, str]]:
-        """The code, and the names of its module and function. The three properties rank as they do for TFX."""
-        module_path, module_file, named = map(properties.get, ("module_path", "module_file", default_function))
-        packer = Packer(posixpath.dirname(self.folder), self.args.include)
+    def pack(self, properties: Mapping[str, Any], function: str) -> Module:
+        """The properties `module_path`, `module_file` and the one named like `function` rank as they do for TFX."""
+        named = properties.get(function)
+        packer = Packer(self.root, self.args.include)
         try:
-            if module_path:
-                (module, _, wheel), function = module_path.partition("@"), default_function
+            if module_path := properties.get("module_path"):
+                module, _, wheel = module_path.partition("@")
                 if wheel:
                     packer.add_wheel(wheel)
-            elif module_file:
-                module, function = packer.add_main_file(str(module_file)), named or default_function
+            elif module_file := properties.get("module_file"):
+                module = packer.add_main_file(str(module_file))
+                function = named or function
             elif named and "." in named:
                 module, _, function = named.rpartition(".")
             else:
-                raise ConfigError(f"The step needs module_file, or {default_function} as 'package.module.function'.")
+                raise ConfigError(f"The step needs module_file, or {function} as 'package.module.function'.")
             if module == "__main__":
                 raise ConfigError(
                     f"{function} is in __main__, which a worker cannot import. Name its file as module_file."
                 )
-            return packer.finish(self.args.framework, module, function), {"module": module, "function": function}
+            return Module(packer.finish(self.args.framework, module, function), module, function)
         except OSError as error:
             raise ConfigError(f"Cannot read the training module: {error}. Check module_file.") from error
 
-    def work(self, task: Task, code: Code, purpose: object, other_inputs: Sequence[str] = ()) -> Work:
+    def work(self, task: Task, code: Code, purpose: object, inputs: Sequence[str], movable: Sequence[str] = ()) -> Work:
+        """`inputs` are the paths and patterns that the task reads. `movable` are further ones, which may be sent."""
         context = self._context
         pipeline = getattr(getattr(context, "pipeline_info", None), "id", "")
         node = getattr(getattr(getattr(context, "pipeline_node", None), "node_info", None), "id", "")
+        all_inputs = (*inputs, *movable)
+        if self.args.backend != "local":  # local workers see what this process sees
+            code = code._replace(archive=input_listing.added_to(code.archive, all_inputs, movable, self.root))
         return Work(
             title=f"{pipeline[:18]}-{node or posixpath.basename(self.folder)}",
             root=self.folder,
@@ -65,34 +86,32 @@ class Step:
             code=code,
             purpose=[pipeline, purpose],
             execution=json.dumps([getattr(context, "pipeline_run_id", None), self._output_uri]),
-            cache_dir=_storage.join(posixpath.dirname(self.folder), CACHE_FOLDER),
+            cache_dir=_storage.join(self.root, CACHE_FOLDER),
             uninherited=_leaked_variables(),
-            inputs=(*task.inputs, *other_inputs),
+            inputs=all_inputs,
             is_step=True,
         )
 
 
-def training(
-    step: Step, properties: Mapping[str, Any], fn_args: Any, examples: list[Any], function: str = "run_fn"
-) -> Work:
-    code, names = step.pack(properties, function)
-    fields, custom_config = portable(fn_args), properties.get("custom_config") or "null"
+def training(step: Step, module: Module, properties: Mapping[str, Any], fn_args: Any, examples: list[Any]) -> Work:
+    fields = portable(fn_args)
+    custom_config = properties.get("custom_config") or "null"
     data = {
-        **names,
+        **module.names,
         "fn_args": fields,
         "custom_config": custom_config,
         "examples": [it.to_json_dict() for it in examples],
     }
-    inputs = (*fields["train_files"], *fields["eval_files"])
-    task = code.task("trainer", data)._replace(inputs=inputs, total_steps=fields.get("train_steps"))
-    other_inputs = sorted({fields[name] for name in _PATHS if fields.get(name)})
-    return step.work(task, code, [names, fields, users_part(custom_config)], other_inputs)
+    task = module.code.task("trainer", data)._replace(total_steps=fields.get("train_steps"))
+    purpose = [module.names, fields, users_part(custom_config)]
+    movable = sorted({fields[name] for name in INPUT_FIELDS if fields.get(name)})
+    return step.work(task, module.code, purpose, [*fields["train_files"], *fields["eval_files"]], movable)
 
 
 def portable(fn_args: Any) -> dict[str, Any]:
     """The fields of FnArgs that are the same on every rank, as JSON data."""
     fields = {name: value for name, value in vars(fn_args).items() if name not in _SET_BY_THE_RANK}
-    fields.update({name: _storage.absolute(fields[name]) for name in _PATHS if fields.get(name)})
+    fields.update({name: _storage.absolute(fields[name]) for name in INPUT_FIELDS if fields.get(name)})
     return fields | {name: [*map(_storage.absolute, fields[name])] for name in ("train_files", "eval_files")}
 
 

@@ -96,11 +96,12 @@ def predicted(asked: Request, given: Mapping[str, Any], output_uri: str, context
     # So that the Trainer's arguments can be given as they are.
     args = arguments.read(given).model_copy(update={"num_ps": 0, "checkpoint_dir": None, "resume_from": None})
     step = planning.Step(args, output_uri, context)
-    code, names = step.pack(given, "predict_fn")
-    data = {**names, "request": asked}
+    module = step.pack(given, "predict_fn")
+    code = module.code
+    data = {**module.names, "request": asked}
     inputs = (*(path for paths in asked.splits.values() for path in paths), *(it.folder for it in asked.models))
-    task = code.task("prediction", data)._replace(inputs=inputs, total_steps=STEPS, joins_group=False)
-    with finished(step.work(task, code, data)) as done:
+    task = code.task("prediction", data)._replace(total_steps=STEPS, joins_group=False)
+    with finished(step.work(task, code, data, inputs)) as done:
         if len(done.files) != done.value["files"]:
             done.reject(
                 f"The output has {len(done.files)} files, and should have {done.value['files']}. Check that the "

@@ -59,7 +59,7 @@ def work_of(step: planning.Step, inputs: dict[str, list[types.Artifact]], proper
     fn_args = fn_args_utils.get_common_fn_args(inputs, {**properties, keys.CUSTOM_CONFIG_KEY: "null"})
     fn_args.transform_output, fn_args.schema_file = fn_args.transform_graph_path, fn_args.schema_path
     function = "run_fn" if search else "tuner_fn"
-    work = planning.training(step, properties, fn_args, inputs[keys.EXAMPLES_KEY], function)
+    work = planning.training(step, step.pack(properties, function), properties, fn_args, inputs[keys.EXAMPLES_KEY])
     task = work.task._replace(
         entry="tuning",
         data=json.dumps({**json.loads(work.task.data), "search": search}),

@@ -14,12 +14,15 @@ from typing import Any
 
 from tfx_k8s_trainer import _frameworks, _storage
 from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._runtime.shared import input_files
 from tfx_k8s_trainer._runtime.tasks import Place, model_folder, user_module
 from tfx_k8s_trainer.worker._context import context
 
 # The names that TFX gives these two folders of a Model artifact.
 SERVING_FOLDER = "Format-Serving"
 EVAL_FOLDER = "Format-TFMA"
+# The fields of FnArgs that hold the path of an input artifact other than the examples.
+INPUT_FIELDS = ("schema_path", "schema_file", "transform_graph_path", "transform_output", "base_model")
 _TFX_MODULE = "tfx.components.trainer.fn_args_utils"
 
 
@@ -63,6 +66,9 @@ def make_fn_args(data: dict[str, Any], model_dir: str, model_run_dir: str) -> An
         "model_run_dir": model_run_dir,
         "custom_config": _custom_config(data["custom_config"]),
     }
+    for name in INPUT_FIELDS:
+        if fields.get(name):
+            fields[name] = input_files.usable_path(fields[name])
     model_folder.make_on_first_write(fields["serving_model_dir"])
     if _TFX_MODULE not in sys.modules:
         return FnArgs(data["examples"], fields)
