@@ -1,5 +1,6 @@
 """Runs the Trainer's executor with a fault at one chosen use of storage."""
 
+import contextvars
 import functools
 import itertools
 import os
@@ -19,11 +20,14 @@ def execute(root, folder, fault, at):
     """Operations count from when the result is stored. The file `landed` in `folder` says where the fault struck."""
     count, run_store.TIMEOUT_SECONDS = itertools.count(), 0
     description.LISTING_SECONDS = 0
+    of_the_driver = contextvars.ContextVar("of the driver")  # the threads that make its calls inherit this
+    of_the_driver.set(True)
     noting = threading.Lock()  # files are copied in threads, and one must not kill another halfway through the note
 
     def guarded(operation, *arguments, **named):
         # The heartbeat's operations are not counted, as they would shift the others by chance.
-        is_counted = not threading.current_thread().daemon and any(folder.glob("root/Trainer/runs/*/group/result.json"))
+        is_drivers = of_the_driver.get(False)
+        is_counted = is_drivers and any(folder.glob("root/Trainer/runs/*/group/result.json"))
         if (is_counted and next(count) >= at) or (folder / "landed").exists():
             with noting:
                 if not (folder / "landed").exists():

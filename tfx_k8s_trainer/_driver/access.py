@@ -32,7 +32,8 @@ def open_to_workers(plan: Plan, are_this_user: bool) -> None:
     for path in filter(None, [plan.checkpoint_dir, plan.cache_dir]):
         if os.path.isdir(os.path.dirname(path)):  # otherwise it may exist only in the pods
             with swallowed(OSError):
-                _storage.make_folder(path, mode)
+                _storage.make_folder(path)
+                _storage.set_mode(path, mode)
 
 
 def close(run: RunFolder) -> None:

@@ -104,8 +104,9 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
 
 
 def retry(what: str, action: Callable[[], _Value]) -> _Value:
+    """The storage layer's retry, with the error of a run that has trained and cannot be published."""
     try:
-        return run_store.retry(what, action, run_store.TIMEOUT_SECONDS)
+        return _storage.retry(action, run_store.TIMEOUT_SECONDS, run_store.tell_of_wait(what))
     except OSError as error:
         raise TrainingError(
             f"Training has succeeded, but this process cannot {what}: {error}.\n"

@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any
 
 from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._backends import Emit, halt_on_error
@@ -28,30 +28,16 @@ from tfx_k8s_trainer._protocol.folder import LaunchToken
 from tfx_k8s_trainer._protocol.group_status import GroupStatus, RunResult
 
 _log = logging.getLogger(__name__)
-_Value = TypeVar("_Value")
 TIMEOUT_SECONDS = 90.0  # with storage that is away, or slow to show what a worker wrote; NFS can take a minute
-_TELL_SECONDS = 15.0
 _TICK_SECONDS = 0.25
 _REST_PER_WORKER = 0.0005  # a look at the group costs in proportion to its size, so a large one gets fewer
 
 SUPERSEDED = Failure("superseded", "Training was stopped here: a newer run has taken it over.")
 
 
-def retry(what: str, action: Callable[[], _Value], timeout: float) -> _Value:
-    """Tries again while storage fails, and says so. Raises the last OSError."""
-    started, told_at, pause = time.monotonic(), time.monotonic() - _TELL_SECONDS + 1, 0.1
-    while True:
-        try:
-            return action()
-        except OSError as error:
-            if isinstance(error, PermissionError) or time.monotonic() - started + pause > timeout:
-                raise
-            _debug.passed_over(error)
-            if time.monotonic() - told_at >= _TELL_SECONDS:
-                told_at = time.monotonic()
-                _log.info("Waiting for storage: cannot %s (%s).", what, error)
-        time.sleep(pause)
-        pause = min(2 * pause, 2)
+def tell_of_wait(what: str) -> Callable[[OSError], None]:
+    """For `_storage.retry`. `what` completes "cannot ..."."""
+    return lambda error: _log.info("Waiting for storage: cannot %s (%s).", what, error)
 
 
 class QueueInbox:
@@ -86,7 +72,7 @@ class FolderRunStore:
             folder.write(self._folder.launch_token, numbered)
 
         try:
-            retry(f"write to {self._folder.path}", write, self._retry_timeout)
+            _storage.retry(write, self._retry_timeout, tell_of_wait(f"write to {self._folder.path}"))
         except OSError as error:
             raise TrainingError(f"Cannot write to {self._folder.path}: {error}. Run again when that works.") from None
 
@@ -111,8 +97,9 @@ class FolderRunStore:
                 raise FileNotFoundError("it is not to be seen yet")
             return result
 
+        timeout = TIMEOUT_SECONDS if state.may_have_succeeded else 1
         with _debug.swallowed(OSError):
-            return retry(f"read {self._folder.result}", read, TIMEOUT_SECONDS if state.may_have_succeeded else 1)
+            return _storage.retry(read, timeout, tell_of_wait(f"read {self._folder.result}"))
         return None
 
     @contextlib.contextmanager
@@ -152,3 +139,7 @@ class NullRunStore:
 
     def following(self, emit: Emit) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+
+def retry(what: str, action: Callable[[], Any], timeout: float) -> Any:
+    return _storage.retry(action, timeout, tell_of_wait(what))

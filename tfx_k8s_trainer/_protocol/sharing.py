@@ -8,7 +8,10 @@ from tfx_k8s_trainer._protocol import codec
 
 
 @codec.record
-class Sharing(NamedTuple):
+class RunSharing(NamedTuple):
     user: int  # the caller, as the storage sees it
     umask: int  # the caller's
     group: int | None = None  # through which workers of another user come in; None if no worker needs one
+
+
+Sharing = RunSharing

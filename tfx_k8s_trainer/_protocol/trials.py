@@ -7,15 +7,12 @@ file, and nobody has to lead the search.
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec, folder
-
-_WRITE_SECONDS = 3.0  # for the write of a worker that has also found the number free
 
 
 @codec.stored("Proposal", "label", "hyperparameters", "objective", "maximize", "oracle")
@@ -94,12 +91,7 @@ class Trials:
 
     def start(self, trial: Trial) -> bool:
         """False if another worker has taken the number."""
-        path, content = self.path(f"{trial.number}.started"), codec.encode(trial)
-        is_ours = _storage.create(path, content)
-        if is_ours and _storage.can_race(path):  # then the last writer wins
-            time.sleep(_WRITE_SECONDS)
-            return _storage.read(path) == content
-        return is_ours
+        return _storage.create(self.path(f"{trial.number}.started"), codec.encode(trial))
 
     def end(self, number: int, outcome: TrialOutcome) -> None:
         """Does nothing to a trial that has ended."""

@@ -105,7 +105,7 @@ def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, broken, refuse)
-        patch.setattr(_storage, "copy", refuse)
+        patch.setattr(_storage.copying, "copy", refuse)
         with pytest.raises(TrainingError, match=r"Training has succeeded, but .*Permission denied"):
             direct.do(tmp_path / "root", LOCAL, module_file=module)
     assert (tmp_path / "root/Trainer/model/1").is_dir() == (broken == "link"), "TFX expects to find what it made"

@@ -33,13 +33,10 @@ def serve_beside(
     agent: Callable[[], Failure | None], job_spec: JobSpec, launch_token: LaunchToken, console: Console
 ) -> Failure | None:
     """Runs worker 0's agent, and returns its answer once the coordinator has ended too."""
-    lead: list[tuple[int, GroupStatus | None]] = []
-
-    def take_the_lead() -> None:
-        lead.append(state_writer.take_the_lead(job_spec, console.write))
-
-    bootstrap.retry(job_spec, "write to the pipeline root at", job_spec.run_dir, take_the_lead, console.write)
-    number, previous = lead[0]
+    take_the_lead = functools.partial(state_writer.take_the_lead, job_spec, console.write)
+    number, previous = bootstrap.retry(
+        job_spec, "write to the pipeline root at", job_spec.run_dir, take_the_lead, console.write
+    )
     if number > 1 and bootstrap.is_over(job_spec):
         return None
     coordinator = Coordinator(job_spec, number, launch_token, previous, console)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import glob
 import io
+import math
 import os
 import socket
 import time
 import zipfile
 from collections.abc import Callable
+from typing import TypeVar
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
@@ -23,6 +25,7 @@ _CHECK_SECONDS = 10.0
 _OUTAGE_SECONDS = 120.0  # storage that has worked for this launch may only be away
 
 Say = Callable[[str], None]
+_Result = TypeVar("_Result")
 
 
 def read_launch_token(job_spec: JobSpec) -> LaunchToken:
@@ -32,20 +35,14 @@ def read_launch_token(job_spec: JobSpec) -> LaunchToken:
     return access.read_launch_token(job_spec.run_dir, job_spec.launch, job_spec.local, timeout)
 
 
-def retry(job_spec: JobSpec, verb: str, path: str, action: Callable[[], object], say: Say) -> None:
-    """Waits while storage is full or away. The driver's startup_timeout bounds that, or else the lease."""
-    told_at = -_TELL_SECONDS
-    while True:
-        try:
-            action()
-            return
-        except OSError as error:
-            if not access.may_pass(error):
-                raise access.denied(verb, path, error, job_spec.local) from None
-            if time.monotonic() - told_at >= _TELL_SECONDS:
-                told_at = time.monotonic()
-                say(f"Waiting: cannot {verb} {path} ({error.strerror or error}).")
-            time.sleep(1)
+def retry(job_spec: JobSpec, verb: str, path: str, action: Callable[[], _Result], say: Say) -> _Result:
+    """The storage layer's retry, in a starting worker's words. The driver's startup_timeout bounds it, or the lease."""
+    try:
+        return _storage.retry(
+            action, math.inf, lambda error: say(f"Waiting: cannot {verb} {path} ({error.strerror or error}).")
+        )
+    except OSError as error:
+        raise access.denied(verb, path, error, job_spec.local) from None
 
 
 def unpack_code(job_spec: JobSpec, target: str, say: Say) -> None:

@@ -69,19 +69,19 @@ class Search:
         return trial.worker % self.place.job_spec.num_workers == self.place.worker
 
     def retry(self, action: Callable[[], _Value]) -> _Value:
-        """Waits for storage that is away, for startup_timeout at most."""
-        started, told_at = time.monotonic(), -_TELL_SECONDS
-        while True:
+        """The storage layer's retry, for startup_timeout at most. The wait is no stall."""
+
+        def try_once() -> _Value:
             try:
                 return action()
-            except OSError as error:
-                if time.monotonic() - started > self.place.job_spec.startup_timeout:
-                    raise
-                if time.monotonic() - told_at >= _TELL_SECONDS:
-                    told_at = time.monotonic()
-                    self._send(messages.Warn(f"Waiting for the run folder: {error}."))
-            _session.note_progress()
-            time.sleep(_POLL_SECONDS)
+            except OSError:
+                _session.note_progress()
+                raise
+
+        def tell(error: OSError) -> None:
+            self._send(messages.Warn(f"Waiting for the run folder: {error}."))
+
+        return _storage.retry(try_once, self.place.job_spec.startup_timeout, tell)
 
     def _start(self, proposal: Proposal) -> Trial | None:
         trial = Trial(len(self.known), self.place.worker, time.time(), proposal)

@@ -1,0 +1,128 @@
+"""What a mounted file system adds to a local disk: it caches sizes, can be exchanged, and may charge for each call."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._storage.locations import is_uri
+from tfx_k8s_trainer._storage.watching import bounded
+
+_O_PATH = getattr(os, "O_PATH", os.O_RDONLY)  # opening and closing with it ask nothing of the file system
+_AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_AT_STATX_FORCE_SYNC = 0x2000
+_STATX_SIZE = 0x200
+_STATX_BYTES = 256
+_STATX_SIZE_FIELD = slice(40, 48)
+
+
+def true_size(path: str) -> int:
+    """NFS and FUSE answer `stat` from a cache, which misses what another machine has written since."""
+    size = _ask_server(_AT_FDCWD, os.fsencode(path), 0)
+    return os.path.getsize(path) if size is None else size
+
+
+def refresh_size(descriptor: int) -> None:
+    """Otherwise reading would stop at the cached size."""
+    _ask_server(descriptor, b"", _AT_EMPTY_PATH)
+
+
+def _ask_server(folder: int, path: bytes, flags: int) -> int | None:
+    statx = _statx()
+    return statx(folder, path, flags | _AT_STATX_FORCE_SYNC) if statx else None
+
+
+@functools.cache
+def _statx() -> Callable[[int, bytes, int], int | None] | None:
+    """Linux's statx, which the standard library lacks. It returns the size, or None if it fails."""
+    try:
+        import ctypes
+
+        function = ctypes.CDLL(None).statx
+    except (ImportError, OSError, AttributeError):
+        return None
+
+    def size_of(folder: int, path: bytes, flags: int) -> int | None:
+        answer = ctypes.create_string_buffer(_STATX_BYTES)
+        if function(folder, path, flags, _STATX_SIZE, answer):
+            return None
+        return int.from_bytes(answer.raw[_STATX_SIZE_FIELD], sys.byteorder)
+
+    return size_of
+
+
+class PinnedMount:
+    """Tells whether a file's mount has been exchanged. Holding the old one keeps Linux from using its id again."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = _hold(path)
+
+    @bounded
+    def is_in_place(self) -> bool:
+        descriptor = os.open(self._path, _O_PATH)
+        try:
+            return _mount_of(descriptor) == _mount_of(self._descriptor)
+        finally:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+@bounded
+def _hold(path: str) -> int:
+    return os.open(path, _O_PATH)
+
+
+def _mount_of(descriptor: int) -> str:
+    with swallowed(FileNotFoundError), open(f"/proc/self/fdinfo/{descriptor}") as facts:
+        if found := re.search(r"mnt_id:\s*(\d+)", facts.read()):
+            return found[1]
+    return f"device {os.fstat(descriptor).st_dev}"
+
+
+@bounded
+def is_fuse(folder: str) -> bool:
+    """Whether the folder is on FUSE, as a mounted bucket is. There each call costs requests, so polls are rare."""
+    if is_uri(folder) or not os.path.exists("/proc/self/mountinfo"):
+        return False
+    descriptor = os.open(folder, _O_PATH)
+    try:
+        mount = _mount_of(descriptor)
+    finally:
+        os.close(descriptor)
+    with open("/proc/self/mountinfo", errors="replace") as table:
+        return any(line.startswith(f"{mount} ") and re.search(r" - fuse[. ]", line) for line in table)
+
+
+class Shortcuts:
+    """Paths that lead straight into folders which are held open, for files that are polled.
+
+    A mounted bucket with no cache makes two requests for each part of a path, in every call.
+    """
+
+    def __init__(self, is_wanted: bool) -> None:
+        self._is_wanted = is_wanted
+        self._held: dict[str, int] = {}
+
+    def to(self, path: str) -> str:
+        if not self._is_wanted:
+            return path
+        folder, _, name = path.rpartition("/")
+        if folder not in self._held:
+            try:
+                self._held[folder] = _hold(folder)
+            except FileNotFoundError:
+                return path
+        return f"/proc/self/fd/{self._held[folder]}/{name}"
+
+    def drop(self) -> None:
+        """Call it after an error, as the folders may have been mounted anew, and at the end."""
+        while self._held:
+            os.close(self._held.popitem()[1])
