@@ -23,6 +23,7 @@ from tfx_k8s_trainer._protocol.group_status import RunResult
 
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
+_OWN_EVIDENCE = "tfx-k8s-trainer"
 
 
 def optionally(what: str, action: Callable[[], object]) -> None:
@@ -73,7 +74,15 @@ def write_report(folder: RunFolder, record: RunRecord) -> None:
 
 
 def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
-    """The task's notes, the logs, the record and the report."""
+    """The task's notes, the logs, the record and the report.
+
+    The notes are the user's files, so none is overwritten. Where one has a name of ours, ours goes to a subfolder.
+    """
+
+    def place_of(own_file: str) -> str:
+        name = own_file.removeprefix(folder.path).lstrip("/")
+        is_taken = _storage.exists(_storage.join(folder.notes, name))
+        return _storage.join(target, _OWN_EVIDENCE, name) if is_taken else _storage.join(target, name)
 
     def copy_note(name: str) -> None:
         source, copy = _storage.join(folder.notes, name), _storage.join(target, name)
@@ -83,7 +92,7 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
 
     def copy_log(path: str) -> None:
         if _storage.is_uri(path) or os.path.realpath(path).startswith(os.path.realpath(folder.path) + "/"):
-            with _storage.open_file(target.rstrip("/") + path.removeprefix(folder.path), "wb") as copy:
+            with _storage.open_file(place_of(path), "wb") as copy:
                 for chunk in logfile.read(path):
                     copy.write(chunk)
 
@@ -96,8 +105,8 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
             copy_note, _storage.list_files(folder.notes)
         ),
         "the logs": copy_logs,
-        "the record": lambda: _storage.write(RunFolder(target).record, record.encode()),
-        "the report": lambda: _storage.copy(folder.report, RunFolder(target).report),
+        "the record": lambda: _storage.write(place_of(folder.record), record.encode()),
+        "the report": lambda: _storage.copy(folder.report, place_of(folder.report)),
     }
     for what, action in parts.items():
         optionally(f"copy {what} from {folder.path}", action)

@@ -18,7 +18,7 @@ from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.agent import gpu_probe, nvidia, output
 from tfx_k8s_trainer._runtime.agent.agent import Agent
 from tfx_k8s_trainer._runtime.agent.rank_process import ForkServerHandle
-from tfx_k8s_trainer._runtime.shared import bootstrap, devices
+from tfx_k8s_trainer._runtime.shared import bootstrap, devices, input_files
 from tfx_k8s_trainer._runtime.shared.console import Console
 
 
@@ -57,9 +57,9 @@ def run_worker(job_spec: JobSpec, archive: str, fork_servers: list[tuple[int, so
 def _serve(job_spec: JobSpec, worker: int, agent: Agent, console: Console) -> Failure | None:
     gpus, warnings = _allocate_devices(job_spec, worker)
     launch_token = bootstrap.read_launch_token(job_spec)
-    bootstrap.unpack_code(job_spec, os.path.join(os.environ[job_specs.SCRATCH_VARIABLE], "code"), console.write)
-    if not job_spec.local and (unseen := bootstrap.unseen_input(job_spec)):
-        warnings.append(f"Workers cannot see the input {unseen}. If training reads it, mount it through volumes.")
+    code_folder = os.path.join(os.environ[job_specs.SCRATCH_VARIABLE], "code")
+    bootstrap.unpack_code(job_spec, code_folder, console.write)
+    input_files.prove_reading(job_spec, worker, code_folder, console.write)
     if job_spec.packages:
         from tfx_k8s_trainer._runtime.agent import packages
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import io
 import math
 import os
@@ -61,12 +60,6 @@ def prove_writing(job_spec: JobSpec, worker: int, say: Say) -> None:
     proof, checkpoints = RunFolder(job_spec.run_dir).proof(worker), job_spec.checkpoint_dir
     retry(job_spec, "write to the pipeline root at", job_spec.run_dir, lambda: _storage.write(proof, b""), say)
     retry(job_spec, "make the checkpoint_dir", checkpoints, lambda: _storage.make_folder(checkpoints), say)
-
-
-def unseen_input(job_spec: JobSpec) -> str | None:
-    """The first local input that is missing here. Not an error, as the task need not read it."""
-    local = (path for path in job_spec.task.inputs if not _storage.is_uri(path))
-    return next((path for path in local if not os.path.exists(path) and not glob.glob(path)), None)
 
 
 def is_over(job_spec: JobSpec) -> bool:
