@@ -60,7 +60,8 @@ def digest_of_variable(value: str, salt: str) -> str:
 def digest_of_inputs(paths: Collection[str]) -> str:
     """Of the names, sizes and modification times of their files. Each path is a file, a folder or a pattern."""
     try:
-        return digest(run_store.retry("list the input files", lambda: _versions(paths), LISTING_SECONDS))
+        tell = run_store.tell_of_wait("list the input files")
+        return digest(_storage.retry(lambda: _versions(paths), LISTING_SECONDS, tell))
     except (OSError, ConfigError) as error:  # it may be that only the workers can read them
         _log.warning(
             "Cannot list the input files (%s), so they count as changed. Only resume_from goes on with such a run.",

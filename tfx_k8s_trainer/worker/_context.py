@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 # In the environment, so that DataLoader workers and other children of a rank see it too.
 CONTEXT_VARIABLE = "TFX_K8S_TRAINER_CONTEXT"
+# For programs that do not import this package.
+OUTPUT_VARIABLE = "TFX_K8S_TRAINER_OUTPUT_DIR"
+CHECKPOINT_VARIABLE = "TFX_K8S_TRAINER_CHECKPOINT_DIR"
 
 
 class Context(NamedTuple):
@@ -31,6 +34,11 @@ class Context(NamedTuple):
         if serving_model_dir:
             return serving_model_dir.rpartition("/")[0]
         return str(_described().get("output_dir") or _temporary_folder("output", ""))
+
+    @property
+    def run_name(self) -> str:
+        """The same in all attempts, and what the command line and `resume_from` take. Empty outside our workers."""
+        return origin().run_name
 
     @property
     def num_workers(self) -> int:
@@ -69,7 +77,13 @@ def context() -> Context:
 
 
 def amend(**fields: object) -> None:
-    os.environ[CONTEXT_VARIABLE] = json.dumps({**_described(), **fields})
+    described = {**_described(), **fields}
+    os.environ[CONTEXT_VARIABLE] = json.dumps(described)
+    os.environ.update(folder_variables(described.get("output_dir", ""), described.get("checkpoint_dir", "")))
+
+
+def folder_variables(output_dir: str, checkpoint_dir: str) -> dict[str, str]:
+    return {OUTPUT_VARIABLE: output_dir, CHECKPOINT_VARIABLE: checkpoint_dir}
 
 
 def _described() -> dict[str, Any]:

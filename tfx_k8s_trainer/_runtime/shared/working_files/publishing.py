@@ -1,0 +1,125 @@
+"""Puts all workers' stored working files in the run's output. The coordinator calls it before it commits."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import posixpath
+from collections.abc import Iterable, Iterator
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._protocol import folder
+from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
+from tfx_k8s_trainer._runtime.shared.working_files import store
+from tfx_k8s_trainer._runtime.shared.working_files.store import WorkingFile, WorkingManifest
+
+NOTES_FOLDER = "working_folder"
+_TASKS_WITH_A_FREE_OUTPUT = ("script", "function")  # that of the others is an artifact, with a layout of its own
+
+
+def publish(job_spec: JobSpec, output_dir: str) -> None:
+    manifests = _manifests(job_spec)
+    if not manifests:
+        return
+    if job_spec.task.entry in _TASKS_WITH_A_FREE_OUTPUT:
+        target = output_dir
+        taken = _digests(output_dir, manifests)
+    else:
+        target = _storage.join(RunFolder(job_spec.run_dir).notes, NOTES_FOLDER)
+        taken = {}
+    chosen = choose_names(manifests, taken)
+
+    def copy(name: str) -> None:
+        worker, file = chosen[name]
+        _storage.copy(store.blob_path(job_spec, worker, file), _storage.join(target, name))
+        if _storage.size(_storage.join(target, name)) != file.size:
+            raise OSError(f"the copy of {name} is not whole")
+
+    _storage.for_each(copy, list(chosen))
+
+
+def discard(job_spec: JobSpec) -> None:
+    """Once the result is stored."""
+    _storage.remove(store.root_of(job_spec))
+
+
+def choose_names(manifests: Iterable[WorkingManifest], taken: dict[str, str]) -> dict[str, tuple[int, WorkingFile]]:
+    """Pure. The first file keeps its name, an equal one is dropped, and one that differs goes in its worker's folder.
+
+    `taken` has the digests of the files that are there already.
+    """
+    digests = dict(taken)
+    folders = {parent for name in digests for parent in _parents(name)}
+    chosen = {}
+    for manifest in manifests:
+        for file in _with_linked_folders(manifest.files):
+            for name in _candidates(manifest.worker, file.name):
+                if digests.get(name) == file.digest:
+                    break
+                if name not in digests and name not in folders and digests.keys().isdisjoint(_parents(name)):
+                    digests[name] = file.digest
+                    folders.update(_parents(name))
+                    chosen[name] = (manifest.worker, file)
+                    break
+    return chosen
+
+
+def _candidates(worker: int, name_with_place: str) -> Iterator[str]:
+    name = name_with_place.partition("/")[2]
+    yield name
+    yield f"worker-{worker}/{name}"
+    for number in itertools.count(2):
+        yield f"worker-{worker}-{number}/{name}"
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := posixpath.dirname(name):
+        yield name
+
+
+def _with_linked_folders(files: tuple[WorkingFile, ...]) -> Iterator[WorkingFile]:
+    """An output has no links, so one such as `latest` becomes a copy of the folder that it leads to."""
+    yield from (file for file in files if file.blob)
+    for link in (file for file in files if file.link and not file.blob):
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(link.name), link.link))
+        for file in files:
+            if file.blob and file.name.startswith(f"{target}/"):
+                yield file._replace(name=link.name + file.name.removeprefix(target))
+
+
+def _manifests(job_spec: JobSpec) -> list[WorkingManifest]:
+    """Also those of workers that have left the group."""
+    root = store.root_of(job_spec)
+    _storage.refresh(job_spec.run_dir)
+    _storage.refresh(root)
+    try:
+        names = [name for name in _storage.names(root) if name.endswith(".json")]
+    except FileNotFoundError:
+        return []
+    manifests = (folder.read(WorkingManifest, _storage.join(root, name)) for name in names)
+    return sorted(manifest for manifest in manifests if manifest and manifest.files)
+
+
+def _digests(output_dir: str, manifests: list[WorkingManifest]) -> dict[str, str]:
+    """Only a file that may equal a working file is read."""
+    rivals = {(file.name.partition("/")[2], file.size) for manifest in manifests for file in manifest.files}
+    return {
+        name: _digest(_storage.join(output_dir, name)) if (name, size) in rivals else ""
+        for name, size in _written_by_ranks(output_dir).items()
+    }
+
+
+@functools.cache
+def _written_by_ranks(output_dir: str) -> dict[str, int]:
+    """Listed once, so that a second try does not take half a copy for the user's file."""
+    return _storage.sizes(output_dir)
+
+
+def _digest(path: str) -> str:
+    digest = hashlib.sha256()
+    with _storage.open_file(path) as file:
+        while chunk := file.read(8 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,164 @@
+"""One worker's working files in the run folder: each under a random name, and a manifest that says which is which.
+
+The agent and the ranks both store them, in turn, so the state lies in the worker's scratch folder.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._protocol import codec, folder
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
+from tfx_k8s_trainer._runtime.shared import code_archive
+from tfx_k8s_trainer._runtime.shared.working_files import scan
+
+_STATE_FILE = "working-state"
+_CLOCK_STEP_NANOSECONDS = 20_000_000
+
+
+@codec.stored("WorkingFile", "name", "blob", "size", "digest", "link", "mode", "version")
+class WorkingFile(NamedTuple):
+    name: str  # as in `scan`
+    blob: str = ""  # empty for a link to a folder, and for credentials
+    size: int = 0
+    digest: str = ""
+    link: str = ""
+    mode: int = 0
+    version: str = ""  # empty if the file may have changed since without a sign
+
+
+@codec.stored("WorkingManifest", "worker", "files")
+class WorkingManifest(NamedTuple):
+    worker: int
+    files: tuple[WorkingFile, ...] = ()
+
+
+@codec.record
+class WorkingState(NamedTuple):
+    scope: scan.Scope
+    manifest: WorkingManifest
+
+
+def root_of(job_spec: JobSpec) -> str:
+    return _storage.join(job_spec.run_dir, "working")
+
+
+def manifest_path(job_spec: JobSpec, worker: int) -> str:
+    return _storage.join(root_of(job_spec), f"{worker}.json")
+
+
+def blob_path(job_spec: JobSpec, worker: int, file: WorkingFile) -> str:
+    return _storage.join(root_of(job_spec), str(worker), file.blob)
+
+
+def restore(job_spec: JobSpec, worker: int, scratch: str, scope: scan.Scope) -> int:
+    """Brings back what this worker's earlier pod has stored, and returns the number of files."""
+    manifest = folder.read(WorkingManifest, manifest_path(job_spec, worker)) or WorkingManifest(worker)
+    files = {file.name: file for file in manifest.files if file.blob or file.link}
+
+    def bring_back(name: str) -> None:
+        file, path = files[name], scan.path_of(scope, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with swallowed(FileNotFoundError):
+            os.remove(path)
+        if file.link and not (file.blob and os.path.isabs(file.link)):
+            os.symlink(file.link, path)
+        else:
+            _storage.copy(blob_path(job_spec, worker, file), path)
+            os.chmod(path, file.mode)
+        files[name] = file._replace(version=_version(os.lstat(path)))
+
+    if files:
+        _storage.for_each(bring_back, list(files))
+    _write_state(scratch, WorkingState(scope, WorkingManifest(worker, tuple(files.values()))))
+    return len(files)
+
+
+def update(job_spec: JobSpec, scratch: str, warn: Callable[[str], None]) -> None:
+    """Stores what has changed. If nothing has, it does not touch the storage."""
+    with open(os.path.join(scratch, f"{_STATE_FILE}.lock"), "wb") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        with open(os.path.join(scratch, _STATE_FILE), "rb") as file:
+            state = codec.decode_as(WorkingState, file.read())
+        earlier = state.manifest
+        manifest = _store_changes(job_spec, state, warn)
+        if manifest != earlier:
+            folder.write(manifest_path(job_spec, earlier.worker), manifest)
+            _write_state(scratch, state._replace(manifest=manifest))
+            _remove_blobs(job_spec, earlier, kept=manifest)
+
+
+def _store_changes(job_spec: JobSpec, state: WorkingState, warn: Callable[[str], None]) -> WorkingManifest:
+    worker = state.manifest.worker
+    found = scan.written(state.scope)
+    earlier = {file.name: file for file in state.manifest.files}
+    files = {name: file for name, file in earlier.items() if name in found and file.version == _version(found[name])}
+
+    def store(name: str) -> None:
+        is_settled = time.time_ns() - found[name].st_ctime_ns > _CLOCK_STEP_NANOSECONDS
+        files[name] = WorkingFile(name, blob=os.urandom(8).hex(), version=_version(found[name]) if is_settled else "")
+        path = scan.path_of(state.scope, name)
+        try:
+            files[name] = _upload(path, files[name], blob_path(job_spec, worker, files[name]))
+        except FileNotFoundError:
+            if os.path.lexists(path):
+                raise
+            del files[name]  # a temporary file
+            return
+        if not files[name].blob and not files[name].link and name not in earlier:
+            warn(f"The working file {name.partition('/')[2]} looks like credentials, so it is not put in the output.")
+
+    try:
+        if changed := sorted(found.keys() - files.keys()):
+            _storage.for_each(store, changed)
+    except OSError:
+        _remove_blobs(job_spec, WorkingManifest(worker, tuple(files.values())), kept=state.manifest)
+        raise
+    return WorkingManifest(worker, tuple(sorted(files.values())))
+
+
+def _upload(path: str, file: WorkingFile, target: str) -> WorkingFile:
+    if os.path.islink(path):
+        file = file._replace(link=os.readlink(path))
+        if not os.path.isfile(path):
+            return file._replace(blob="")
+    with open(path, "rb") as source:
+        chunk = source.read(code_archive.MAX_KEY_FILE_BYTES)
+        if code_archive.is_credential(posixpath.basename(file.name), chunk):
+            return file._replace(blob="")
+        digest = hashlib.sha256()
+        with _storage.open_file(target, "wb") as copy:
+            while chunk:
+                copy.write(chunk)
+                digest.update(chunk)
+                chunk = source.read(8 << 20)
+        mode = stat.S_IMODE(os.fstat(source.fileno()).st_mode)
+        return file._replace(size=source.tell(), digest=digest.hexdigest(), mode=mode)
+
+
+def _version(info: os.stat_result) -> str:
+    return f"{info.st_ino}-{info.st_size}-{info.st_ctime_ns}"
+
+
+def _remove_blobs(job_spec: JobSpec, manifest: WorkingManifest, kept: WorkingManifest) -> None:
+    needed = {file.blob for file in kept.files}
+    with swallowed(OSError):  # the whole folder goes when the run succeeds
+        for file in manifest.files:
+            if file.blob and file.blob not in needed:
+                _storage.remove_file(blob_path(job_spec, manifest.worker, file))
+
+
+def _write_state(scratch: str, state: WorkingState) -> None:
+    path = os.path.join(scratch, _STATE_FILE)
+    with open(f"{path}.draft", "wb") as file:
+        file.write(codec.encode(state))
+    os.replace(f"{path}.draft", path)
