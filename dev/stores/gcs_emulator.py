@@ -57,8 +57,8 @@ class Objects(storage.Storage):  # type: ignore[misc]
 
     def check_existing(self, bucket: str, name: str, role: str) -> None:
         stored = self.objects.get(bucket, {}).get(name)
-        generation = self.query.get("sourceGeneration" if role else "generation")
-        if stored is None or generation not in (None, stored["generation"]):  # Old generations are not kept.
+        generation = self.query.get("sourceGeneration" if role else "generation", "0")  # 0 is the latest
+        if stored is None or generation not in ("0", stored["generation"]):  # Old generations are not kept.
             raise RefusalError(HTTPStatus.NOT_FOUND)
         self.check(bucket, name, role)
 

@@ -84,6 +84,7 @@ def test_cloud_storage_fuse_shows_another_client_what_one_wrote(sandbox):
     gcs = buckets.Gcs(sandbox)
     first, second = (mounts.bucket_mount(sandbox, gcs, sandbox.folder / name).path for name in ("first", "second"))
     script = "mkdir -p a/empty; head -c 3000000 /dev/zero > a/draft; mv a/draft a/file; echo more >> a/file"
+    script += "; touch a/removed; rm a/removed"
     sandbox.run("env", f"--chdir={first}", "sh", "-ec", script)
     assert sandbox.run("ls", second / "a").split() == ["empty", "file"]
     assert sandbox.run("cat", second / "a/file") == "\0" * 3_000_000 + "more\n"
