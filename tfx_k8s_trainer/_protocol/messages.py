@@ -95,6 +95,14 @@ class BatchSize(NamedTuple):
 
 
 @record
+class ReadsData(NamedTuple):
+    """The arguments of a call of worker.batches that decide the shares, each with its value as text."""
+
+    rank: int
+    arguments: tuple[tuple[str, str], ...]
+
+
+@record
 class Tally(NamedTuple):
     """From a task that runs trials. Until the next one, a failure is this trial's, and does not end the run."""
 
