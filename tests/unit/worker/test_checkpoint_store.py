@@ -225,7 +225,7 @@ def test_a_step_is_saved_again_after_a_full_disk_or_with_new_state_and_so_is_ste
 def test_a_save_whose_files_have_vanished_replaces_nothing(job):
     saves = job.train(1, keep=1)
     saves.save(2, Draft(str(job.tmp_path / "nowhere")))
-    with pytest.raises(FileNotFoundError, match="are not there"):
+    with pytest.raises(OSError, match=r"Cannot save the checkpoint .*step-2-.* are not there"):
         saves.wait()
     assert job.restore() == (1, "step 1")
 

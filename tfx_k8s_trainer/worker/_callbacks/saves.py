@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -66,6 +67,11 @@ class Saves(Checkpoints):
         self._format = None
         return state
 
+    def _tidier_of(self, state: Any) -> Callable[[], None]:
+        if isinstance(state, Draft) and state.is_temporary:
+            return functools.partial(shutil.rmtree, state.folder, ignore_errors=True)
+        return super()._tidier_of(state)
+
     def _format_of(self, state: Any) -> Format:
         return _Drafts() if isinstance(state, Draft) else super()._format_of(state)
 
@@ -85,8 +91,6 @@ class _Drafts:
                 except OSError as error:
                     failure = error
                 _session.all_reduce_min("stored", 0)
-            if state.is_temporary:
-                shutil.rmtree(state.folder, ignore_errors=True)
             if failure:
                 raise failure
 

@@ -15,9 +15,9 @@ from typing import Any, Protocol, TypeVar
 
 from tfx_k8s_trainer import _durations
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._checkpoints import generators, replicas, store, tree
+from tfx_k8s_trainer.worker._checkpoints import base, generators, replicas, store, tree
+from tfx_k8s_trainer.worker._checkpoints.background_save import BackgroundSave
 from tfx_k8s_trainer.worker._checkpoints.series import Series
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._data import positions
@@ -31,21 +31,13 @@ _latest_save: list[threading.Thread] = []  # of this process, under any name
 
 class Format(Protocol):
     def save(self, folder: str, state: Any) -> Callable[[], object]:
-        """Returns once the state may change again. The result waits until this rank's part is written."""
+        """Returns once the state may change again. The result writes this rank's part, as often as it is called."""
 
     def restore(self, folder: str, state: Any) -> Any:
         """Raises store.MisfitError if it was saved from another model."""
 
     def weights(self, state: Any) -> replicas.Weights:
         """Samples of what should be the same on all ranks."""
-
-
-class PeerSaveError(TaskError, OSError):
-    """What the other ranks raise when one could not save. The run reports that one's own error instead."""
-
-    def __init__(self, step: int) -> None:
-        super().__init__("exception", f"could not save step {step:,}, as another rank's part failed", "")
-        self.failure = self.failure._replace(secondary=True)
 
 
 class Checkpoints:
@@ -79,8 +71,7 @@ class Checkpoints:
         self._series = Series(name, keep)
         _claim(self._series.root, self._me.attempt, name)
         self._format: Format | None = None
-        self._saving: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._saving: BackgroundSave | None = None
         self._saved_at = time.monotonic()
         self._looked: tuple[int, float] | None = None
         self._next_look = self._last_step = 0
@@ -122,19 +113,25 @@ class Checkpoints:
         folder = self._series.begin(step)
         if _session.holds_a_replica():
             self._compare_ranks(step, state)
-        written = self._format_of(state).save(folder, state)
+        write = self._format_of(state).save(folder, state)
         self._saved_at = time.monotonic()
-        self._saving = threading.Thread(target=self._commit, args=(folder, step, written), name="worker.Checkpoints")
+        self._saving = BackgroundSave(self._series, folder, step, write, self._tidier_of(state))
         self._saving.start()
         _latest_save[:] = [self._saving]
 
     def wait(self) -> None:
         """Until the last save is whole. Raises its error."""
-        if self._saving:
-            self._saving.join()
-        error, self._error = self._error, None
+        if self._saving is None:
+            return
+        self._saving.join()
+        error = self._saving.error
+        self._saving = None
         if error:
             raise error
+
+    def _tidier_of(self, state: Any) -> Callable[[], None]:
+        """What to do when its save is over."""
+        return lambda: None
 
     def _poll(self, step: int) -> bool:
         """Whether to save now."""
@@ -143,7 +140,7 @@ class Checkpoints:
             generators.stepped_series().add(self._series.root)
         self._is_stopping = _session.preempted()
         _session.report(step)
-        if self._error:
+        if self._saving and self._saving.error:
             self.wait()
         return self._is_stopping or self._is_due(step)
 
@@ -161,11 +158,20 @@ class Checkpoints:
     def _load(self, saved: store.Saved, state: Any) -> Any:
         try:
             with self._series.reading(saved):
+                self._follow_format_of(saved, state)
                 state = self._format_of(state).restore(saved.folder, state)
         except store.MisfitError as error:
             cure = "Start a new run without resume_from, and with an empty checkpoint_dir if you set one."
             raise ValueError(f"The checkpoint {saved.folder} does not fit this model: {error}. {cure}") from None
         return state
+
+    def _follow_format_of(self, saved: store.Saved, state: Any) -> None:
+        """For a state without a framework's objects, the format depends on what had been imported when it was saved."""
+        if not isinstance(self._format, base.FrameworkFormat) or tree.framework_in(state):
+            return
+        name = base.name_of_format(saved)
+        if name not in (None, self._format.name):
+            self._format = _make_format(str(name), state)
 
     def _is_due(self, step: int) -> bool:
         if self._every_steps:
@@ -181,30 +187,16 @@ class Checkpoints:
         self._looked, self._next_look = (step, now), step + ahead
         return ahead == 0
 
-    def _commit(self, folder: str, step: int, written: Callable[[], object]) -> None:
-        is_whole = self._on_all_ranks("written", written)
-        is_whole = is_whole and self._on_all_ranks("committed", lambda: self._series.commit(folder, step))
-        if is_whole:
-            return
-        self._series.discard_unfinished()
-        if self._error:
-            _session.warn(f"The checkpoint of step {step:,} was not saved: {type(self._error).__name__}.")
-        else:
-            self._error = PeerSaveError(step)
-
-    def _on_all_ranks(self, question: str, action: Callable[[], object]) -> bool:
-        """Whether it succeeded on all, so that `wait` means the same on every rank."""
-        try:
-            action()
-        except BaseException as error:  # PyTorch's is no Exception
-            self._error = error
-        return bool(_session.all_reduce_min(question, self._error is None))
-
     def _format_of(self, state: Any) -> Format:
         """The first call refuses a state that could not be restored."""
         if self._format is None:
-            self._format = importlib.import_module(f"{__package__}.for_{tree.framework_of(state)}").Format(state)
+            self._format = _make_format(tree.framework_of(state), state)
         return self._format
+
+
+def _make_format(name: str, state: Any) -> Format:
+    made: Format = importlib.import_module(f"{__package__}.for_{name}").Format(state)
+    return made
 
 
 def _claim(folder: str, attempt: int, name: str | None) -> None:

@@ -1,4 +1,4 @@
-"""What the three frameworks' formats share: the layout, each rank's record, and its random generators."""
+"""What the formats share: the layout, each rank's record, and its random generators."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tfx_k8s_trainer.worker._checkpoints import generators, ranks
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer.worker._checkpoints import generators, ranks, store
 from tfx_k8s_trainer.worker._checkpoints.layout import Parts, StateLayout
 from tfx_k8s_trainer.worker._checkpoints.tree import Place
 from tfx_k8s_trainer.worker._context import context
 
 Record = dict[str, Any]  # "objects" and "values" by place, "generators", and what a framework adds
+_NAME_FILE = "format"
 
 
 class FrameworkFormat(abc.ABC):
+    name: str  # as in the name of its module
     layout_class: type[StateLayout]
     layout: StateLayout
 
@@ -32,7 +35,13 @@ class FrameworkFormat(abc.ABC):
             "is_stepped": _series_of(folder) in generators.stepped_series(),
         }
         write_arrays = self._snapshot(folder, parts)
-        return lambda: ranks.write(folder, {**write_arrays(), **common})
+
+        def write() -> None:
+            ranks.write(folder, {**write_arrays(), **common})
+            if context().is_chief:
+                _storage.write(_storage.join(folder, _NAME_FILE), self.name.encode())
+
+        return write
 
     def restore(self, folder: str, state: Any) -> Any:
         saved_ranks = ranks.count(folder)
@@ -67,6 +76,11 @@ class FrameworkFormat(abc.ABC):
 
     @abc.abstractmethod
     def _restore_format_1(self, folder: str, state: Any) -> Any: ...
+
+
+def name_of_format(saved: store.Saved) -> str | None:
+    """None for format 1."""
+    return _storage.read(_storage.join(saved.folder, _NAME_FILE)).decode() if _NAME_FILE in saved.files else None
 
 
 def _series_of(folder: str) -> str:

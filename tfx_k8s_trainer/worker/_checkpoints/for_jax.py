@@ -11,11 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from jax._src.lax.lax import _convert_element_type
 
 from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._checkpoints import layout, ranks, replicas, store, tree
 from tfx_k8s_trainer.worker._checkpoints.base import FrameworkFormat, Record
+from tfx_k8s_trainer.worker._checkpoints.for_jax_arrays import ArrayWriter
 from tfx_k8s_trainer.worker._checkpoints.tree import Place
 from tfx_k8s_trainer.worker._context import context
 
@@ -48,11 +51,8 @@ class _JaxLayout(layout.StateLayout):
 
 
 class Format(FrameworkFormat):
+    name = "jax"
     layout_class = _JaxLayout
-
-    def __init__(self, state: Any) -> None:
-        super().__init__(state)
-        self._checkpointer = ocp.StandardCheckpointer()
 
     def weights(self, state: Any) -> replicas.Weights:
         """A pytree does not say which of its arrays are weights, so these are all that hold floats."""
@@ -87,15 +87,14 @@ class Format(FrameworkFormat):
             if value.size:  # orbax takes no empty array
                 key = tree.name_of(place).replace("/", "%2F")
                 entry["key"] = f"{key}#{len(arrays)}" if key in arrays else key
-                arrays[entry["key"]] = _data_of(value) if _is_global(value) else _own_copy(value)
-        if arrays:
-            self._checkpointer.save(_storage.join(folder, "state"), arrays)
+                arrays[entry["key"]] = _data_of(value) if _is_one_for_all(value) else _own_copy(value)
+        writer = ArrayWriter(_storage.join(folder, "state"), arrays)
         local = {key: array for key, array in arrays.items() if isinstance(array, np.ndarray)}
 
         def write() -> Record:
             differing = _differing(folder, local)
             own = {} if context().is_chief else {key: local[key] for key in differing}
-            self._checkpointer.wait_until_finished()
+            writer.write()
             return {"objects": objects, "values": values, "differing": differing, "own": own}
 
         return write
@@ -144,8 +143,9 @@ class Format(FrameworkFormat):
         """In the saved dtypes."""
         if not given:
             return {}
-        path = _storage.join(folder, "state")
-        saved = self._checkpointer.metadata(path).item_metadata.tree
+        path = epath.Path(_storage.join(folder, "state"))
+        handler = ocp.StandardCheckpointHandler()
+        saved = handler.metadata(path).tree
         store.compare(set(saved), set(given))
         wanted = {}
         for key, leaf in given.items():
@@ -154,7 +154,7 @@ class Format(FrameworkFormat):
                 wanted[key] = jax.ShapeDtypeStruct(shape, saved[key].dtype, sharding=_data_of(leaf).sharding)
             else:
                 wanted[key] = np.empty(shape, saved[key].dtype)
-        return dict(self._checkpointer.restore(path, wanted))
+        return dict(handler.restore(path, args=ocp.args.StandardRestore(wanted)))
 
 
 def _is_sharded(array: Any) -> bool:
@@ -181,6 +181,12 @@ def _is_array(value: Any) -> bool:
 
 def _is_global(value: Any) -> bool:
     return isinstance(value, jax.Array) and (jax.process_count() == 1 or not value.is_fully_addressable)
+
+
+def _is_one_for_all(value: Any) -> bool:
+    """Ranks that work alone may each keep values of their own in an array that JAX takes for replicated."""
+    works_alone = context().world_size > 1 and not _session.holds_a_replica()
+    return _is_global(value) and not (works_alone and value.is_fully_replicated)
 
 
 def _is_custom_node(value: Any) -> bool:

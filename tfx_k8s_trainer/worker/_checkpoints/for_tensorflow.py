@@ -19,6 +19,7 @@ class _TensorFlowLayout(layout.StateLayout):
 
 
 class Format(FrameworkFormat):
+    name = "tensorflow"
     layout_class = _TensorFlowLayout
 
     def weights(self, state: Any) -> replicas.Weights:

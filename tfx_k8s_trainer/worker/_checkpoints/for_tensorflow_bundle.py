@@ -6,6 +6,7 @@ The chief's bundle is whole. Another rank writes a bundle of the tensors that di
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import shutil
 import tempfile
@@ -26,36 +27,42 @@ _WHOLE = "state"
 
 def snapshot(folder: str, root: Any) -> Callable[[], str | None]:
     """All ranks must call it, as reading a variable may be a collective. The result names this rank's own bundle."""
-    if '"ps"' in os.environ.get("TF_CONFIG", ""):  # parameter servers write their own variables to shared storage
-        root.write(f"{folder}/{_WHOLE}")
-        return lambda: None
+    if '"ps"' in os.environ.get("TF_CONFIG", ""):
+        return _write_from_servers(folder, root)
     me = context()
+    draft = tempfile.TemporaryDirectory()  # it goes with the function that is returned
     tensors = _read_to_host(root)
     if tensors is None:
-        draft = tempfile.mkdtemp()
         name = _WHOLE if me.is_chief else f"whole-{me.rank}"
-        root.write(f"{draft}/{name}")
-        return lambda: _upload(draft, folder, name)
+        root.write(f"{draft.name}/{name}")
+        return lambda: _upload(draft.name, folder, name)
+
+    @functools.cache
+    def own_keys() -> list[str]:
+        if me.world_size == 1:
+            return list(tensors)
+        alike = ranks.are_alike(folder, [_digest(key, tensor) for key, tensor in tensors.items()])
+        return [key for key, is_alike in zip(tensors, alike) if me.is_chief or not is_alike]
 
     def write() -> str | None:
-        wanted = tensors
-        if me.world_size > 1:
-            alike = ranks.are_alike(folder, [_digest(key, tensor) for key, tensor in tensors.items()])
-            wanted = {key: tensors[key] for key, is_alike in zip(tensors, alike) if me.is_chief or not is_alike}
-        if not wanted:
-            return None
         name = _WHOLE if me.is_chief else f"differing-{me.rank}"
-        draft = tempfile.mkdtemp()
-        try:
-            _write(f"{draft}/{name}", wanted)
-        except BaseException:
-            shutil.rmtree(draft)
-            raise
-        finally:
-            tensors.clear()  # a variable is copied at its next update while they are held
-        return _upload(draft, folder, name)
+        if own_keys() and tensors:
+            _write(f"{draft.name}/{name}", {key: tensors[key] for key in own_keys()})
+        tensors.clear()  # a variable is copied at its next update while they are held
+        return _upload(draft.name, folder, name) if own_keys() else None
 
     return write
+
+
+def _write_from_servers(folder: str, root: Any) -> Callable[[], None]:
+    """Parameter servers write their own variables to shared storage, so there is no snapshot to write again."""
+    root.write(f"{folder}/{_WHOLE}")
+
+    def confirm() -> None:
+        if not _storage.list_files(folder):
+            raise RuntimeError("the parameter servers' files were lost while the storage was away")
+
+    return confirm
 
 
 def prefix_to_read(folder: str, own: str | None) -> str:
@@ -116,11 +123,8 @@ def _read_bundle(prefix: str) -> dict[str, Any]:
 
 
 def _upload(draft: str, folder: str, name: str) -> str:
-    try:
-        for file in _storage.list_files(draft):
-            _storage.copy(f"{draft}/{file}", _storage.join(folder, file))
-    finally:
-        shutil.rmtree(draft)
+    for file in _storage.list_files(draft):
+        _storage.copy(f"{draft}/{file}", _storage.join(folder, file))
     return name
 
 

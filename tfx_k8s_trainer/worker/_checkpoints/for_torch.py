@@ -29,6 +29,7 @@ class _TorchLayout(layout.StateLayout):
 
 
 class Format(FrameworkFormat):
+    name = "torch"
     layout_class = _TorchLayout
 
     def __init__(self, state: Any) -> None:

@@ -1,7 +1,7 @@
 """Takes the tensors out of pickled state, and stores them with torch.distributed.checkpoint.
 
-A tensor that is the same on all ranks is stored once, under its name in the state. So is a sharded one. Any other is
-stored for each rank.
+A tensor that is the same on all ranks is stored once, under its name in the state. A sharded one is stored once
+for the ranks that share it. Any other is stored for each rank.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed import tensor as distributed_tensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor
 
@@ -65,25 +65,26 @@ class TensorWriter:
         """Returns what a reader needs to know of each tensor."""
         me = context()
         subfolder = ""
+        entries = [dict(entry) for entry in self._entries]
         if group is None and not me.is_chief:  # without a process group, each rank writes alone
             subfolder = f"rank-{me.rank}"
         elif group is not None and me.world_size > 1:
-            digests = [_digest(entry["key"], copy) for entry, copy in zip(self._entries, self._copies)]
-            for entry, copy, is_alike in zip(self._entries, self._copies, ranks.are_alike(folder, digests)):
+            digests = [_digest(entry["key"], copy) for entry, copy in zip(entries, self._copies)]
+            for entry, copy, is_alike in zip(entries, self._copies, ranks.are_alike(folder, digests)):
                 if not (is_alike or me.is_chief or isinstance(copy, _SHARDED)):
                     entry["key"] += f"@rank-{me.rank}"
-        tensors = {entry["key"]: copy for entry, copy in zip(self._entries, self._copies) if 0 not in entry["shape"]}
-        target = _storage.join(folder, subfolder) if subfolder else folder
-        dcp.save(tensors, checkpoint_id=target, process_group=group, no_dist=group is None)
-        _spare_copies.clear()
+        tensors = {entry["key"]: copy for entry, copy in zip(entries, self._copies) if 0 not in entry["shape"]}
+        _save(_storage.join(folder, subfolder) if subfolder else folder, tensors, group)
+        _spare_copies.clear()  # the next save begins only when this one is over
         for copy in self._copies:
             if not isinstance(copy, _SHARDED):
                 _spare_copies.setdefault((copy.shape, copy.dtype), []).append(copy)
-        self._copies = []
-        return [{**entry, "subfolder": subfolder} for entry in self._entries]
+        return [{**entry, "subfolder": subfolder} for entry in entries]
 
     def _add(self, tensor: Any, place: Place) -> int:
         key = tree.name_of(place)
+        if isinstance(tensor, _SHARDED) and (first_holder := _first_rank_holding(tensor)):
+            key += f"@ranks-from-{first_holder}"  # another stage of a pipeline may have a tensor of the same name
         if key in self._names:
             key += f"#{len(self._entries)}"
         self._names.add(key)
@@ -168,10 +169,29 @@ def load(folder: str, tensors: dict[str, Any]) -> None:
     try:
         dcp.load(tensors, storage_reader=storage_reader(folder), no_dist=True)
     except dcp.CheckpointException as error:
-        cause = next(failure for failure, _ in error.failures.values())
+        cause = _cause_of(error)
         if "Missing key" in str(cause):
             raise store.MisfitError(str(cause).rstrip(".")) from None
         raise cause from None
+
+
+def _save(folder: str, tensors: dict[str, Any], group: Any) -> None:
+    writer = FsspecWriter(folder) if _storage.is_uri(folder) else dcp.FileSystemWriter(folder)
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
+    except dcp.CheckpointException as error:
+        raise _cause_of(error) from None
+
+
+def _cause_of(error: Any) -> BaseException:
+    cause: BaseException = next(failure for failure, _ in error.failures.values())
+    return cause
+
+
+def _first_rank_holding(tensor: Any) -> int:
+    if isinstance(tensor, DTensor):
+        return int(tensor.device_mesh.mesh.min())
+    return int(min(shard.placement.rank() for shard in tensor.metadata().shards_metadata))
 
 
 def _copy_to_host(tensor: Any, place: Place) -> Any:

@@ -9,14 +9,12 @@ import contextlib
 import functools
 import math
 import os
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._debug import passed_over, swallowed
-from tfx_k8s_trainer._protocol import access
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer.worker import _session
@@ -24,8 +22,6 @@ from tfx_k8s_trainer.worker._checkpoints import store
 from tfx_k8s_trainer.worker._context import context, origin
 
 OUTAGE_SECONDS = 90.0  # NFS may hide a new file for a minute
-_FIRST_PAUSE_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 2.0
 _NO_CHECKSUM = 1 << 32  # above every CRC-32
 
 _Result = TypeVar("_Result")
@@ -48,7 +44,7 @@ class Series:
 
     def latest_whole(self) -> store.Saved | None:
         """This run's own, or else that of `resume_from`. None only if there is known to be no checkpoint."""
-        found = self._retry(self._candidates)
+        found = self._patiently(self._candidates)
         flaws = []
         below = math.inf
         while True:
@@ -56,8 +52,8 @@ class Series:
             below = order = -_session.all_reduce_min("restore", -latest)
             if order < 0:
                 break
-            saved = self._retry(functools.partial(self._find, order, found))
-            flaw = self._retry(functools.partial(store.flaw, saved, self._me.rank, self._me.world_size))
+            saved = self._patiently(functools.partial(self._find, order, found))
+            flaw = self._patiently(functools.partial(store.flaw, saved, self._me.rank, self._me.world_size))
             if flaw:
                 _session.warn(f"The checkpoint {saved.folder} is passed over: {flaw}.")
             if _session.all_reduce_min("whole", not flaw):
@@ -90,7 +86,7 @@ class Series:
     def begin(self, step: int) -> str:
         """The folder of a new checkpoint. It returns on no rank before the chief has made room."""
         if self._me.is_chief and not self._is_tidy:
-            self._retry(self._tidy)
+            self._patiently(self._tidy)
         self._is_tidy = False
         token = _session.all_reduce_min("name", int.from_bytes(os.urandom(4), "big"))
         folder = store.folder_for(self.root, step, token)
@@ -112,6 +108,20 @@ class Series:
         with swallowed(OSError):
             self._remove_replaced(saved)
             self._is_tidy = True
+
+    def clear(self, folder: str) -> None:
+        """Before a checkpoint is written again, as the last try may have left half a file."""
+        _storage.names(self._me.checkpoint_dir)  # raises while the storage is away
+        if self._me.is_chief:
+            _storage.remove_file(f"{folder}.json")
+            _storage.remove(folder)
+
+    def is_storage_away(self) -> bool:
+        try:
+            _storage.names(self._me.checkpoint_dir)
+        except OSError as error:
+            return _storage.may_pass(error)
+        return False
 
     def discard_unfinished(self) -> None:
         """After a save that failed, which may have filled the disk."""
@@ -240,16 +250,8 @@ class Series:
         cure = "Nothing was deleted. Bring the storage back, or start afresh with resume=false."
         return OSError(f"Cannot read the checkpoints in {self.root}: {str(error).rstrip('.')}. {cure}")
 
-    def _retry(self, action: Callable[[], _Result]) -> _Result:
-        """Waits while the storage is away."""
-        deadline = time.monotonic() + OUTAGE_SECONDS
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                return action()
-            except OSError as error:
-                passed_over(error)
-                if time.monotonic() >= deadline or not access.may_pass(error):
-                    raise self._unreadable(error) from error
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    def _patiently(self, action: Callable[[], _Result]) -> _Result:
+        try:
+            return _storage.retry(action, OUTAGE_SECONDS)
+        except OSError as error:
+            raise self._unreadable(error) from error

@@ -62,16 +62,19 @@ def libraries_of(kind: type) -> frozenset[str]:
     return frozenset(str(base.__module__).partition(".")[0] for base in kind.__mro__)
 
 
-def framework_of(state: Any) -> str:
-    kinds = {type(part) for _, part in walk(state)}
-    libraries = {library for kind in kinds for library in libraries_of(kind)}
+def framework_in(state: Any) -> str | None:
+    """The one whose objects can be seen in it."""
+    libraries = {library for kind in {type(part) for _, part in walk(state)} for library in libraries_of(kind)}
     for name in ("torch", "tensorflow"):
         if name in libraries:
             return name
-    may_wrap_torch = "torch" in sys.modules and any(hasattr(kind, "state_dict") for kind in kinds)
-    if may_wrap_torch and not libraries & {"jax", "jaxlib"}:
+    return "jax" if libraries & {"jax", "jaxlib"} else None
+
+
+def framework_of(state: Any) -> str:
+    """An imported framework's objects may hide in a pytree or behind a `state_dict`, or join the state later."""
+    if name := framework_in(state):
+        return name
+    if "torch" in sys.modules and any(has_state_dict(part) for _, part in walk(state)):
         return "torch"
-    for name in ("jax", "torch", "tensorflow"):
-        if name in sys.modules:
-            return name
-    raise TypeError("The state must hold PyTorch's or TensorFlow's objects, or be a JAX pytree.")
+    return next((name for name in ("jax", "torch", "tensorflow") if name in sys.modules), "plain")
