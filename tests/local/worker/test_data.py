@@ -111,12 +111,34 @@ def test_each_pass_over_the_torch_dataset_is_the_next_epoch_with_any_loader_work
     assert printed_by(tmp_path, script, files, TFX_K8S_TRAINER_CONTEXT=SECOND_OF_TWO) == [expected] * 4
 
 
+def test_what_a_loaders_workers_draw_follows_from_the_step(tmp_path):
+    script = """
+        import json, random, sys
+        import numpy as np
+        import torch
+        from tfx_k8s_trainer import worker
+
+        def draw(batch):
+            return [random.random(), np.random.random(), torch.rand(()).item()]
+
+        def drawn(workers, **options):
+            dataset = worker.torch_dataset(sys.argv[1], 4, draw, shuffle=True, **options)
+            loader = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=workers)
+            return [*loader, *loader]
+
+        print(json.dumps([drawn(2), drawn(1, start_step=3), drawn(1, seed=1)]))
+    """
+    undisturbed, resumed, of_another_seed = printed_by(tmp_path, script, write_numbered(tmp_path, [20]))
+    assert resumed == undisturbed[3:]
+    assert len({number for step in undisturbed + of_another_seed for number in step}) == 60
+
+
 WITH_TRANSFORMERS = """
     import json, os, sys
     import torch, transformers
     from tfx_k8s_trainer import worker
 
-    files, folder = sys.argv[1:]
+    files, folder, held_out = sys.argv[1:]
     rank = int(os.environ["RANK"])
     place = {"rank": rank, "world_size": 2, "local_rank": rank, "attempt": 1, "checkpoint_dir": ""}
     os.environ["TFX_K8S_TRAINER_CONTEXT"] = json.dumps(place)
@@ -139,6 +161,35 @@ WITH_TRANSFORMERS = """
         transformers.Trainer(model, arguments, train_dataset=dataset).train()
         return model.seen
 
+    class Echo(torch.nn.Linear):
+        def forward(self, id):
+            return {"logits": id}
+
+    class PlainHeldOut(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"id": row} for batch in worker.batches(f"{held_out}/26/*", 4) for row in batch["id"])
+
+    def predicted(dataset, size=2, **options):
+        arguments = transformers.TrainingArguments(
+            folder, per_device_eval_batch_size=size, use_cpu=True, ddp_backend="gloo", **options
+        )
+        return transformers.Trainer(Echo(1, 1), arguments).predict(dataset).predictions.tolist()
+
+    def rows(count, **options):
+        return worker.torch_dataset(f"{held_out}/{count}/*", 4, rows=True, **options)
+
+    sharding = {"accelerator_config": {"dispatch_batches": False}}
+    predictions = [
+        predicted(rows(26)),
+        predicted(rows(26, drop_remainder=False)),
+        predicted(rows(26), size=8, dataloader_num_workers=2),
+        predicted(PlainHeldOut()),
+        predicted(rows(26), **sharding),
+        predicted(rows(26), size=8, **sharding),
+        predicted(rows(25)),
+        predicted(rows(25), **sharding),
+    ]
+
     def ready():
         return worker.torch_dataset(files, 8, rows=True, shuffle=True)
 
@@ -150,20 +201,25 @@ WITH_TRANSFORMERS = """
         trained(Plain(), max_steps=16),
     ]
     with open(f"{folder}/{rank}.json", "w") as file:
-        json.dump(seen, file)
+        json.dump([seen, predictions], file)
 """
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers and accelerate")
-def test_transformers_does_not_shard_the_shares_again(tmp_path):
+def test_transformers_does_not_shard_the_shares_again_and_predicts_each_row_once(tmp_path):
     files = write_numbered(tmp_path, [69])
+    for count in (25, 26):
+        (tmp_path / f"held-out/{count}").mkdir(parents=True)
+        write_numbered(tmp_path / f"held-out/{count}", [count])
     (tmp_path / "script.py").write_text(textwrap.dedent(WITH_TRANSFORMERS))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    command = [*torchrun, "--local-addr=127.0.0.1", tmp_path / "script.py", files, tmp_path]
+    command = [*torchrun, "--local-addr=127.0.0.1", tmp_path / "script.py", files, tmp_path, tmp_path / "held-out"]
     subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, check=True)
     steps = ids(worker.batches(files, 8, shuffle=True, epochs=2))
     for rank, share in enumerate([slice(4), slice(4, 8)]):
-        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [[step[share] for step in steps]] * 5
+        seen, predictions = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert seen == [[step[share] for step in steps]] * 5
+        assert predictions == [list(range(26))] * 6 + [list(range(25))] * 2
 
 
 def test_on_an_object_store_requests_are_few_and_ranks_fetch_only_their_share(tmp_path):
@@ -225,10 +281,13 @@ def test_jax_arrays_are_split_over_the_devices_and_never_wrap_around(tmp_path):
                 return str(caught)
 
         array = worker.jax_arrays(next(worker.batches(sys.argv[1], 4)))["id"]
-        errors = [error(values) for values in ([b"a", b"b"], [2**31, 0], [1, 2, 3])]
+        errors = [error(values) for values in ([b"a", b"b"], [2**31, 0], [1, 2, 3], [0.1, 1.0], [0.5, np.nan])]
         print(json.dumps([[shard.data.tolist() for shard in array.addressable_shards], *errors]))
     """
-    shards, text, large, odd = printed_by(tmp_path, script, write_numbered(tmp_path, [4]), JAX_NUM_CPU_DEVICES="2")
+    printed = printed_by(tmp_path, script, write_numbered(tmp_path, [4]), JAX_NUM_CPU_DEVICES="2")
+    shards, text, large, odd, rounded, exact = printed
+    assert "JAX would round to fit float32" in rounded
+    assert exact is None
     assert shards == [[0, 1], [2, 3]]
     assert "Turn 'x' into numbers" in text
     assert "JAX_ENABLE_X64" in large

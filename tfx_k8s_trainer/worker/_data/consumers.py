@@ -8,6 +8,8 @@ from __future__ import annotations
 import enum
 import inspect
 import sys
+from collections.abc import Iterator
+from types import FrameType
 
 _SHARDING_MODULES = {"accelerate.data_loader", "transformers.trainer_pt_utils"}
 
@@ -26,13 +28,26 @@ def loader_worker() -> tuple[int, int]:
     return (info.id, info.num_workers) if info else (0, 1)
 
 
+def is_evaluated() -> bool:
+    """Whether transformers.Trainer reads for `evaluate` or `predict`, which take whatever comes for the whole data."""
+    return any(
+        frame.f_code.co_name == "evaluation_loop" and frame.f_globals.get("__name__") == "transformers.trainer"
+        for frame in _callers()
+    )
+
+
 def sharder() -> Sharder | None:
     """Such a library does not tell the dataset, but it is on the stack: also in a worker that it has forked."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _callers():
         if frame.f_globals.get("__name__") in _SHARDING_MODULES:
             classes = {kind.__name__ for kind in type(frame.f_locals.get("self")).__mro__}
             if found := next((each for each in Sharder if each.value in classes), None):
                 return found
-        frame = frame.f_back
     return None
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

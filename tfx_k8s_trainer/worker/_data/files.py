@@ -10,18 +10,20 @@ import hashlib
 import itertools
 import os
 import re
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._data import file_formats, stores
+from tfx_k8s_trainer.worker._data import file_formats, stores, table_formats
 from tfx_k8s_trainer.worker._data.file_formats import FileFormat
 from tfx_k8s_trainer.worker._data.stores import FolderEntry
 
 _WILDCARD = re.compile(r"[*?[]")
 _END_BYTES = 4096
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_Listings = dict[str, list[FolderEntry]]  # that one search has made, by absolute path
 
 
 class File(NamedTuple):
@@ -29,6 +31,7 @@ class File(NamedTuple):
     size: int
     format: FileFormat
     identity: str  # differs once the file has changed
+    fingerprint: str  # the same for a copy in another place
     partition: dict[str, str | None]  # from folders named key=value
 
 
@@ -53,24 +56,32 @@ def find(patterns: Iterable[str]) -> list[File]:
 
 def _expand(pattern: str) -> tuple[str, list[FolderEntry]]:
     """The folder in which the search starts, and the files."""
-    if itself := stores.entry(pattern):  # a real name is text, even with brackets in it
-        return (pattern, _below(pattern)) if itself.is_folder else (os.path.dirname(pattern), [itself])
+    itself = stores.entry(pattern)  # a real name is text, even with brackets in it
+    if itself and not itself.is_folder:
+        return os.path.dirname(pattern), [itself]
+    listings: _Listings = {}
+    base, found = (pattern, _below(pattern, listings)) if itself else _search(pattern, listings)
+    table_formats.refuse(found, listings)
+    return base, found
+
+
+def _search(pattern: str, listings: _Listings) -> tuple[str, list[FolderEntry]]:
     names = pattern.rstrip("/").split("/")
     plain = next((place for place, name in enumerate(names) if _WILDCARD.search(name)), None)
     if plain is None:
         return pattern, []
     base = "/".join(names[:plain]) or ("/" if plain else "")
-    matches = _matches(base, names[plain:])
+    matches = _matches(base, names[plain:], listings)
     if files := [match for match in matches if not match.is_folder]:
         return base, files
-    return base, [file for folder in matches for file in _below(folder.path)]
+    return base, [file for folder in matches for file in _below(folder.path, listings)]
 
 
-def _below(folder: str) -> list[FolderEntry]:
-    return [entry for entry in _matches(folder, ["**", "*"]) if not entry.is_folder]
+def _below(folder: str, listings: _Listings) -> list[FolderEntry]:
+    return [entry for entry in _matches(folder, ["**", "*"], listings) if not entry.is_folder]
 
 
-def _matches(folder: str, names: list[str]) -> list[FolderEntry]:
+def _matches(folder: str, names: list[str], listings: _Listings) -> list[FolderEntry]:
     folders = [folder]
     if names[-1] == "**":
         names = [*names, "*"]
@@ -78,19 +89,22 @@ def _matches(folder: str, names: list[str]) -> list[FolderEntry]:
         if name == "**":
             deeper = folders
             while deeper:
-                deeper = [entry.path for entry in _children(deeper, "*") if entry.is_folder]
+                deeper = [entry.path for entry in _children(deeper, "*", listings) if entry.is_folder]
                 folders = folders + deeper
         else:
-            found = _children(folders, name)
+            found = _children(folders, name, listings)
             folders = [entry.path for entry in found if entry.is_folder]
     return found
 
 
-def _children(folders: list[str], pattern: str) -> list[FolderEntry]:
+def _children(folders: list[str], pattern: str, listings: _Listings) -> list[FolderEntry]:
     def of(folder: str) -> list[FolderEntry]:
         if not _WILDCARD.search(pattern):
             return [entry] if (entry := stores.entry(os.path.join(folder, pattern))) else []
-        listing = stores.entries(folder)
+        place = _storage.absolute(folder)
+        if place not in listings:
+            listings[place] = stores.entries(folder)
+        listing = listings[place]
         named = [entry for entry in listing if entry.name == pattern and "[" in pattern]
         return named or [entry for entry in listing if _fits(entry, pattern)]
 
@@ -113,7 +127,12 @@ def _described(entry: FolderEntry, shared_folders: int) -> File:
     pairs = (name.partition("=") for name in path.split("/")[shared_folders:-1] if "=" in name)
     partition = {unquote(key): None if value == _NO_VALUE else unquote(value) for key, _, value in pairs}
     return File(
-        entry.path, entry.size, file_formats.of(entry.path, start), digest(path, entry.size, version), partition
+        path=entry.path,
+        size=entry.size,
+        format=file_formats.of(entry.path, start),
+        identity=digest(path, entry.size, version),
+        fingerprint=digest(entry.size, zlib.crc32(start), partition),
+        partition=partition,
     )
 
 

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tfx_k8s_trainer.worker._context import context
-from tfx_k8s_trainer.worker._data import consumers, files, positions, stores
+from tfx_k8s_trainer.worker._data import calls, consumers, files, positions, stores
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.cache import building
 from tfx_k8s_trainer.worker._data.formats import sources
@@ -27,6 +27,8 @@ _Item = TypeVar("_Item")
 # This much is turned into arrays at a time, but never less than a step. It is enough to spread the cost of a
 # feature's calls, and little enough that malloc reuses its memory.
 _CHUNK_BYTES = 1 << 20
+_IS_REAL = "\ud800"  # the mask's key within this module. It is not UTF-8, so no feature has this name.
+_LONGEST_ARGUMENT = 200  # characters, in a message to the coordinator
 
 
 class Reader:
@@ -35,7 +37,9 @@ class Reader:
     def __init__(self, options: Options) -> None:
         self._options = options
         least_rows = options.batch_size if options.drop_remainder else 1
-        source, survey = sources.surveyed(files.find(options.patterns), options, least_rows)
+        found = files.find(options.patterns)
+        calls.note(_deciding_arguments(options, found))
+        source, survey = sources.surveyed(found, options, least_rows)
         self._layout = survey.layout(options.lengths, options.fill)
         if survey.rows < least_rows:
             raise ValueError(
@@ -56,6 +60,9 @@ class Reader:
 
         row_bytes = max(sampled_bytes, int(self.blocks.sizes.sum() // self.blocks.starts[-1]))
         self._order = Order(self.blocks.starts, source.access, row_bytes, options)
+        keeping_all = options._replace(drop_remainder=False)
+        self._order_of_all_rows = Order(self.blocks.starts, source.access, row_bytes, keeping_all)
+        self.rows = int(self.blocks.starts[-1])
         self.steps_per_epoch = self._order.steps_per_epoch
         padded_bytes = sum(feature.size * feature.dtype.itemsize for feature in self._layout.features.values())
         self._chunk_rows = max(1, _CHUNK_BYTES // max(row_bytes, padded_bytes))
@@ -65,32 +72,70 @@ class Reader:
         return {**self._layout.signature(), **mask}
 
     def share(
-        self, rank: int, world_size: int, steps: range | None = None, sharder: consumers.Sharder | None = None
+        self,
+        rank: int,
+        world_size: int,
+        steps: range | None = None,
+        sharder: consumers.Sharder | None = None,
+        before_share: Callable[[int, int], None] | None = None,
     ) -> Iterator[Arrays]:
-        """A rank's batches, of these steps or of all. Under a library that shards by itself, every rank's in turn."""
+        """A rank's batches, of these steps or of all. Under a library that shards by itself, every rank's in turn.
+
+        `before_share` is told the step and the rank of each, just before it is handed out.
+        """
         # A generator, so this runs in the process that iterates: a DataLoader may have forked since the call.
         # A DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept.
         loader, loaders = consumers.loader_worker()
         sharder = sharder or consumers.sharder()
+        if consumers.is_evaluated() and (sharder or world_size == 1):
+            yield from self.every_row(world_size)
+            return
         cursor = positions.Cursor(self.steps_per_epoch if self._options.epochs == 1 else None)
         if steps is None:
             steps = self._all_steps()
             positions.watch(cursor)
+        takes_turns_by_share = sharder is consumers.Sharder.AROUND_THE_LOADER  # it deals out what the loader yields
+        own_steps = steps if takes_turns_by_share else steps[loader::loaders]
+        ranks = range(world_size) if sharder else range(rank, rank + 1)
         size = self._options.batch_size // world_size
-        places = range(self._options.batch_size) if sharder else range(rank * size, (rank + 1) * size)
-        if sharder is consumers.Sharder.AROUND_THE_LOADER:  # it deals out what the loader yields, share by share
-            shares: Iterator[Arrays] = itertools.islice(self._shares(steps, places, size), loader, None, loaders)
-        else:
-            shares = self._shares(steps[loader::loaders], places, size)
-        for share in shares:
+        owners = ((step, owner) for step in own_steps for owner in ranks)
+        shares: Iterator[tuple[Arrays, tuple[int, int]]] = zip(
+            self._shares(self._order, own_steps, ranks, size), owners
+        )
+        if takes_turns_by_share:
+            shares = itertools.islice(shares, loader, None, loaders)
+        for share, owner in shares:
+            if before_share:
+                before_share(*owner)
             cursor.batches += 1
+            if self._options.drop_remainder:
+                del share[_IS_REAL]
+            else:
+                share[MASK] = share.pop(_IS_REAL)
             yield share
 
-    def _shares(self, steps: range, places: range, size: int) -> Iterator[Arrays]:
+    def every_row(self, world_size: int) -> Iterator[Arrays]:
+        """All ranks' shares of the first epoch, with no row left out or repeated. So the last may be short.
+
+        Only a loader's first worker reads. With several, the order would depend on the loader's own batch size.
+        """
+        if consumers.loader_worker()[0]:
+            return
+        order = self._order_of_all_rows
+        size = self._options.batch_size // world_size
+        for share in self._shares(order, range(order.steps_per_epoch), range(world_size), size):
+            is_real = share.pop(_IS_REAL)
+            if not self._options.drop_remainder:
+                share[MASK] = is_real
+            if is_real.any():
+                yield {key: array[is_real] for key, array in share.items()}
+
+    def _shares(self, order: Order, steps: range, ranks: range, size: int) -> Iterator[Arrays]:
         ahead = _ahead if self._options.prefetch else iter
+        places = range(ranks.start * size, ranks.stop * size)
         chunk_rows = max(1, self._chunk_rows // len(places)) * len(places)
-        fetched = ahead(self._fetched(self._order.selections(steps, places)))
-        keys = list(self.signature())
+        fetched = ahead(self._fetched(order.selections(steps, places)))
+        keys = [*self._layout.signature(), _IS_REAL]
         for chunk in ahead(itertools.chain.from_iterable(self._arrays(*each, chunk_rows) for each in fetched)):
             for batch in zip(*(chunk[key].reshape(-1, size, *chunk[key].shape[1:]) for key in keys)):
                 note_progress()
@@ -119,8 +164,7 @@ class Reader:
             rows = self._stored.pick(parts, selection.picks, self._layout)
             for start in range(0, len(selection.picks), chunk_rows):
                 chunk = slice(start, start + chunk_rows)
-                arrays = rows.arrays(chunk)
-                yield arrays if self._options.drop_remainder else {**arrays, MASK: selection.real[chunk]}
+                yield {**rows.arrays(chunk), _IS_REAL: selection.real[chunk]}
         except DataError:
             self._blame(parts)
             raise
@@ -132,6 +176,28 @@ class Reader:
                 rows = self._stored.pick([part], np.arange(part.stop - part.start), self._layout)
                 for start in range(0, part.stop - part.start, self._chunk_rows):
                     rows.arrays(slice(start, start + self._chunk_rows))
+
+
+def _deciding_arguments(options: Options, found: list[files.File]) -> dict[str, str]:
+    """Those in which all ranks must agree. Each may have its own copy of the files."""
+    arguments = {
+        "batch_size": options.batch_size,
+        "features": options.widths and dict(sorted(options.widths.items())),
+        "lengths": bool(options.lengths),
+        "fill": options.fill,
+        "shuffle": bool(options.shuffle),
+        "seed": options.seed if options.shuffle else 0,
+        "shuffle_buffer_mb": options.shuffle_bytes >> 20 if options.shuffle else 0,
+        "epochs": options.epochs,
+        "start_step": options.start_step,
+        "drop_remainder": bool(options.drop_remainder),
+    }
+    content = files.digest(*(file.fingerprint for file in found))
+    described = {"files": f"<{len(found):,} of {sum(file.size for file in found):,} bytes, checksum {content[:12]}>"}
+    for name, value in arguments.items():
+        text = repr(value)
+        described[name] = text if len(text) <= _LONGEST_ARGUMENT else f"<checksum {files.digest(text)[:12]}>"
+    return described
 
 
 def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:

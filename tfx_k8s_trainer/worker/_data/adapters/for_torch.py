@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from tfx_k8s_trainer.worker._data import consumers, positions
@@ -23,6 +25,7 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._options, self._rank, self._world_size, self._map_fn, self._rows = options, rank, world_size, map_fn, rows
         self._readers = {os.getpid(): Reader(options)}
         self._sharder: consumers.Sharder | None = None
+        self._is_evaluated = False
         self.passes = Passes(options.start_step, self._reader().steps_per_epoch)
         positions.watch(self.passes)
         self._seed_draw: SeedDraw | None = None
@@ -44,14 +47,15 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """Of a whole epoch."""
+        if self._is_evaluated_whole():
+            rows = self._reader().rows
+            return rows if self._rows else -(-rows // (self._options.batch_size // self._world_size))
         shares = self._reader().steps_per_epoch * (self._world_size if consumers.sharder() else 1)
         return shares * (self._options.batch_size // self._world_size if self._rows else 1)
 
     def __iter__(self) -> Iterator[Any]:
-        self._take_back_seed_draw()
-        number, steps = self.passes.begin()
-        batches = self._reader().share(self._rank, self._world_size, steps, self._sharder)
-        items: Iterator[Any] = self.passes.counted(number, steps, batches)
+        items: Iterator[Any]
+        items = self._reader().every_row(self._world_size) if self._is_evaluated_whole() else self._next_pass()
         if self._rows:
             items = (dict(zip(batch, row)) for batch in items for row in zip(*batch.values()))
         return items if self._map_fn is None else map(self._map_fn, items)
@@ -60,7 +64,8 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         """A spawned worker cannot see who started it, nor how that process trains."""
         self._take_back_seed_draw()
         training = (os.getpid(), positions.training.restored_step, positions.training.ignores_start_step)
-        return {**self.__dict__, "_readers": {}, "_sharder": consumers.sharder(), "training": training}
+        consumer = {"_sharder": consumers.sharder(), "_is_evaluated": consumers.is_evaluated()}
+        return {**self.__dict__, **consumer, "_readers": {}, "training": training}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         sender, restored_step, ignores_start_step = state.pop("training")
@@ -68,6 +73,24 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if sender != os.getpid():
             positions.training.restored_step = restored_step
             positions.training.ignores_start_step = ignores_start_step
+
+    def _is_evaluated_whole(self) -> bool:
+        """That is no pass, and leaves the epoch as it is."""
+        return self._is_evaluated or consumers.is_evaluated()
+
+    def _next_pass(self) -> Iterator[Arrays]:
+        self._take_back_seed_draw()
+        number, steps = self.passes.begin()
+        seed_draws = self._seed_draws if torch.utils.data.get_worker_info() else None
+        batches = self._reader().share(self._rank, self._world_size, steps, self._sharder, seed_draws)
+        return self.passes.counted(number, steps, batches)
+
+    def _seed_draws(self, step: int, rank: int) -> None:
+        """No checkpoint holds the generators of a loader's workers, so what they draw must follow from the step."""
+        seeds = np.random.SeedSequence([self._options.seed, step, rank]).generate_state(3).tolist()
+        random.seed(seeds[0])
+        np.random.seed(seeds[1])  # noqa: NPY002 - the global generator is the one that the user's code draws from
+        torch.default_generator.manual_seed(seeds[2])
 
     def _take_back_seed_draw(self) -> None:
         if self._seed_draw:
