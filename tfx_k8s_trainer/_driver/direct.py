@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import secrets
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._config import site
 from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._config.resolve import resolve
+from tfx_k8s_trainer._driver.interruption import Interrupted
 from tfx_k8s_trainer._driver.run import finished
 from tfx_k8s_trainer._driver.work import CACHE_FOLDER, Work
-from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._errors import ConfigError, TrainingError
 from tfx_k8s_trainer._packaging import functions
 from tfx_k8s_trainer._packaging.user_code import Code, Packer
 
@@ -56,6 +58,7 @@ def run(
     Raises:
         ConfigError: Before any worker exists.
         TrainingError: The run has failed or was stopped. Calling again with `resume` goes on with it.
+        KeyboardInterrupt: On Ctrl-C, once the workers are removed.
     """
     args, root = resolve(site.read_site_file(), parse(training_args or {})), _checked_root(root)
     arguments = _checked_arguments(function, [] if config is _NO_CONFIG else [config])
@@ -64,7 +67,12 @@ def run(
     except OSError as error:
         raise ConfigError(f"Cannot read the function's code: {error}.") from error
     title = getattr(function, "__name__", "function")
-    return _run(title, root, args, code, "function", {"python": python, "arguments": arguments})
+    try:
+        return _run(title, root, args, code, "function", {"python": python, "arguments": arguments})
+    except TrainingError as error:
+        if isinstance(error.__context__, Interrupted) and str(error.__context__) == signal.SIGINT.name:
+            raise KeyboardInterrupt(str(error)) from None  # so that a loop over runs ends too
+        raise
 
 
 def run_script(path: str, arguments: Sequence[str], root: str, args: TrainingArgs) -> Result:

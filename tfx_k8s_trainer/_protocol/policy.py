@@ -75,3 +75,8 @@ def seconds_trained(history: Sequence[AttemptResult]) -> float:
 
 
 TIMEOUT = Failure("timeout", "Training did not finish within timeout. Raise it, or train for fewer steps.")
+
+
+def timeout(notice: str) -> Failure:
+    """`notice` says what the workers were waiting for. Then the number of steps is not to blame."""
+    return Failure("timeout", f"The run did not end within timeout. {notice}") if notice else TIMEOUT

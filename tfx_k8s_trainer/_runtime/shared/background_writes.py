@@ -20,13 +20,19 @@ from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._runtime.shared import processes
 
 CURE = "Wait for all writing to end, and close the files, before returning."
-_LOOK_SECONDS, _TELL_SECONDS = 1.0, 10.0
-_BUSY_SHARE_OF_A_CORE, _BUSY_BYTES_A_SECOND = 0.1, 1 << 18
+_MONITOR_CURE = "If that is a monitor, stop it before returning."
+_LOOK_SECONDS = 1.0
+_FIRST_TELL_SECONDS = 2.0
+_TELL_SECONDS = 10.0
+_BUSY_SHARE_OF_A_CORE = 0.1
+_BUSY_BYTES_A_SECOND = 1 << 18
 _UPLOAD_FACTOR = 10  # an object store shows nothing of a file until it is whole
 
 
 def below(folder: str, paths: Iterable[str]) -> list[str]:
-    return [path for path in paths if path.startswith(os.path.realpath(folder) + "/")]
+    with swallowed(OSError):  # the mount may hang
+        folder = _storage.bounded(os.path.realpath)(folder)
+    return [path for path in paths if path.startswith(f"{folder}/")]
 
 
 def open_outputs(output_dir: str, pids: Iterable[int]) -> list[str]:
@@ -46,7 +52,9 @@ class BackgroundWriteMonitor:
         self._output_dir, self._send = output_dir, send
         self.quiet = quiet * (_UPLOAD_FACTOR if _storage.is_uri(output_dir) else 1)
         self._started = self._active_at = self._looked_at = self._told_at = time.monotonic()
-        self._seen: tuple[object, float, int] | None = None
+        self._told_at -= _TELL_SECONDS - _FIRST_TELL_SECONDS
+        self._changing = ""  # the file of the output that was last seen to change
+        self._seen: tuple[dict[str, int] | None, float, int] | None = None
 
     def has_run_out(self, what: str, find_pids: Callable[[], list[int]]) -> bool:
         """Raises TaskError if they never stop working."""
@@ -63,12 +71,18 @@ class BackgroundWriteMonitor:
             or moved - before[2] > _BUSY_BYTES_A_SECOND * passed
         ):
             self._active_at = now
+        if before and before[0] is not None and files:
+            self._changing = min((name for name, _ in files.items() - before[0].items()), default=self._changing)
+        activity = f"keeps writing {self._changing}" if self._changing else "is still at work"
         if now - self._started > timeouts.BUSY_HELPER:
-            raise TaskError("unfinished_write", f"returned an hour ago, and {what} is still at work", CURE)
+            raise TaskError(
+                "unfinished_write", f"returned an hour ago, and {what} {activity}", f"{_MONITOR_CURE} {CURE}"
+            )
         if now - self._told_at >= _TELL_SECONDS:
             self._told_at = now
             written = f"{sum((files or {}).values()):,} bytes of output"
-            self._send(messages.Notice(f"Training has returned. Waiting for {what}; there are {written}."))
+            cause = f" It {activity}. {_MONITOR_CURE}" if self._changing else ""
+            self._send(messages.Notice(f"Training has returned. Waiting for {what}; there are {written}.{cause}"))
         return now - self._active_at >= self.quiet
 
     def give_up(self, what: str, open_files: list[str]) -> None:

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from tfx_k8s_trainer import _debug
-from tfx_k8s_trainer._protocol import access, messages
+from tfx_k8s_trainer import _debug, _storage
+from tfx_k8s_trainer._protocol import messages
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.shared import bootstrap
@@ -19,12 +19,16 @@ _RETRY_SECONDS = 1.0
 _TELL_SECONDS = 10.0
 _ABORTED_SECONDS = 10.0  # the next attempt waits no longer than this
 
+Send = Callable[[object], None]
+
 
 class Keeper:
-    def __init__(self, job_spec: JobSpec, worker: int, scratch: str, send: Callable[[object], None]) -> None:
+    def __init__(self, job_spec: JobSpec, worker: int, scratch: str, tell: Send, send: Send) -> None:
+        """`tell` reaches the coordinator from any thread. `send` is for the main thread, and reaches the attempt."""
         self._job_spec = job_spec
         self._worker = worker
         self._scratch = scratch
+        self._tell = tell
         self._send = send
         self._wake = threading.Event()
         self._request: threading.Event | None = None  # it is set once all that was there before it is stored
@@ -65,7 +69,7 @@ class Keeper:
         if self._is_aborted:
             return now - self._requested_at > _ABORTED_SECONDS
         error = self._error
-        if error and not access.may_pass(error):
+        if error and not _storage.may_pass(error):
             summary = f"cannot keep the files that were written in its working folder ({error})"
             cure = "Leave them readable, or write what you do not need to TMPDIR."
             self._send(messages.Failed(Failure("invalid", summary, self._worker, cure=cure)))
@@ -73,7 +77,7 @@ class Keeper:
         if now - self._told_at >= _TELL_SECONDS:
             self._told_at = now
             trouble = f" ({error})" if error else ""
-            self._send(messages.Notice(f"Worker {self._worker} is storing the files of its working folder{trouble}."))
+            self._tell(messages.Notice(f"Worker {self._worker} is storing the files of its working folder{trouble}."))
         return False
 
     def _keep_storing(self) -> None:
@@ -84,7 +88,7 @@ class Keeper:
             request = self._request
             started = time.monotonic()
             try:
-                store.update(self._job_spec, self._scratch, lambda text: self._send(messages.Warn(text)))
+                store.update(self._job_spec, self._scratch, lambda text: self._tell(messages.Warn(text)))
             except OSError as error:
                 _debug.passed_over(error)
                 self._error = error

@@ -136,12 +136,12 @@ def _upload(path: str, file: WorkingFile, target: str) -> WorkingFile:
         if code_archive.is_credential(posixpath.basename(file.name), chunk):
             return file._replace(blob="")
         digest = hashlib.sha256()
-        with _storage.open_file(target, "wb") as copy:
+        mode = stat.S_IMODE(os.fstat(source.fileno()).st_mode)
+        with _storage.open_file(target, "wb", mode & 0o666 | stat.S_IRUSR) as copy:
             while chunk:
                 copy.write(chunk)
                 digest.update(chunk)
                 chunk = source.read(8 << 20)
-        mode = stat.S_IMODE(os.fstat(source.fileno()).st_mode)
         return file._replace(size=source.tell(), digest=digest.hexdigest(), mode=mode)
 
 
