@@ -46,6 +46,7 @@ class Session:
         self.job_spec: JobSpec | None = None
         self.holds_a_replica = False  # the ranks are meant to train one model
         self.on_first_step: Callable[[], None] | None = None
+        self.store_working_files: Callable[[], None] = lambda: None
         self.on_metrics: Callable[[int, dict[str, float]], None] = lambda step, metrics: None
         self._answers: dict[str, tuple[float, ...]] = {}
         self._changed = threading.Condition()
@@ -202,6 +203,12 @@ def current() -> Session:
     """For a task, which always has one."""
     assert _active
     return _active
+
+
+def store_working_files() -> None:
+    """Before a checkpoint is committed: a run that resumes from it does not write those files again."""
+    if _active:
+        _active.store_working_files()
 
 
 # A forked DataLoader worker has no thread to send for it, and may have inherited a held lock.

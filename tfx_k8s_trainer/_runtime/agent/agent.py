@@ -17,15 +17,16 @@ from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._protocol import messages, timeouts, wire
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.job_spec import JobSpec
+from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE, JobSpec
 from tfx_k8s_trainer._protocol.logfile import LogFile
 from tfx_k8s_trainer._runtime.agent import cleanup, environment, output
 from tfx_k8s_trainer._runtime.agent.fork_server_pool import ForkServerPool
 from tfx_k8s_trainer._runtime.agent.rank_process import ForkServerHandle, RankProcess
 from tfx_k8s_trainer._runtime.agent.trial_runner import TrialRunner
 from tfx_k8s_trainer._runtime.agent.worker_group import LocalWorkerGroup
-from tfx_k8s_trainer._runtime.shared import bootstrap, processes
+from tfx_k8s_trainer._runtime.shared import bootstrap, code_archive, processes
 from tfx_k8s_trainer._runtime.shared.console import Console
+from tfx_k8s_trainer._runtime.shared.working_files.keeper import Keeper
 
 LIVE_RANKS = 16  # the output of higher ranks is only in their log files and their own pod's log
 
@@ -56,6 +57,7 @@ class Agent:
         self._between_attempts.set()
         self._is_warm = False
         self._shared_memory = cleanup.SharedMemory(job_spec)
+        self._working_files = Keeper(job_spec, worker, os.environ[SCRATCH_VARIABLE], self._tell_coordinator, self._send)
         self._gpus: list[str] | None = None
         self._warnings: list[str] = []
         self._shutdown: messages.Dismiss | None = None
@@ -64,6 +66,8 @@ class Agent:
     def prepare(self, gpus: list[str] | None, warnings: list[str]) -> None:
         """The ranks import their libraries while the group gathers."""
         self._gpus, self._warnings = gpus, warnings
+        code_archive.settle(self._job_spec, os.environ[SCRATCH_VARIABLE])
+        self._working_files.start(self._console.write, self._on_internal_error)
         self._prepare_ranks(
             messages.Start(self._job_spec.membership(0, (self._worker,) if self._trial_runner else None), "")
         )
@@ -176,6 +180,7 @@ class Agent:
             self._trial_runner.lose_coordinator()
         elif self._worker_group:
             self._worker_group.abort()
+            self._working_files.abort()
         told.set()
 
     def _on_coordinator_message(self, message: object) -> None:
@@ -187,7 +192,10 @@ class Agent:
             self._obey(message)
 
     def _obey(self, message: object) -> None:
+        if isinstance(message, (messages.Abort, messages.Dismiss)):
+            self._working_files.abort()
         if isinstance(message, messages.Start):
+            self._working_files.begin_attempt()
             cleanup.refresh_checkpoints(self._job_spec)
             self._worker_group = LocalWorkerGroup(
                 self._job_spec, self._worker, message, self._pool, self._mask, self._send
@@ -263,7 +271,7 @@ class Agent:
         if worker_group.state == "stuck":
             summary = f"has a process that was killed {timeouts.KILL:g} s ago and does not end"
             self._shutdown, self._worker_group = messages.Dismiss(Failure("bad_node", summary, self._worker)), None
-        elif worker_group.state == "idle":
+        elif worker_group.state == "idle" and self._working_files.finish_attempt():
             has_returned = all(rank.state in ("settled", "done") for rank in self._pool.ranks.values())
             self._worker_group = None
             self._pool.clear()
