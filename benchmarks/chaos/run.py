@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import shutil
 import signal
 import time
@@ -12,20 +13,24 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.chaos import judge, workload
+from benchmarks.chaos.defects import NO_DEFECT, Defect
 from benchmarks.chaos.injection import RUN_VARIABLE, Injector
 from benchmarks.chaos.judge import Blow
+from benchmarks.chaos.program import training as program
 from benchmarks.chaos.schedule import WORKERS, Fault, Scenario
 from benchmarks.harness.child import Child, ChildDiedError
 from dev.cluster.client import Namespace
 from dev.cluster.local import LocalCluster
 from dev.cluster.waiting import wait_for
-from tests.support.training import Training
 from tfx_k8s_trainer._driver import ownership
+from tfx_k8s_trainer._history import run_record
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 T = TypeVar("T")
-HANG, LEAK, WRONG_VERDICT, PARTIAL_MODEL = FINDINGS = ("hangs", "leaked objects", "wrong verdicts", "partial models")
-STALL_SECONDS = 10
+HANG = "hangs"
+LEAK = "leaked objects"
+FINDINGS = (HANG, LEAK, *judge.CHECKS)
+STALL_SECONDS = 20  # above the longest storage outage, as waiting for a save is no progress
 _TIMEOUT_SECONDS = 180  # longer than a lost node and the longest back-off together
 _DRIVER_SIGNALS = {"terminate-driver": signal.SIGTERM, "kill-driver": signal.SIGKILL}
 
@@ -36,6 +41,7 @@ class Result:
     blows: list[Blow] = dataclasses.field(default_factory=list)
     findings: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     outcomes: list[str] = dataclasses.field(default_factory=list)
+    steps_compared: int = 0
     seconds_to_error: float | None = None
     evidence: Path | None = None
 
@@ -48,53 +54,50 @@ class _HangError(Exception):
     pass
 
 
-def perform(cluster: LocalCluster, scenario: Scenario, evidence: Path) -> Result:
+def perform(
+    cluster: LocalCluster, twins: workload.Twins, evidence: Path, scenario: Scenario, defect: Defect = NO_DEFECT
+) -> Result:
+    """The files of a run with findings are kept under `evidence`."""
     with cluster.namespace() as namespace:
-        run = _Run(cluster, namespace, scenario)
+        run = _Run(cluster, namespace, scenario, twins, defect)
         result = run.perform()
         if result.findings:
-            result.evidence = Path(shutil.copytree(namespace.root, evidence / namespace.name))
+            result.evidence = Path(shutil.copytree(namespace.root, evidence / namespace.name, symlinks=True))
             (result.evidence / "faults.json").write_text(json.dumps(dataclasses.asdict(result), indent=1, default=str))
             objects = namespace.kubectl("get", "jobs,pods,services,events", "--output=yaml", check=False)
             (result.evidence / "objects.yaml").write_text(objects)
         return result
 
 
-def _run_step(training: Training) -> tuple[str, float]:
-    """The error, if any, and when the pipeline ended."""
-    try:
-        training.run()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}", time.time()
-    return "", time.time()
-
-
 class _Run:
-    def __init__(self, cluster: LocalCluster, namespace: Namespace, scenario: Scenario) -> None:
+    def __init__(
+        self, cluster: LocalCluster, namespace: Namespace, scenario: Scenario, twins: workload.Twins, defect: Defect
+    ) -> None:
         budget = 10 if scenario.may_restart else 0
         args = {
             **namespace.args,
             "orphan_timeout": "10m",
-            "num_workers": WORKERS,
-            "framework": scenario.framework or "pytorch",
-            "memory_per_worker": None if scenario.framework else "200Mi",
+            "memory_per_worker": "200Mi" if scenario.library == "numpy" else None,
             "min_workers": WORKERS - 1 if scenario.is_elastic else None,
             "max_restarts": budget,
             "max_preemptions": budget,
-            "env": {RUN_VARIABLE: namespace.name, "CHAOS_FRAMEWORK": scenario.framework},
+            "env": {RUN_VARIABLE: namespace.name},
         }
         if any(fault.kind.name == "stall" for fault in scenario.faults):
             args["stall_timeout"] = STALL_SECONDS
-        self._namespace, self._injector, self._result = namespace, Injector(cluster, namespace), Result(scenario)
-        library = {"pytorch": "torch"}.get(scenario.framework, scenario.framework or "os")
-        self._training = Training(namespace.root, args, f"import {library}\n{Path(workload.__file__).read_text()}")
-        self._training.is_new_each_time = True
+        self._namespace = namespace
+        self._twins = twins
+        self._defect = defect
+        self._injector = Injector(cluster, namespace)
+        self._result = Result(scenario)
+        self._training = workload.pipeline(namespace.root, scenario, args, workload.SECONDS_PER_STEP, defect.in_ranks)
         self._control: Path = self._training.control
         self._doomed_groups: set[str] = set()
         self._step_result: tuple[str, float] | None = None
 
     def perform(self) -> Result:
-        result, scenario = self._result, self._result.scenario
+        result = self._result
+        scenario = result.scenario
         self._start_step()
         try:
             with contextlib.suppress(_StepEndedError):
@@ -113,8 +116,9 @@ class _Run:
         return result
 
     def _start_step(self) -> None:
-        log, self._step_result = self._namespace.root / "pipeline.log", None
-        self._step = Child(_run_step, self._training, log=log, kubeconfig=self._namespace.kubeconfig)
+        self._step_result = None
+        log = self._namespace.root / "pipeline.log"
+        self._step = Child(self._defect.run_step, self._training, log=log, kubeconfig=self._namespace.kubeconfig)
 
     def _await_step(self) -> tuple[str, float]:
         if not self._step_result:
@@ -178,7 +182,7 @@ class _Run:
 
     def _await_result(self) -> None:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        while not any(self._training.root.glob("Trainer/runs/*/group/result.json")):
+        while not self._has_result():
             if self._step.has_ended(0.01):
                 raise _StepEndedError
             if time.monotonic() > deadline:
@@ -186,7 +190,7 @@ class _Run:
 
     def _order(self, fault: Fault) -> None:
         receipt = self._control / f"receipt-{uuid.uuid4().hex}"
-        workload.write(self._control / f"order-{fault.rank}", f"{receipt.name} {fault.kind.name}")
+        program.write(self._control / f"order-{fault.rank}", f"{receipt.name} {fault.kind.name}")
         self._wait(receipt.exists, f"rank {fault.rank} to take its order")
         struck = float(receipt.read_text())
         self._result.blows.append(Blow(fault, struck, struck))
@@ -206,38 +210,47 @@ class _Run:
             fault.kind.name == "terminate-driver"
             and is_in_driver
             and "stopped by SIGTERM" not in error
-            and not self._has_succeeded()
+            and not self._has_result()
         ):
-            self._result.findings.append((WRONG_VERDICT, f"after SIGTERM the step ended with: {error}"))
+            self._result.findings.append(("wrong verdicts", f"after SIGTERM the step ended with: {error}"))
         time.sleep(3 * fault.length)
         self._start_step()
 
     def _attempts(self) -> list[judge.Attempt]:
-        records = (json.loads(path.read_text()) for path in self._training.root.glob("Trainer/runs/*/run.json"))
-        return sorted((each for record in records for each in record["attempts"]), key=lambda each: each["started"])
+        runs = [run_record.read(str(path)) for path in self._training.root.glob("Trainer/runs/*/run.json")]
+        found = sorted(((run.name, record) for run in runs for record in run.attempts), key=lambda it: it[1].started)
+        next_starts = [*(record.started for _, record in found[1:]), math.inf]
+        journals = workload.journals(self._training)
+        attempts = [
+            judge.Attempt(record, record.ended or next_start, journals.pop((name, record.number), []))
+            for (name, record), next_start in zip(found, next_starts, strict=False)
+        ]
+        if journals:
+            self._result.findings.append(("wrong verdicts", f"attempts trained and are not on record: {[*journals]}"))
+        return attempts
 
-    def _has_succeeded(self) -> bool:
-        return any(attempt["outcome"] == "succeeded" for attempt in self._attempts())
+    def _has_result(self) -> bool:
+        return any(self._training.root.glob("Trainer/runs/*/group/result.json"))
 
     def _judge(self, error: str, ended: float) -> None:
-        result, attempts = self._result, self._attempts()
-        result.outcomes = [attempt["reason"] or attempt["outcome"] or "stopped" for attempt in attempts]
-        wrong = list(judge.wrong_verdicts(attempts, result.blows, error, result.scenario.may_restart))
-        goal = self._control / "goal"
-        steps = int(goal.read_text()) if goal.exists() else None
+        result = self._result
+        attempts = self._attempts()
+        goal_file = self._control / "goal"
+        goal = int(goal_file.read_text()) if goal_file.exists() else None
+        steps = [entry.step for attempt in attempts for entry in attempt.journal]
+        twin = self._twins.of(result.scenario, max([goal or 0, *steps]))
         models = [Path(model.uri, "Format-Serving") for model in self._training.artifacts("Model")]
-        flaws = [judge.flaw_of_model(model, steps) for model in models]
+        evidence = judge.Evidence(result.scenario, result.blows, attempts, error, goal, twin, models)
+        result.findings += [(name, text) for name, check in judge.CHECKS.items() for text in check(evidence)]
+        result.outcomes = [it.record.reason or it.record.outcome or "stopped" for it in attempts]
+        result.steps_compared = len(steps)
         if error:
-            flaws += [f"{path} outlives a failed step" for path in self._training.root.glob("Trainer/model/*/*")]
             try:
                 self._training.assert_failed()
             except AssertionError:
-                wrong.append("the step failed, but ML Metadata does not show a failed execution without a model")
+                result.findings.append(("wrong models", "the step failed, but left a model or no failed execution"))
             if result.blows and not result.scenario.may_restart:
                 result.seconds_to_error = ended - result.blows[0].began
-        elif len(models) != 1:
-            wrong.append(f"the step succeeded with {len(models)} models")
-        result.findings += [(WRONG_VERDICT, text) for text in wrong] + [(PARTIAL_MODEL, it) for it in flaws if it]
 
     def _look_for_leaks(self) -> None:
         def remains() -> list[str]:

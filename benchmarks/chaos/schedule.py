@@ -8,7 +8,7 @@ from collections.abc import Iterator
 WORKERS = 3
 _WHILE_RUN_FN_RUNS = ("training", "saving")
 _ANY_MOMENT = ("start-up", "training", "saving", "restart")
-_LONGEST_DELAY = {"start-up": 1.5, "training": 2.0, "saving": 1.8, "restart": 1.0, "publishing": 0.15}
+_LONGEST_DELAY = {"start-up": 1.5, "training": 3.5, "saving": 1.8, "restart": 1.0, "publishing": 0.15}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,28 +18,35 @@ class Kind:
     words: str = ""  # a pattern for that attempt's cause
     in_rank: bool = False
     blames_rank: bool = True
+    takes_a_pod: bool = False
+    gives_notice: bool = False  # the ranks have time to save
+
+    @property
+    def is_a_deletion(self) -> bool:
+        return self.outcome == "preempted" and self.name != "power-off"
 
 
 KINDS = (
     Kind("raise", "crashed", "raised ArithmeticError: injected", in_rank=True),
     Kind("segfault", "crashed", "SIGSEGV", in_rank=True),
     Kind("exit", "crashed", r"sys\.exit\(0\)", in_rank=True),
-    Kind("out-of-memory", "crashed", "out of memory", in_rank=True),
+    Kind("out-of-memory", "crashed", "out of memory", in_rank=True, takes_a_pod=True),
     Kind("stall", "crashed", "no progress", in_rank=True),
     Kind("kill-rank", "crashed", "SIGKILL"),
-    Kind("kill-agent", "crashed", "SIGKILL"),
-    Kind("evict", "preempted", "evicted|SIGTERM"),
-    Kind("delete-pod", "preempted", "deleted|SIGTERM"),
-    Kind("delete-pod-at-once", "preempted", "deleted|SIGTERM"),
-    Kind("suspend", "preempted", "suspended|deleted|SIGTERM", blames_rank=False),
+    Kind("kill-agent", "crashed", "SIGKILL", takes_a_pod=True),
+    Kind("evict", "preempted", "evicted|SIGTERM", takes_a_pod=True, gives_notice=True),
+    Kind("delete-pod", "preempted", "deleted|SIGTERM", takes_a_pod=True, gives_notice=True),
+    Kind("delete-pod-at-once", "preempted", "deleted|SIGTERM", takes_a_pod=True),
+    Kind("suspend", "preempted", "suspended|deleted|SIGTERM", blames_rank=False, takes_a_pod=True, gives_notice=True),
     Kind("stray-connections"),
     Kind("storage-outage"),
-    Kind("terminate-driver", "stopped", blames_rank=False),
+    Kind("terminate-driver", "stopped", blames_rank=False, takes_a_pod=True, gives_notice=True),
     Kind("kill-driver"),  # the next pipeline run adopts the workers
 )
 _WHILE_PUBLISHING = KINDS[-3:]
 _FRAMEWORKS = ("pytorch", "jax", "pytorch", "jax", "tensorflow")
-CLUSTER_WIDE = (Kind("api-outage"), Kind("power-off", "preempted", "node|silent|stopped answering"))
+CLUSTER_WIDE = (Kind("api-outage"), Kind("power-off", "preempted", "node|silent|stopped answering", takes_a_pod=True))
+BY_NAME = {kind.name: kind for kind in (*KINDS, *CLUSTER_WIDE)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Fault:
 class Scenario:
     faults: tuple[Fault, ...]
     may_restart: bool = True
-    framework: str = ""  # whose all-reduce keeps the ranks in step
+    library: str = "numpy"  # in which the model is written
     is_elastic: bool = False
 
     @property
@@ -70,11 +77,13 @@ def scenarios(chance: random.Random) -> Iterator[Scenario]:
     # A framework's import would pass both the memory limit and the stall_timeout.
     quick = _deck([kind for kind in KINDS if kind.name not in ("out-of-memory", "stall")], chance)
     last = _deck(_WHILE_PUBLISHING, chance)
-    for framework in itertools.cycle(_FRAMEWORKS):
+    for cycle, framework in enumerate(itertools.cycle(_FRAMEWORKS)):
         yield _scenario(list(itertools.islice(kinds, 6)), chance)
         yield _scenario([next(fatal)], chance, may_restart=False)
-        yield dataclasses.replace(_scenario(list(itertools.islice(quick, 6)), chance), framework=framework)
-        yield dataclasses.replace(_scenario(list(itertools.islice(kinds, 6)), chance), is_elastic=True)
+        yield dataclasses.replace(_scenario(list(itertools.islice(quick, 6)), chance), library=framework)
+        library, deck = (framework, quick) if cycle % 2 else ("numpy", kinds)
+        elastic = _scenario(list(itertools.islice(deck, 6)), chance)
+        yield dataclasses.replace(elastic, library=library, is_elastic=True)
         faults = _scenario(list(itertools.islice(kinds, 5)), chance).faults
         delay = chance.uniform(0, _LONGEST_DELAY["publishing"])
         yield Scenario((*faults, Fault(next(last), "publishing", delay, 0, chance.random())))
