@@ -1,0 +1,93 @@
+"""Finds ranks that divide the data in different ways, for `attempt`. No I/O.
+
+Each rank's share is one part of the same batches only if all read with the same arguments. A rank may make further
+calls, as a chief does that alone evaluates. So two ranks disagree only if each has made a call that the other has not,
+and has had the time to.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tfx_k8s_trainer._protocol import messages
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.membership import Membership
+
+Arguments = tuple[tuple[str, str], ...]
+
+
+class _Call(NamedTuple):
+    rank: int
+    arguments: Arguments
+
+
+class Readers:
+    def __init__(self, members: Membership) -> None:
+        self._members = members
+        self._callers: dict[Arguments, set[int]] = {}  # of the calls that some rank has yet to make
+        self._suspects: tuple[_Call, _Call] | None = None
+        self._steps_at_suspicion: list[int | None] | None = None
+        self._step_to_pass: int | None = None
+        self._has_news = False
+
+    def add(self, message: messages.ReadsData) -> None:
+        """A rank tells of each call once."""
+        callers = self._callers.setdefault(message.arguments, set())
+        callers.add(message.rank)
+        if len(callers) == len(self._members.ranks):
+            del self._callers[message.arguments]
+        self._has_news = True
+
+    def disagreement(self, steps: Mapping[int, int | None], all_have_returned: bool) -> Failure | None:
+        """`steps` holds the last step that each rank has reported."""
+        if self._has_news and not self._still_differ():
+            self._suspects = self._find_suspects()
+            self._steps_at_suspicion = None
+            self._step_to_pass = None
+        self._has_news = False
+        if self._suspects is None:
+            return None
+        if all_have_returned or self._have_gone_on([steps.get(call.rank) for call in self._suspects]):
+            return self._failure(*self._suspects)
+        return None
+
+    def _still_differ(self) -> bool:
+        if self._suspects is None:
+            return False
+        return all(
+            own.arguments in self._callers and other.rank not in self._callers[own.arguments]
+            for own, other in itertools.permutations(self._suspects)
+        )
+
+    def _find_suspects(self) -> tuple[_Call, _Call] | None:
+        """If all agree, the callers of each call include those of any call that has fewer."""
+        calls = sorted(self._callers.items(), key=lambda call: len(call[1]))
+        for (rarer, few), (commoner, many) in zip(calls, calls[1:]):
+            if not few <= many:
+                first, second = sorted([_Call(min(few - many), rarer), _Call(min(many - few), commoner)])
+                return first, second
+        return None
+
+    def _have_gone_on(self, steps: list[int | None]) -> bool:
+        """Whether both ranks are past a step that each reached only after its call. Until then one may just lag."""
+        if self._steps_at_suspicion is None:
+            self._steps_at_suspicion = steps
+        known = [step for step, before in zip(steps, self._steps_at_suspicion) if step is not None and step != before]
+        if len(known) < len(steps):
+            return False
+        if self._step_to_pass is None:
+            self._step_to_pass = max(known)
+        return min(known) > self._step_to_pass
+
+    def _failure(self, first: _Call, second: _Call) -> Failure:
+        own = _shown(first.arguments, second.arguments)
+        other = _shown(second.arguments, first.arguments)
+        summary = f"reads its data with {own}, and rank {second.rank} with {other}, so their shares do not fit together"
+        cure = "Give worker.batches the same files and arguments on every rank. It divides the rows by itself."
+        return Failure("invalid", summary, self._members.worker_of(first.rank), first.rank, cure=cure)
+
+
+def _shown(arguments: Arguments, others: Arguments) -> str:
+    return ", ".join(f"{name}={text}" for name, text in arguments if (name, text) not in others)
