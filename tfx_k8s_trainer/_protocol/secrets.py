@@ -50,6 +50,7 @@ _FORMS = (
 # name=value, as in a query, a connection string or an option, and "name": "value", as in JSON.
 _NAME_OF_A_FIELD = re.compile(r"""(?<![\w-])([\w-]{1,64})(?:=["']?|["']: ?["'])""")
 _VALUE_OF_A_FIELD = re.compile(r"""[^\s"'&;,]{1,4096}""")
+_PLACEHOLDER = re.compile(r"\*\*\*|\$[({][A-Z_][A-Z0-9_]*[)}]")  # it says where a secret goes, and is none
 
 _SECRET_FILE = re.compile(
     r"(?i)\.env(\..*)?|.*\.(env|pem|key|p12|pfx|jks|keytab|kubeconfig)|id_(rsa|dsa|ecdsa|ed25519)"
@@ -83,10 +84,7 @@ def is_secret(name: str, value: str) -> bool:
 
 def hide(text: str) -> str:
     """The text without the secrets that their form gives away."""
-    for secret in sorted(_found_in(text), key=len, reverse=True):
-        # A short password is hidden only where it stands as one.
-        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_MASKED else _hide_short(text, secret)
-    return text
+    return _without(text, _found_in(text))
 
 
 def is_secret_file(path: str) -> bool:
@@ -112,9 +110,9 @@ class Mask:
     ) -> None:
         names = {*secret_names, *filter(is_secret_name, environment)}
         secrets = {value for name, value in environment.items() if name in names and _can_be_secret(value)}
-        for text in (*environment.values(), *texts):
-            secrets |= _found_in(text)
-        forms = {form for secret in secrets for form in _printed_forms(secret)}
+        found = {secret for text in (*environment.values(), *texts) for secret in _found_in(text)}
+        forms = {form for secret in secrets | found for form in _printed_forms(secret)}
+        forms |= {f":{password}@" for password in found if len(password) < _SHORTEST_MASKED}
         self._secrets = sorted(map(os.fsencode, forms), key=len, reverse=True)
         self.longest = len(self._secrets[0]) if self._secrets else 0
 
@@ -124,26 +122,38 @@ class Mask:
         return data
 
     def text(self, text: str) -> str:
-        """For an error or a note, which is short enough to be searched for the forms of secrets as well."""
-        return hide(self.data(text.encode(errors="replace")).decode(errors="replace"))
+        """For an error or a note, which is short enough to be searched for the forms of secrets as well.
+
+        It may quote source code, in which `dropout_key=...` is no secret. So the names of fields do not count.
+        """
+        masked = self.data(text.encode(errors="replace")).decode(errors="replace")
+        return _without(masked, _found_by_form(masked))
+
+
+def _found_by_form(text: str) -> set[str]:
+    return {secret for form in _FORMS for secret in form.findall(text) if not _PLACEHOLDER.fullmatch(secret)}
 
 
 def _found_in(text: str) -> set[str]:
-    found = {secret for form in _FORMS for secret in form.findall(text)}
+    found = _found_by_form(text)
     for name in _NAME_OF_A_FIELD.finditer(text):
         value = _VALUE_OF_A_FIELD.match(text, name.end()) if is_secret_name(name[1]) else None
         if value and len(value[0]) >= _SHORTEST_MASKED and _can_be_secret(value[0]):
             found.add(value[0])
-    # ${TOKEN} and $(TOKEN) say where a secret goes, and are none.
-    return {secret for secret in found if secret != HIDDEN and not secret.startswith(("${", "$("))}
+    return found
 
 
-def _hide_short(text: str, password: str) -> str:
-    return text.replace(f":{password}@", f":{HIDDEN}@")
+def _without(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_MASKED:
+            text = text.replace(secret, HIDDEN)
+        else:  # a short password is hidden only where it stands as one
+            text = text.replace(f":{secret}@", f":{HIDDEN}@")
+    return text
 
 
 def _can_be_secret(value: str) -> bool:
-    return not _SETTING.fullmatch(value.strip()) and not _is_path(value)
+    return not (_SETTING.fullmatch(value.strip()) or _PLACEHOLDER.fullmatch(value) or _is_path(value))
 
 
 def _is_path(value: str) -> bool:

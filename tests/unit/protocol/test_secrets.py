@@ -76,6 +76,17 @@ def test_a_secret_is_masked_however_it_is_printed():
     assert "https://me:***@example.com" in masked
 
 
+def test_an_error_keeps_the_source_that_it_quotes_and_loses_a_password():
+    source = "step(dropout_key=dropout_key, token=os.environ['HF_TOKEN'])"
+    assert secrets.Mask({}).text(f"{source}: https://me:made-up@example.com") == f"{source}: https://me:***@example.com"
+
+
+def test_a_short_password_is_masked_in_its_url_alone():
+    assert (
+        secrets.Mask({"CACHE": "redis://me:abc@cache"}).data(b"abc redis://me:abc@cache") == b"abc redis://me***cache"
+    )
+
+
 def test_a_key_that_starts_with_a_slash_is_no_path():
     assert secrets.is_secret("AWS_SECRET_ACCESS_KEY", "/MadeUp0451/K7MDENG/bPxRfiCY")
 

@@ -16,10 +16,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfx_k8s_trainer._backends.kubernetes.client.kubeconfig import AccessError, KubeContext
+from tfx_k8s_trainer._protocol.secrets import Mask
 
 SECONDS = 120.0  # enough to log in with a browser
-_SECRET_NAME = re.compile("secret|token|password|key", re.IGNORECASE)
-_WEB_TOKEN = re.compile(r"eyJ[\w-]+\.[\w.-]+")
 
 
 def run(context: KubeContext) -> tuple[str, bytes, float]:
@@ -87,12 +86,9 @@ def _read_answer(status: Mapping[str, Any]) -> tuple[str, bytes, float]:
 
 def _masked(said: str, arguments: list[str], variables: Mapping[str, str]) -> str:
     """Hides secrets in a plugin's error output, which may repeat its arguments and variables."""
-    given = [*os.environ.items(), *variables.items()]
+    given = {**os.environ, **variables}
     for option, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if option.startswith("-"):
             name, _, value = option.partition("=")
-            given.append((name, value or following))
-    secrets = [value for name, value in given if _SECRET_NAME.search(name) and len(value) >= 6]
-    for secret in sorted(secrets, key=len, reverse=True):
-        said = said.replace(secret, "***")
-    return " ".join(_WEB_TOKEN.sub("***", said).split())[-1000:]
+            given[name] = value or following
+    return " ".join(Mask(given).text(said).split())[-1000:]

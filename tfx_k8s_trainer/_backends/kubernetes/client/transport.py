@@ -94,6 +94,9 @@ def _pool(proxy: object, authority: bytes, options: dict[str, Any]) -> urllib3.P
 
 def _trusting(authority: bytes, with_system: bool) -> ssl.SSLContext:
     tls = urllib3.util.create_urllib3_context()
+    # As kubectl does: trust an authority that is no root, and ask for no key identifiers, which Python 3.13 would.
+    tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if with_system:
         tls.load_default_certs()
         for bundle in (certifi.where(), *filter(os.path.exists, _SYSTEM_BUNDLES)):
