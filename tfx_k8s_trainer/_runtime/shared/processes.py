@@ -12,7 +12,6 @@ from tfx_k8s_trainer._debug import passed_over, swallowed
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
-_OOM_COUNTERS = ("/sys/fs/cgroup/memory/memory.oom_control", "/sys/fs/cgroup/memory.events")
 
 
 def adopt_orphans() -> bool:
@@ -92,7 +91,24 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
 
 
 def count_oom_kills() -> int:
-    for path in filter(os.path.exists, _OOM_COUNTERS):
+    """In this process's control group."""
+    path = oom_counters(os.fsdecode(_read(os.getpid(), "cgroup")), "/sys/fs/cgroup")
+    if path:
         with swallowed(OSError, KeyError), open(path) as counters:
             return int(dict(line.split() for line in counters)["oom_kill"])
     return 0
+
+
+def oom_counters(groups: str, mount: str) -> str | None:
+    """The file that counts the kills of the process whose /proc/PID/cgroup reads `groups`.
+
+    Most containers find their own group at the top of the mount. A privileged one under cgroup v2 finds the node's.
+    """
+    paths = dict(line.split(":", 2)[1:] for line in groups.splitlines())
+    candidates = []
+    for controllers, path in paths.items():
+        if "memory" in controllers.split(","):
+            candidates += [f"{mount}/memory{path}/memory.oom_control", f"{mount}/memory/memory.oom_control"]
+        elif not controllers:
+            candidates += [f"{mount}{path}/memory.events", f"{mount}/memory.events"]
+    return next(filter(os.path.exists, candidates), None)
