@@ -11,6 +11,8 @@ from click.testing import CliRunner
 from tfx_k8s_trainer._cli import main
 
 ROLE = yaml.safe_load((Path(__file__).parents[1] / "released" / "role.yaml").read_text())
+# The test cluster enforces permissions on owner references. With this rule it treats the Role as other clusters do.
+MAY_OWN_JOBS = {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["delete"]}
 
 
 def invoke(*words, status=0):

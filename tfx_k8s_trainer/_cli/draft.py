@@ -33,9 +33,7 @@ def short_lived(args: TrainingArgs, seconds: float, **changes: Any) -> TrainingA
     no_grace = {"spec": {"terminationGracePeriodSeconds": 1}}
     given["pod_template"] = pods.merge(given.get("pod_template", {}), no_grace, keep_nulls=True)
     limits = {"startup_timeout": seconds, "timeout": seconds + 1, "orphan_timeout": 5, "max_preemptions": 0}
-    changed = parse(given | limits)
-    changed._from_site_file = args._from_site_file
-    return changed
+    return parse(given | limits)
 
 
 def plan(args: TrainingArgs, pipeline_root: str | None) -> Plan:

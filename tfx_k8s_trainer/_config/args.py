@@ -13,7 +13,6 @@ from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._config import pods, values
 from tfx_k8s_trainer._config import tpu as tpus
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol.job_spec import is_secret_name
 
 MAX_WORKERS = 1024
 MAX_PROCESSES_PER_WORKER = 64
@@ -88,8 +87,6 @@ class TrainingArgs(pydantic.BaseModel):
     labels: Annotated[dict[str, str], BeforeValidator(pods.labels)] = {}
     annotations: Annotated[dict[str, str], BeforeValidator(pods.notes)] = {}
 
-    _from_site_file: frozenset[str] = frozenset()  # names in `env`
-
     if not TYPE_CHECKING:  # type checkers keep the signature that pydantic derives from the fields
 
         def __init__(self, /, **given: Any) -> None:
@@ -99,11 +96,6 @@ class TrainingArgs(pydantic.BaseModel):
                 # Without the cause, which would print the values of `env`.
                 raise ConfigError("\n".join(_explain(problem) for problem in error.errors())) from None
             _check_elastic(self)
-
-    def secrets(self) -> dict[str, str]:
-        """The literal variables that come from a file of arguments, or are named like a secret."""
-        literal = {name: value for name, value in self.env.items() if isinstance(value, str)}
-        return {name: value for name, value in literal.items() if name in self._from_site_file or is_secret_name(name)}
 
     def given(self) -> dict[str, Any]:
         """The arguments that were set, as JSON data."""

@@ -17,6 +17,7 @@ from tfx_k8s_trainer._config import values
 
 CONTAINER = "worker"
 _MAX_VARIABLE_BYTES = 128_000  # Linux refuses to start a process with a longer one
+MAX_ENV_BYTES = 1_000_000  # all literal values travel in one Secret, which holds 1 MiB
 _SOURCES = ("secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef", "fileKeyRef")
 _LABEL_NAME = r"[a-zA-Z0-9]([-a-zA-Z0-9_.]{0,61}[a-zA-Z0-9])?"
 _MERGE_KEYS = {"volumeMounts": "mountPath", "volumeDevices": "devicePath"}
@@ -28,7 +29,13 @@ def env(value: Any) -> dict[str, Any]:
     for name in value:
         if not isinstance(name, str) or not re.fullmatch(r"[-._a-zA-Z][-._a-zA-Z0-9]*", name):
             raise ValueError(f"{re.split('[=: ]', str(name))[0]!r} is not a variable name. Use letters, digits and '_'")
-    return {name: _variable(name, item) for name, item in value.items()}
+    checked = {name: _variable(name, item) for name, item in value.items()}
+    size = sum(len(item.encode(errors="replace")) for item in checked.values() if isinstance(item, str))
+    if size > MAX_ENV_BYTES:
+        raise ValueError(
+            f"its values take {size:,} bytes, and the limit is {MAX_ENV_BYTES:,}. Pass large ones in files"
+        )
+    return checked
 
 
 def _variable(name: str, value: Any) -> str | dict[str, Any]:

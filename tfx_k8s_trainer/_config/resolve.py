@@ -40,7 +40,6 @@ def resolve(*layers: TrainingArgs) -> TrainingArgs:
         given["orphan_timeout"] = _ORPHAN_SECONDS_IN_A_POD if is_in_a_pod else _ORPHAN_SECONDS_ELSEWHERE
     args = parse(given)
     _check_fit(args)
-    args._from_site_file = frozenset().union(*(layer._from_site_file for layer in layers))
     return args
 
 

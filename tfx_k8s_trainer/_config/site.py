@@ -36,9 +36,7 @@ def read_file(path: str) -> TrainingArgs:
         if len(content) > _MAX_BYTES:
             raise ConfigError("it is larger than 1 MiB, so it cannot be a file of training arguments.")
         loaded = _load(content)
-        args = parse({} if loaded is None else loaded)
-        args._from_site_file = frozenset(args.env)
-        return args
+        return parse({} if loaded is None else loaded)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret

@@ -80,7 +80,7 @@ def test_two_workers_and_a_neighbour_have_a_device_each(cluster, namespace, plug
     taken = neighbours_device(cluster, namespace, offer.resource)
     by_argument = {"num_gpus_per_worker": 1, "gpu_resource": offer.resource}
     asking = by_argument if offer.resource.endswith("/gpu") else in_the_template(offer.resource)
-    ranks, warnings = train(num_workers=2, **asking)
+    ranks, warnings = train(num_workers=2, framework="tensorflow", **asking)  # which is privileged by default
     (first,), (second,) = (rank["devices"] for rank in ranks)
     assert len({first, second, taken}) == 3
     assert [rank["is_privileged"] for rank in ranks] == [stays_privileged] * 2
@@ -99,7 +99,7 @@ def test_privilege_that_is_asked_for_is_refused_unless_the_worker_has_the_whole_
 def test_an_image_without_python_is_not_blamed_on_the_gpu_probe(plug_in, train):
     plug_in(Offer())
     with pytest.raises(tfx_k8s_trainer.TrainingError, match=r"(?s)cannot start: .*absent.*3\.9"):
-        train(num_gpus_per_worker=1, python="absent")
+        train(num_gpus_per_worker=1, python="absent", privileged=True)
 
 
 def test_gpus_without_a_driver_are_not_blamed_on_the_framework(plug_in, train):
@@ -122,7 +122,7 @@ def test_doctor_loads_the_driver_and_finds_that_the_framework_was_built_for_cpus
     args = {**namespace.args, "image": cluster.lean_image, "framework": "jax", "num_gpus_per_worker": 2}
     findings = cli.data("doctor", "--accelerators", "--no-probe", *cli.settings(args | {"num_workers": 2}), status=1)
     workers, driver, devices, _ = (f"{each['status']}: {each['message']}" for each in findings[-4:])
-    assert re.match(f"warning: 2 worker.s. ran on {cluster.nodes[0]}.\n.*unprivileged instead", workers)
+    assert re.match(f"ok: 2 worker.s. ran on {cluster.nodes[0]}", workers)
     assert driver == "ok: NVIDIA's driver loads, for CUDA up to 12.8."
     assert devices.startswith("failed: On rank 0, jax sees 0 of its 2 GPU(s). Use a build")
     namespace.assert_empty()

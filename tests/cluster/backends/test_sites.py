@@ -68,7 +68,7 @@ def test_workers_step_down_after_a_refusal_that_the_dry_run_did_not_meet(run, po
     """As OpenShift does: our dry run is judged by our rights, and a Job's pods by their account's."""
     is_plain = "object.spec.containers.all(c, !c.securityContext.privileged)"
     policy("pods", f"request.dryRun || {is_plain}", "unable to validate against any security context constraint")
-    assert run(lambda: os.path.exists("/dev/kmsg"), max_preemptions=0).value is False
+    assert run(lambda: os.path.exists("/dev/kmsg"), framework="tensorflow", max_preemptions=0).value is False
     assert "refuses privileged workers, so they are unprivileged" in caplog.text
     with pytest.raises(TrainingError, match=r"refuses to make the workers.*security context constraint"):
         run(lambda: 1, privileged=True)
@@ -112,7 +112,7 @@ def test_secrets_of_the_site_file_reach_the_workers_and_nothing_else(namespace, 
     training.order(1, "print(os.environ['WANDB_KEY']); time.sleep(1); raise ValueError(os.environ['DATABASE'])")
     shown += [training.error(), caplog.text]
     shown += [path.read_text(errors="replace") for path in training.run_dir.rglob("*") if path.is_file()]
-    assert "raised ValueError: ***" in shown[2]
+    assert "raised ValueError: postgres://me:***@db" in shown[2]
     assert [secret for secret in ("k3y/that", "hunter2") if secret in "".join(shown)] == []
     namespace.assert_empty()
 

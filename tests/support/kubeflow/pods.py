@@ -18,7 +18,7 @@ _SCRATCH = ("kfp-launcher", "gcs", "s3", "minio", ".local", ".cache", ".config")
 class Pods:
     def __init__(self, namespace):
         self.namespace = namespace
-        namespace.service_account(ACCOUNT, cli.ROLE["rules"])
+        namespace.service_account(ACCOUNT, [*cli.ROLE["rules"], cli.MAY_OWN_JOBS])
 
     def run_pipeline(self, server):
         waiting = dict(server.tasks)

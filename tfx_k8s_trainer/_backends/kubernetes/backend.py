@@ -63,7 +63,8 @@ class KubernetesBackend:
 
     def step_down(self, failure: Failure) -> str | None:
         """Pods can be refused after the dry run passed: admission checks them under another account's rights."""
-        levels, level = preflight.LEVELS[self._plan.args.privileged], self.placement.security
+        levels = preflight.levels(self._plan.args)
+        level = self.placement.security
         is_unsafe = failure.cause == "overprivileged" and level == "privileged"
         is_refused = failure.cause == "refused" and preflight.is_about_privilege(failure.summary)
         if level == levels[-1] or not (is_unsafe or is_refused):

@@ -23,6 +23,8 @@ EXPIRES = "tfx-k8s-trainer/expires"
 ATTENDED_UNTIL = "tfx-k8s-trainer/attended-until"  # on Jobs: a live driver renews the lease before this
 # On Jobs that wait for nodes: the run that they wait behind, if any. Running jobs carry this name, so it stays.
 IN_GANG_QUEUE = "tfx-k8s-trainer/in-line"
+# On Jobs that wait, and ask for devices: a node has the devices free, and lacks processors or memory.
+SHORT_OF_ROOM = "tfx-k8s-trainer/short-of-room"
 JOBS = "tfx-k8s-trainer/jobs"  # on Jobs: how many the launch has; set once all of its objects exist
 
 

@@ -17,6 +17,7 @@ from tfx_k8s_trainer import _debug
 from tfx_k8s_trainer._backends import Emit, halt_on_error
 from tfx_k8s_trainer._backends.events import Expired
 from tfx_k8s_trainer._backends.kubernetes import labels, status
+from tfx_k8s_trainer._backends.kubernetes.bad_nodes import BadNodes
 from tfx_k8s_trainer._backends.kubernetes.client.api import Api, ApiError, Object
 from tfx_k8s_trainer._backends.kubernetes.gang_queue import GangQueue
 from tfx_k8s_trainer._backends.kubernetes.lease import Renewer, expiry
@@ -42,6 +43,7 @@ class KubernetesLaunch:
         self._tracker = Tracker(api, self._manifests.prefix, self._selector, emit, self._lease.kept_after_finish)
         self._renewer = Renewer(api, self._tracker, self._lease)
         self._gang_queue = GangQueue(api, self._tracker, plan.args.min_workers or plan.size)
+        self._bad_nodes = BadNodes(api, self._manifests, plan.size)
         self._is_terminated = self._is_out_of_reach = False
 
     def start(self, pause: float, bad_nodes: Collection[str]) -> None:
@@ -60,8 +62,7 @@ class KubernetesLaunch:
             jobs = self._api.list("jobs", self._selector, self._retry_timeout)
             for job in jobs:
                 self._tracker.on_job(job, gone=False)
-                # The pod that made it may be collected at any time, and would take the Job along.
-                self._patch(job, {"metadata": {"ownerReferences": [*filter(None, [self._placement.owner])]}})
+                self._own(job)  # the pod that made it may be collected at any time, and would take the Job along
         except ApiError as error:
             if error.status != 404:
                 raise TrainingError(f"Cannot adopt the workers of {self._plan.name}: {error}") from None
@@ -110,14 +111,17 @@ class KubernetesLaunch:
         """
         self._follow()
         wanted, is_queued = self._manifests.jobs(), self._placement.is_queued
-        for job in wanted:
-            replacement.avoid(job["spec"]["template"]["spec"], bad_nodes)
+        blockers = self._bad_nodes.blockers(bad_nodes)
+        if not blockers:
+            for job in wanted:
+                replacement.avoid(job["spec"]["template"]["spec"], bad_nodes)
         if is_queued:
             self._tracker.await_events(5)
         jobs = [self._create_job(job if is_queued else merge(job, {"spec": {"parallelism": 0}})) for job in wanted]
-        services = [("services", each) for each in self._manifests.services()]
-        agent = [("secrets", each) for each in self._manifests.secrets(secrets.token_hex(16))]
-        for wave in [services, agent] if is_queued else [agent + services]:
+        *others, awaited = [("secrets", each) for each in self._manifests.secrets(secrets.token_hex(16))]
+        others += [("pods", each) for each in blockers]
+        others += [("services", each) for each in self._manifests.services()]
+        for wave in [others, [awaited]] if is_queued else [[awaited, *others]]:
             list(self._threads.map(lambda pair: self._create(pair[0], owned_by(jobs[0], pair[1])), wave))
         if not is_queued:
             self._tracker.await_events(5)
@@ -127,6 +131,23 @@ class KubernetesLaunch:
             self._patch(job, {"metadata": {"annotations": {labels.JOBS: str(len(wanted))}}, **release})
         if not is_queued:
             _debug.start_thread(self._gang_queue.run, halt_on_error(self._emit))
+
+    def _own(self, job: Object) -> None:
+        """Makes the calling pod the Job's owner, so that the Job goes with it.
+
+        OwnerReferencesPermissionEnforcement lets the Role name an owner for a new Job, but never change it. A retry's
+        workers would then go with the first try's pod. So the owner is always set by a change, and where that is
+        forbidden the Job has none: its lease ends it.
+        """
+        owners = [self._placement.owner] if self._placement.owner else []
+        if job["metadata"].get("ownerReferences", []) == owners:
+            return
+        try:
+            self._patch(job, {"metadata": {"ownerReferences": owners}})
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            _debug.passed_over(error)
 
     def _patch(self, job: Object, change: Object) -> None:
         self._api.request(
@@ -142,6 +163,7 @@ class KubernetesLaunch:
             job = found[0]
         self._tracker.note_jobs_alive()
         self._tracker.jobs.setdefault(job["metadata"]["name"], job)
+        self._own(job)
         return job
 
     def _create(self, resource: str, manifest: Object) -> Object | None:
@@ -165,8 +187,12 @@ class KubernetesLaunch:
         if not jobs:
             self._tracker.note_job_missing(self._tracker.jobs.get(name, {}))
         elif not self._is_terminated and status.wants_pods(jobs[0]):
+            blockers = self._bad_nodes.blockers(bad_nodes)
+            for blocker in blockers:
+                self._create("pods", owned_by(jobs[0], blocker))
             api.delete_all("pods", self._selector, grace=0, name=lost)
-            api.request("POST", api.path("pods"), replacement.of(lost, jobs[0], worker - pool.first, bad_nodes))
+            avoided = set() if blockers else bad_nodes
+            api.request("POST", api.path("pods"), replacement.of(lost, jobs[0], worker - pool.first, avoided))
 
     def _delete(self, grace: int | None, with_retries: bool) -> bool:
         api, tracker = self._api, self._tracker

@@ -59,12 +59,13 @@ class Tracker:
         with self._changing:
             return any(status.is_unreachable(pod) or not status.has_started(pod) for pod in self._pods.values())
 
-    def count_placed(self) -> tuple[int, int]:
-        """How many pods have a node, and for how many the scheduler has found none."""
+    def placements(self) -> tuple[int, list[str]]:
+        """How many pods have a node, and the scheduler's words about each for which it has found none."""
         with self._changing:
             live = [pod for pod in self._pods.values() if "deletionTimestamp" not in pod["metadata"]]
-        reasons = [status.condition(pod, "PodScheduled").get("reason") for pod in live]
-        return sum("nodeName" in pod["spec"] for pod in live), reasons.count("Unschedulable")
+        conditions = [status.condition(pod, "PodScheduled") for pod in live]
+        refusals = [each.get("message", "") for each in conditions if each.get("reason") == "Unschedulable"]
+        return sum("nodeName" in pod["spec"] for pod in live), refusals
 
     def note_jobs_alive(self) -> None:
         self._seen_alive_at = time.time()

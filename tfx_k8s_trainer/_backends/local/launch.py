@@ -53,6 +53,8 @@ class LocalLaunch:
         self._hold(folder.create(entry))
         time.sleep(pause)
         coordinator_port, *ports = self._reserve_ports(1 + plan.size * plan.ranks_per_worker)
+        references = {name: value for name, value in plan.args.env.items() if name not in self._literal}
+        from_secrets = tuple(name for name, value in references.items() if "secretKeyRef" in value["valueFrom"])
         spec = plan.job_spec(
             self._name,
             secrets.token_hex(16),
@@ -61,7 +63,7 @@ class LocalLaunch:
             coordinator_port=coordinator_port,
             local=True,
             user_variables=tuple(self._literal),
-            secret_variables=(*plan.args.env.keys() - self._literal.keys(), *plan.args.secrets()),
+            secret_variables=from_secrets,
             search_path=tuple(os.path.abspath(entry) for entry in sys.path),
             grace_seconds=GRACE_SECONDS,
         )

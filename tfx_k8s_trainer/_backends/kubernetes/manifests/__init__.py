@@ -1,4 +1,4 @@
-"""Builds every object of one launch: Jobs, a Service for each worker, and the Secret with the bundle and job spec.
+"""Builds every object of one launch: Jobs, a Service for each worker, and the Secrets.
 
 It runs in the driver, for `launch` and `preflight`, and in the `render` command.
 """
@@ -11,10 +11,11 @@ import math
 from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._backends.kubernetes import labels
 from tfx_k8s_trainer._backends.kubernetes.client.api import Object
-from tfx_k8s_trainer._backends.kubernetes.manifests import accelerators, pod
+from tfx_k8s_trainer._backends.kubernetes.manifests import accelerators, pod, variables
 from tfx_k8s_trainer._backends.kubernetes.manifests.pod import Placement
 from tfx_k8s_trainer._backends.plan import Plan, Pool
 from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._config.pods import MAX_ENV_BYTES
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._packaging import bundle
 from tfx_k8s_trainer._protocol import job_spec
@@ -40,10 +41,15 @@ class Manifests:
     def __init__(self, plan: Plan, placement: Placement, launch: str) -> None:
         self._plan, self._placement, self._launch = plan, placement, launch
         self.prefix = pod.name_prefix(plan, launch)
+        self._values = variables.SecretValues(f"{self.prefix}-env")
         try:
             self.templates = [pod.template(plan, placement, pool, launch) for pool in plan.pools]
             self.grace_seconds = float(self.templates[0]["spec"].get("terminationGracePeriodSeconds", 30))
             self._container_facts = _describe(self.templates[0]["spec"])
+            for template in self.templates:
+                variables.mark_secrets(pod.worker_container(template["spec"]))
+                for container in pod.containers_of(template["spec"]):
+                    self._values.take_from(container)
         except (KeyError, TypeError, AttributeError, ValueError, StopIteration) as error:
             message = f"pod_template has a field of the wrong shape ({error!r}). Compare it with a Pod's."
             raise ConfigError(message) from None
@@ -56,8 +62,6 @@ class Manifests:
         metadata = self._metadata(self.prefix + pool.suffix, pool)
         if queue:
             metadata["labels"][labels.QUEUE] = queue
-        if self._placement.owner:
-            metadata["ownerReferences"] = [self._placement.owner]
         spec = {
             "completionMode": "Indexed",
             "completions": pool.size,
@@ -138,6 +142,21 @@ class Manifests:
         return self._peers_are_dialled and self._plan.size <= _MAX_VIRTUAL_ADDRESSES
 
     def secrets(self, token: str) -> list[Object]:
+        """The last is one that every pod mounts, and so waits for."""
+        return [*self._secrets_with_values(), *self._secrets_with_files(token)]
+
+    def _secrets_with_values(self) -> list[Object]:
+        """Apart from the files, so that the worker's container does not mount the values of a sidecar's."""
+        files = self._values.files()
+        size = sum(map(len, files.values()))
+        if size > MAX_ENV_BYTES:
+            raise ConfigError(
+                f"The variables in env and pod_template take {size:,} bytes, and the limit is {MAX_ENV_BYTES:,}. "
+                "Pass large values in files."
+            )
+        return [self._secret(self._values.name, files)] if files else []
+
+    def _secrets_with_files(self, token: str) -> list[Object]:
         plan, tpu = self._plan, self._plan.tpu
         spec = plan.job_spec(
             self._launch,
@@ -152,9 +171,8 @@ class Manifests:
             settle_seconds=_DNS_SETTLE_SECONDS if self._peers_are_dialled and not self._all_have_addresses else 0,
             **self._container_facts,
         ).encode()
-        told = {pod.secret_key(name): text.encode(errors="replace") for name, text in plan.args.secrets().items()}
-        told[job_spec.JOB_SPEC_FILE] = spec
-        if (size := sum(map(len, told.values()))) > MAX_JOB_SPEC_BYTES:
+        told = {job_spec.JOB_SPEC_FILE: spec}
+        if (size := len(spec)) > MAX_JOB_SPEC_BYTES:
             raise ConfigError(
                 f"custom_config and the other arguments take {size:,} bytes compressed, and the limit "
                 f"is {MAX_JOB_SPEC_BYTES:,}. Put large values in a file under the pipeline root."
@@ -178,12 +196,12 @@ class Manifests:
 def _describe(spec: Object) -> Object:
     """The job spec's fields that follow from our container, after `pod_template` is merged in."""
     container = pod.worker_container(spec)
-    variables = container["env"]
+    env = container["env"]
     return {
         **accelerators.facts(container),
         "owns_shared_memory": pod.owns_shared_memory(spec),
-        "user_variables": tuple(each["name"] for each in variables),
-        "secret_variables": tuple(each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})),
+        "user_variables": tuple(each["name"] for each in env),
+        "secret_variables": tuple(each["name"] for each in env if "secretKeyRef" in each.get("valueFrom", {})),
     }
 
 

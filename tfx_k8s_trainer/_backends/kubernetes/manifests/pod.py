@@ -51,19 +51,20 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
     for spec in (placement.inherited, _base(plan, placement, pool, prefix), accelerators.spec(plan, pool, prefix)):
         result = merge(result, {"spec": spec})
     for layer in (
-        {"spec": _arguments(plan, prefix)},
+        {"spec": _arguments(plan)},
         plan.args.pod_template,
         {"metadata": identity(plan, launch, pool)},
     ):
         result = merge(result, layer)
     result = copy.deepcopy(result)  # it shares parts with the arguments
-    mounted = {mount["name"] for item in _containers(result["spec"]) for mount in item.get("volumeMounts", [])}
+    mounted = {mount["name"] for item in containers_of(result["spec"]) for mount in item.get("volumeMounts", [])}
     unused = {volume["name"] for volume in placement.inherited.get("volumes", [])} - mounted
     result["spec"]["volumes"] = [volume for volume in result["spec"]["volumes"] if volume["name"] not in unused]
     _list_each_claim_once(result["spec"])
     result["spec"]["restartPolicy"] = "Never"
     if result["spec"].get("hostNetwork"):
         _fit_host_network(plan, result["spec"])
+    _join_callers_group(plan, result["spec"])
     _give_way_to_others(plan, result)
     accelerators.add_gpu_probe(result["spec"], worker_container(result["spec"]))
     return result
@@ -91,6 +92,15 @@ def _fit_host_network(plan: Plan, spec: Object) -> None:
     )
 
 
+def _join_callers_group(plan: Plan, spec: Object) -> None:
+    """Not by fsGroup, for which the kubelet would change every file of a volume."""
+    if plan.sharing is None or plan.sharing.group is None:
+        return
+    security = spec.setdefault("securityContext", {})
+    groups = [*(security.get("supplementalGroups") or []), plan.sharing.group]
+    security["supplementalGroups"] = list(dict.fromkeys(groups))
+
+
 def _give_way_to_others(plan: Plan, pod: Object) -> None:
     """Drops those of our defaults that would conflict with what the user has asked of the cluster."""
     asked, notes = plan.args.pod_template, pod["metadata"]["annotations"]
@@ -110,7 +120,7 @@ def _list_each_claim_once(spec: Object) -> None:
     in_order = sorted(claims, key=lambda name: not claims[name].get("readOnly"))
     kept = {claims[name].get("claimName"): name for name in in_order}
     spec["volumes"] = [each for each in spec["volumes"] if each["name"] not in claims.keys() - kept.values()]
-    for container in _containers(spec):
+    for container in containers_of(spec):
         for mount in container.get("volumeMounts", []):
             if claim := claims.get(mount["name"]):
                 mount["name"] = kept[claim.get("claimName")]
@@ -124,13 +134,8 @@ def name_prefix(plan: Plan, launch: str) -> str:
 
 def secret_names(plan: Plan, prefix: str) -> list[str]:
     """The bundle's comes first. A Secret holds 1 MiB, so a large job spec gets one of its own."""
-    size = len(plan.task.data) + sum(map(len, plan.args.secrets().values()))
     # "briefing" is the job spec's stored name.
-    return [prefix, *[f"{prefix}-briefing"] * (size > _LARGE_TASK_BYTES)]
-
-
-def secret_key(variable: str) -> str:
-    return f"env.{variable}"
+    return [prefix, *[f"{prefix}-briefing"] * (len(plan.task.data) > _LARGE_TASK_BYTES)]
 
 
 def _from_secrets(names: list[str]) -> Object:
@@ -159,12 +164,19 @@ def worker_container(spec: Object) -> Object:
     return next(container for container in containers if container["name"] == CONTAINER)
 
 
+def user_of(spec: Object) -> int | None:
+    """The worker's user. None if the image decides."""
+    security = {**spec.get("securityContext", {}), **worker_container(spec).get("securityContext", {})}
+    user: int | None = security.get("runAsUser")
+    return user
+
+
 def owns_shared_memory(spec: Object) -> bool:
-    mounts = [mount for each in _containers(spec) for mount in each.get("volumeMounts", [])]
+    mounts = [mount for each in containers_of(spec) for mount in each.get("volumeMounts", [])]
     return [mount["mountPath"] for mount in mounts if mount["name"] == _SHARED_MEMORY] == ["/dev/shm"]
 
 
-def _containers(spec: Object) -> list[Object]:
+def containers_of(spec: Object) -> list[Object]:
     return [*spec["containers"], *spec.get("initContainers", [])]
 
 
@@ -234,15 +246,12 @@ def _base(plan: Plan, placement: Placement, pool: Pool, prefix: str) -> Object:
     }
 
 
-def _arguments(plan: Plan, prefix: str) -> Object:
-    args, secret = plan.args, secret_names(plan, prefix)[-1]
-    hidden = {
-        name: {"valueFrom": {"secretKeyRef": {"name": secret, "key": secret_key(name)}}} for name in args.secrets()
-    }
+def _arguments(plan: Plan) -> Object:
+    args = plan.args
     # Kubernetes would expand $(NAME) in a value, and halve $$.
     variables = [
         {"name": name, **({"value": value.replace("$", "$$")} if isinstance(value, str) else value)}
-        for name, value in (args.env | hidden).items()
+        for name, value in args.env.items()
     ]
     volumes = {f"tfx-k8s-trainer-{number}": source for number, source in enumerate(args.volumes.values())}
     mounts = [{"name": name, "mountPath": path} for name, path in zip(volumes, args.volumes, strict=True)]

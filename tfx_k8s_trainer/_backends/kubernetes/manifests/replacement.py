@@ -1,6 +1,6 @@
-"""Builds the replacement pod that `KubernetesLaunch` creates when a pod is lost. Pure.
+"""Builds the replacement pod that `KubernetesLaunch` creates when a pod is lost, and keeps pods off bad nodes. Pure.
 
-The Job controller would make one too, but only after 10 s or more, and on any node. It accepts this one as its own.
+The Job controller would make a pod too, but only after 10 s or more, and on any node. It accepts this one as its own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from tfx_k8s_trainer._config.pods import merge
 from tfx_k8s_trainer._protocol import job_spec
 
 _TRACKING = "batch.kubernetes.io/job-tracking"
+_OUR_LABELS = (labels.MANAGED_BY, labels.RUN, labels.LAUNCH, labels.POOL, labels.CHECKPOINTS)
+_BLOCKER_INHERITS = ("serviceAccountName", "securityContext", "imagePullSecrets", "tolerations")
 _FAILURES = "batch.kubernetes.io/job-index-failure-count"
 
 
@@ -45,3 +47,40 @@ def avoid(spec: Object, nodes: Collection[str]) -> None:
     for term in required.setdefault("nodeSelectorTerms", [{}]):  # any one term admits a node
         rules = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
         term["matchFields"] = [*term.get("matchFields", []), *rules]
+
+
+def blocker(template: Object, prefix: str, node: str) -> Object:
+    """An idle pod that repels the launch's pods from `node`. It does so whether or not its container can start."""
+    marks = template["metadata"]["labels"]
+    spec = template["spec"]
+    worker = pod.worker_container(spec)
+    nothing = {"cpu": "0", "memory": "0"}  # a quota wants them named
+    container = {
+        "name": "idle",
+        "image": worker["image"],
+        "command": ["sleep", "infinity"],
+        "resources": {"requests": nothing, "limits": nothing},
+        "securityContext": {**worker.get("securityContext", {}), "privileged": False},
+    }
+    repelled = {
+        "labelSelector": {"matchLabels": {name: marks[name] for name in (labels.RUN, labels.LAUNCH)}},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": f"{prefix}-not-on-{digest(node)[:6]}",
+            # With ours, it would be taken for a worker.
+            "labels": {name: value for name, value in marks.items() if name not in _OUR_LABELS},
+        },
+        "spec": {
+            **{field: spec[field] for field in _BLOCKER_INHERITS if field in spec},
+            "nodeName": node,
+            "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [repelled]}},
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": 0,
+            "containers": [container],
+        },
+    }

@@ -20,6 +20,7 @@ from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests, pod
 from tfx_k8s_trainer._backends.kubernetes.manifests.pod import Placement, Security
 from tfx_k8s_trainer._backends.kubernetes.preflight import calling_pod, permissions, quota
 from tfx_k8s_trainer._backends.plan import Plan, is_within
+from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._config.pods import CONTAINER
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
@@ -28,17 +29,22 @@ OLDEST_KUBERNETES = "1.29"  # the first with backoffLimitPerIndex on by default
 EXAMPLE_LAUNCH = "xxxx"
 _DRY_RUN = {"dryRun": "All", "fieldValidation": "Strict"}
 _TIMEOUT_SECONDS = 30.0  # once the cluster has answered at all
-LEVELS: dict[bool | None, tuple[Security, ...]] = {
-    None: ("privileged", "unprivileged", "restricted", "restricted, as the namespace's user"),
-    True: ("privileged",),
-    False: ("restricted", "restricted, as the namespace's user"),
-}
+_RESTRICTED: tuple[Security, ...] = ("restricted", "restricted, as the namespace's user")
+
+
+def levels(args: TrainingArgs) -> tuple[Security, ...]:
+    """What workers may be, in the order in which to try it."""
+    if args.privileged is not None:
+        return ("privileged",) if args.privileged else _RESTRICTED
+    if args.framework == "tensorflow":  # its profiler reads GPU counters
+        return ("privileged", "unprivileged", *_RESTRICTED)
+    return ("unprivileged", *_RESTRICTED)
 
 
 def default_placement(plan: Plan, namespace: str) -> Placement:
     """The placement, as far as it can be known without a cluster."""
     args = plan.args
-    image, security = args.image or _default_image(), LEVELS[args.privileged][0]
+    image, security = args.image or _default_image(), levels(args)[0]
     return Placement(namespace, image, security, args.service_account, is_queued=bool(args.queue))
 
 
@@ -56,9 +62,8 @@ def secured(placement: Placement, level: Security) -> Placement:
 
 
 def _as_admitted(spec: Object) -> Object:
-    container = pod.worker_container(spec)
-    user = {**spec.get("securityContext", {}), **container.get("securityContext", {})}.get("runAsUser")
-    return {"has_small_disk": "ephemeral-storage" in container.get("resources", {}).get("limits", {}), "user": user}
+    limits = pod.worker_container(spec).get("resources", {}).get("limits", {})
+    return {"has_small_disk": "ephemeral-storage" in limits, "user": pod.user_of(spec)}
 
 
 def refuse_other_clusters(admitted_jobs: list[Object]) -> None:
@@ -150,7 +155,8 @@ class Preflight:
     def check_admission(self) -> None:
         """A Job whose pods will be refused is itself accepted, so a pod is tried as well."""
         refusals = []
-        for level in LEVELS[self._plan.args.privileged]:
+        allowed = levels(self._plan.args)
+        for level in allowed:
             placement = secured(self.placement, level)
             try:
                 jobs, self.admitted = self._dry_run(placement)
@@ -163,8 +169,9 @@ class Preflight:
             refuse_other_clusters(jobs)
             self._follow_imposed_queue(jobs)
             if refusals and self._plan.args.privileged is None:
+                refused = "privileged pods" if allowed[0] == "privileged" else "pods that run as their image says"
                 self._warn(
-                    f"Namespace {placement.namespace} does not admit privileged pods, so the workers are {level}. "
+                    f"Namespace {placement.namespace} does not admit {refused}, so the workers are {level}. "
                     "Only GPU profiling needs privilege. Set privileged to false to choose this and be quiet."
                 )
             return
@@ -185,6 +192,10 @@ class Preflight:
     def _dry_run(self, placement: Placement) -> tuple[list[Object], list[Object]]:
         """The Jobs, and a pod of each, as the server would store them."""
         manifests = Manifests(self._plan, placement, EXAMPLE_LAUNCH)
+        sharing = self._plan.sharing
+        if sharing and sharing.user != 0 and pod.user_of(manifests.templates[0]["spec"]) == sharing.user:
+            # Workers of the caller's own user will not ask for its group.
+            manifests = Manifests(dataclasses.replace(self._plan, sharing=None), placement, EXAMPLE_LAUNCH)
         manifests.secrets(token="")  # for their size limit
         tried = self._threads.map(lambda job: self._try("jobs", job), manifests.jobs())
         pods = list(self._threads.map(lambda each: self._try("pods", each), manifests.pods()))
@@ -214,6 +225,7 @@ class Preflight:
             **({"": f"Correct the container {culprits[0]} in pod_template."} if culprits else {}),
             "ephemeral-storage": "Set that resource for the container worker, in pod_template.",
             "privileged (container": "Leave privileged out, or set it to false.",
+            "supplementalGroups": "Workers reach the root through its group. Give it one that the cluster allows.",
             "PodSecurity": "Change volumes or pod_template to meet that policy, or use another namespace.",
             "must specify": "Set cpus_per_worker and memory_per_worker.",
             "usage per": "Change cpus_per_worker or memory_per_worker.",
