@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfx_k8s_trainer._backends import relay
-from tfx_k8s_trainer._protocol import codec, logfile, messages, wire
+from tfx_k8s_trainer._protocol import codec, logfile, messages, secrets, wire
 from tfx_k8s_trainer._runtime.agent import output
 
 
@@ -69,7 +69,7 @@ def test_every_line_is_shown_or_counted(bursts):
 def test_a_secret_is_masked_wherever_the_pipe_cuts_it(tmp_path_factory, offset, line_length):
     path = str(tmp_path_factory.mktemp("log") / "rank-0.log")
     source, sink = os.pipe()
-    mask = output.Mask({"HF_TOKEN": "hf_0123456789", "TOKENIZERS_PARALLELISM": "padding"}, [])
+    mask = secrets.Mask({"HF_TOKEN": "hf_0123456789", "TOKENIZERS_PARALLELISM": "padding"}, [])
     pump = output.Pump(source, logfile.LogFile(path), mask, lambda lines: None)
     padding = b"." * max(0, line_length - offset)
     with open(sink, "wb") as pipe:

@@ -2,57 +2,47 @@
 
 from __future__ import annotations
 
-import json
+import fcntl
+import math
 import os
 import select
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 
 from tfx_k8s_trainer import _debug
-from tfx_k8s_trainer._protocol.job_spec import is_secret_name
+from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.logfile import LogFile, readable
+from tfx_k8s_trainer._protocol.secrets import Mask
 
 _LINES_A_SECOND = 100
 _BURST = 1000
+_USUAL_LINE = 200  # a longer line counts as several
+_F_SETPIPE_SZ = 1031  # Linux's, which Python 3.9 does not name
+_PIPE_BYTES = 1 << 20
+# A reader that waits on the pipe must be woken for every line, at the rank's cost. No rank fills it in this pause.
+_PAUSE_SECONDS = 0.002
+_BUSY_BYTES = 1 << 15  # after a read of this size there is no pause
 # Passing on each line by itself wakes every process between here and the driver, at the cost of training's cores.
 _GATHER_SECONDS = 0.25
-_BUSY_BYTES = 1 << 13  # with this much waiting the pipe may fill, and the rank would wait for us
+_GATHER_BYTES = 1 << 18
 _TAIL_BYTES = 4000
 _MAX_HELD_BYTES = 1 << 16
-_SHORTEST_SECRET = 6  # masking "1" or "true" would ruin the log and hide nothing
 
 
-class Mask:
-    """Hides the values of variables that come from a Secret, or are named like one."""
-
-    def __init__(self, environment: Mapping[str, str], secret_names: Iterable[str]) -> None:
-        values = (environment.get(name, "") for name in {*filter(is_secret_name, environment), *secret_names})
-        lines = {line.strip() for value in values if not _is_path(value) for line in value.splitlines()}
-        forms = {form for line in lines if len(line) >= _SHORTEST_SECRET for form in (line, json.dumps(line)[1:-1])}
-        self._secrets = sorted(map(os.fsencode, forms), key=len, reverse=True)
-        self.longest = len(self._secrets[0]) if self._secrets else 0
-
-    def data(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, b"***")
-        return data
-
-    def text(self, text: str) -> str:
-        return self.data(text.encode(errors="replace")).decode(errors="replace")
-
-
-def _is_path(value: str) -> bool:
-    """A key may start with a slash too, so the folder must exist."""
-    folder = os.path.dirname(value)
-    return value.startswith("/") and (os.path.exists(value) or (folder != "/" and os.path.isdir(folder)))
+def mask_for(job_spec: JobSpec) -> Mask:
+    return Mask(os.environ, job_spec.secret_variables, job_spec.packages)
 
 
 class Throttle:
     """Picks the lines to show live, and says how many it left out."""
 
     def __init__(self, now: float) -> None:
-        self._allowance, self._at, self._left_out, self._told_at = float(_BURST), now, 0, now
+        self._allowance = float(_BURST)
+        self._at = now
+        self._left_out = 0
+        self._told_at = now
 
     def select(self, data: bytes, now: float, last: bool = False) -> list[str]:
         self._allowance = min(_BURST, self._allowance + (now - self._at) * _LINES_A_SECOND)
@@ -60,27 +50,41 @@ class Throttle:
         shown = []
         if self._left_out and (last or now - self._told_at >= 5):
             shown.append(f"[{self._left_out:,} lines are only in this rank's log file]")
-            self._left_out, self._told_at = 0, now
-        if data:
-            count = data.count(b"\n", 0, -1) + 1
-            taken = min(count, int(self._allowance))
-            shown += [readable(line) for line in data.split(b"\n", taken)[:taken]]
-            self._allowance -= taken
-            self._left_out += count - taken
+            self._left_out = 0
+            self._told_at = now
+        start = 0
+        while start < len(data) and self._allowance >= 1:
+            end = data.find(b"\n", start)
+            end = len(data) if end < 0 else end
+            shown.append(readable(data[start:end]))
+            self._allowance -= max(1, len(shown[-1]) / _USUAL_LINE)
+            start = end + 1
+        self._left_out += _count_lines(data[start:])
         return shown
 
 
+def _count_lines(data: bytes) -> int:
+    breaks = len(data) - len(data.replace(b"\n", b""))  # `count` looks at each byte in turn, and is far slower
+    return breaks if not data or data.endswith(b"\n") else breaks + 1
+
+
 class Pump:
-    """Empties a rank's pipe. When storage is slow the rank waits, so nothing is lost and memory stays bounded."""
+    """Empties a rank's pipe into its log, about as fast as the rank can fill it."""
 
     def __init__(self, pipe: int, log: LogFile, mask: Mask, show: Callable[[list[str]], None]) -> None:
-        self._pipe, self._log, self._mask, self._show = pipe, log, mask, show
+        self._pipe = pipe
+        self._log = log
+        self._mask = mask
+        self._show = show
         self._throttle = Throttle(time.monotonic())
-        self._stop_by = float("inf")
+        self._stop_by = math.inf
         self._finishing = threading.Event()
         self.tail = b""
         self._printed = False
         self.notes: list[bytes] = []  # from the agent, for the file alone
+        if sys.platform == "linux":
+            with _debug.swallowed(OSError):  # this user may have too many large pipes
+                fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
         self._thread = _debug.start_thread(
             self._run, lambda error: show([f"[the rest of this log is lost: {error!r}]"])
         )
@@ -98,39 +102,50 @@ class Pump:
     def _run(self) -> None:
         pipe = select.poll()
         pipe.register(self._pipe, select.POLLIN)
-        held = b""
-        while time.monotonic() < self._stop_by:
+        gathered = b""
+        passed_at = -math.inf
+        is_last = False
+        while not is_last:
+            is_last = time.monotonic() >= self._stop_by  # one more read takes all that the pipe holds
+            was_finishing = self._finishing.is_set()
+            data = b""
             if pipe.poll(100):
-                data = os.read(self._pipe, 1 << 16)
-                if not data:
-                    break
-                held = self._pass_on_whole_lines(held + data)
-                if len(data) < _BUSY_BYTES:
-                    self._finishing.wait(_GATHER_SECONDS)
-            elif self._finishing.is_set():
-                break
-            else:
-                self._pass_on(b"")
-        self._pass_on(held)
+                data = os.read(self._pipe, _PIPE_BYTES)
+                is_last = is_last or not data
+            elif was_finishing:
+                is_last = True
+            gathered += data
+            now = time.monotonic()
+            if len(gathered) >= _GATHER_BYTES or now - passed_at >= _GATHER_SECONDS:
+                gathered = self._pass_on_whole_lines(gathered)
+                passed_at = now
+            if 0 < len(data) < _BUSY_BYTES:
+                time.sleep(_PAUSE_SECONDS)
+        self._pass_on(self._mask.data(gathered))
         self._pass_on(b"", last=True)
         self._log.close()
         with _debug.swallowed(OSError):
             os.close(self._pipe)
 
     def _pass_on_whole_lines(self, data: bytes) -> bytes:
-        data = self._mask.data(data)
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        if len(data) - end > _MAX_HELD_BYTES + self._mask.longest:
-            end = len(data) - self._mask.longest  # what stays may be the start of a secret
-        self._pass_on(data[:end])
-        return data[end:]
+        """Returns the rest. No secret spans a line break, as each of its lines is masked by itself."""
+        end = data.rfind(b"\n") + 1
+        end = max(end, data.rfind(b"\r", end, -1) + 1)
+        if len(data) - end <= _MAX_HELD_BYTES + self._mask.longest:
+            self._pass_on(self._mask.data(data[:end]))
+            return data[end:]
+        masked = self._mask.data(data)
+        end = max(0, len(masked) - self._mask.longest)  # what stays may be the start of a secret
+        self._pass_on(masked[:end])
+        return masked[end:]
 
     def _pass_on(self, data: bytes, last: bool = False) -> None:
         self._log.append(data)
         while self.notes:
             self._log.append(self.notes.pop(0))
         if data:
-            self._printed, self.tail = True, (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            self._printed = True
+            self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         lines = self._throttle.select(data, time.monotonic(), last)
         if lines:
             self._show(lines)
