@@ -88,7 +88,7 @@ class Controller:
         if self._clocks.total >= self._limits.total and not (
             state.group_status and state.group_status.phase == "sealing"
         ):
-            return Conclude(policy.TIMEOUT)
+            return Conclude(policy.timeout(state.group_status.notice if state.group_status else ""))
         return self._judge_launch(now) or (None if state.is_training else self._judge_start(now)) or self._replace(now)
 
     def _keep_time(self, now: float) -> None:
