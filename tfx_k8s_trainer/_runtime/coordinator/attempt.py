@@ -21,6 +21,7 @@ from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._runtime.coordinator.progress import TOO_MANY_METRICS, ProgressTracker
+from tfx_k8s_trainer._runtime.coordinator.readers import Readers
 from tfx_k8s_trainer._runtime.coordinator.watchdog import Watchdog
 from tfx_k8s_trainer._runtime.shared import blame
 
@@ -48,6 +49,7 @@ class Attempt:
         self._growth: Failure | None = None
         self._polls: dict[int, messages.Polls] = {}
         self._all_reduces: dict[str, list[messages.AllReduceRequest]] = {}
+        self._readers = Readers(members)
         self._fewest_collectives = math.inf  # of the ranks that have returned
         self._was_interrupted = self._has_agreed = False
         self._agree_by = self._deadline = math.inf
@@ -103,6 +105,8 @@ class Attempt:
             self._polls[message.rank] = message
         elif isinstance(message, messages.AllReduceRequest):
             self._all_reduce(message)
+        elif isinstance(message, messages.ReadsData):
+            self._readers.add(message)
         elif isinstance(message, messages.Stack):
             self.watchdog.note_stack(message)
         elif isinstance(message, messages.Idle):
@@ -139,6 +143,8 @@ class Attempt:
             self._reach_agreement(now)
         if self.state == "running" and self._settled and (unanswerable := self._unanswerable_request()):
             self._fail(unanswerable, now)
+        if self.state == "running":
+            self._compare_readers(now)
         is_at_work = self.state in ("running", "interrupting") and not self._imposed and not self._all_have_returned
         if is_at_work and not self._job_spec.task.runs_trials:  # a trial runner watches its own trials
             steps = {rank: pace.step or 0 for rank, pace in self.progress.ranks.items()}
@@ -165,6 +171,11 @@ class Attempt:
         if self.state == "running" and count is not None and count < self._fewest_collectives:
             self._fewest_collectives = count
             self._tell(messages.PeerReturned(message.rank, count))
+
+    def _compare_readers(self, now: float) -> None:
+        steps = {rank: pace.step for rank, pace in self.progress.ranks.items()}
+        if disagreement := self._readers.disagreement(steps, self._all_have_returned):
+            self._fail(disagreement, now)
 
     def _all_reduce(self, request: messages.AllReduceRequest) -> None:
         given = self._all_reduces.setdefault(request.question, [])
