@@ -22,7 +22,8 @@ from tfx_k8s_trainer._driver.description import Description
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._packaging.user_code import Code
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.job_spec import Task, is_secret_name
+from tfx_k8s_trainer._protocol.job_spec import Task
+from tfx_k8s_trainer._protocol.secrets import is_secret
 from tfx_k8s_trainer._runtime.tasks.function import PICKLE_FILE
 
 _log = logging.getLogger(__name__)
@@ -53,7 +54,8 @@ class Work:
         # Two claims can be mounted at the same path, so a path alone does not say which root this is.
         storage = [source for path, source in args.volumes.items() if is_within(self.root, path)]
         # A name is public, and a secret could be guessed from it. Those values count in the description.
-        env = {name: None if is_secret_name(name) else value for name, value in args.env.items()}
+        secret = [name for name, value in args.env.items() if isinstance(value, str) and is_secret(name, value)]
+        env = args.env | dict.fromkeys(secret)
         settings: list[object] = [args.framework, args.image, args.packages, env, args.checkpoint_dir]
         if args.independent_ranks or args.resume_from:
             settings += [args.independent_ranks, args.resume_from]

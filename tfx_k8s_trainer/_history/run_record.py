@@ -6,7 +6,6 @@ Times are seconds since the epoch. Fields may be added within a version. docs/re
 from __future__ import annotations
 
 import json
-import re
 from typing import Any, Literal
 
 import pydantic
@@ -14,12 +13,11 @@ import pydantic
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._protocol import trials
+from tfx_k8s_trainer._protocol import secrets, trials
 
 VERSION = 1
-HIDDEN = "***"
+HIDDEN = secrets.HIDDEN
 _MAX_BYTES = 256 << 20
-_SECRET_FIELD = re.compile(r"(?i)password|passwd|token$|secret$|credentials?$|(api|access|account|private)[-_]?key")
 
 WorkerState = Literal["queued", "starting", "training", "lost"]
 
@@ -179,7 +177,7 @@ def read(path: str) -> RunRecord:
 
 
 def without_secrets(args: TrainingArgs) -> dict[str, Any]:
-    """All arguments, with every literal variable, sidecar command and field named like a credential hidden."""
+    """All arguments, with every literal variable, sidecar command and other secret hidden."""
     shown: dict[str, Any] = _hide(dict(args, env=None))
     shown["env"] = {name: HIDDEN if isinstance(value, str) else value for name, value in args.env.items()}
     return shown
@@ -190,4 +188,6 @@ def _hide(value: Any, field: str = "") -> Any:
         return {key: HIDDEN if field == "env" and key == "value" else _hide(item, key) for key, item in value.items()}
     if isinstance(value, list):
         return [HIDDEN] if field in ("command", "args") else [_hide(item, field) for item in value]
-    return HIDDEN if isinstance(value, str) and _SECRET_FIELD.search(field) else value
+    if not isinstance(value, str):
+        return value
+    return HIDDEN if secrets.is_secret_name(field) else secrets.hide(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import zlib
 from typing import NamedTuple
 
@@ -138,11 +137,6 @@ class JobSpec(NamedTuple):
 
     def encode(self) -> bytes:
         return zlib.compress(codec.encode(self))
-
-
-def is_secret_name(variable: str) -> bool:
-    words = "TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|(ACCESS|ACCOUNT|PRIVATE)_KEY|CREDENTIALS?"
-    return bool(re.search(f"(?i)(^|_)({words})($|_)", variable))
 
 
 def load(folder: str) -> JobSpec:

@@ -44,7 +44,7 @@ class Agent:
     ) -> None:
         self._job_spec, self._worker, self._console = job_spec, worker, console
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._mask = output.Mask(os.environ, job_spec.secret_variables)
+        self._mask = output.mask_for(job_spec)
         self._pool = ForkServerPool(fork_servers, spawn, self._listen_to_rank)
         self._coordinator: wire.Link | None = None
         self._worker_group: LocalWorkerGroup | None = None
@@ -270,7 +270,9 @@ class Agent:
         worker_group.tick()
         if worker_group.state == "stuck":
             summary = f"has a process that was killed {timeouts.KILL:g} s ago and does not end"
-            self._shutdown, self._worker_group = messages.Dismiss(Failure("bad_node", summary, self._worker)), None
+            # The node is not to blame: a GPU may be slow to let go, and the container ends only once it has.
+            self._shutdown = messages.Dismiss(Failure("preempted", summary, self._worker))
+            self._worker_group = None
         elif worker_group.state == "idle" and self._working_files.finish_attempt():
             has_returned = all(rank.state in ("settled", "done") for rank in self._pool.ranks.values())
             self._worker_group = None

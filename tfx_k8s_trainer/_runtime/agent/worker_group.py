@@ -16,6 +16,7 @@ from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._protocol import messages, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
+from tfx_k8s_trainer._protocol.secrets import Mask
 from tfx_k8s_trainer._runtime.agent import output
 from tfx_k8s_trainer._runtime.agent.fork_server_pool import ForkServerPool
 from tfx_k8s_trainer._runtime.agent.rank_process import RankProcess
@@ -34,7 +35,7 @@ class LocalWorkerGroup:
         worker: int,
         start: messages.Start,
         pool: ForkServerPool,
-        mask: output.Mask,
+        mask: Mask,
         send: Callable[[object], None],
     ) -> None:
         self._job_spec, self._worker, self._pool, self._mask, self._send = job_spec, worker, pool, mask, send
