@@ -25,7 +25,7 @@ from dev.cluster.waiting import wait_for
 from dev.environment.tools import CHECKOUT
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.kubernetes import labels
-from tfx_k8s_trainer._protocol import folder, signing
+from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
 from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus, RunResult, Steps
 
@@ -170,7 +170,7 @@ class _SimulatedCoordinator:
             launch_token.attempt, None, self.ended_at, state.started, self._members, state.steps, orderly=True
         )
         result = RunResult(attempt_result, "output", (("Format-Serving/model", 7),))
-        folder.write(run.result, signing.signed(result, _storage.read(run.key).decode()))
+        folder.write(run.result, result)
         folder.write(
             run.state,
             GroupStatus(launch_token.launch, 1, state.sequence + 1, "ended", 2, attempt_results=(attempt_result,)),

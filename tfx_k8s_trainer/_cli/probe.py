@@ -29,7 +29,7 @@ from tfx_k8s_trainer._cli.options import note
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._driver import launching
+from tfx_k8s_trainer._driver import access, launching
 from tfx_k8s_trainer._driver.launch_state import LaunchState
 from tfx_k8s_trainer._driver.run_store import NullRunStore
 from tfx_k8s_trainer._driver.supervisor import RunOutcome, new_launch_name
@@ -86,6 +86,9 @@ class Probe:
         task = Task("probe", json.dumps({**data, "checkpoint_dir": plan.args.checkpoint_dir}), joins_group=False)
         args = _one_worker(plan.args, self._has_accelerators or not full_size, seconds)
         self._plan = Plan(name, args, task, f"{pod.SCRATCH_FOLDER}/run", is_standalone=True)
+        if self._is_shared:
+            sharing = access.forecast(dataclasses.replace(self._plan, run_dir=self._trial))
+            self._plan = dataclasses.replace(self._plan, sharing=sharing)
         self._backend = KubernetesBackend(self._plan, api)
         self._backend.placement = (
             placement if plan.args.queue is None else dataclasses.replace(placement, is_queued=False)
@@ -121,8 +124,12 @@ class Probe:
             return
         problems = []
         try:
-            _storage.make_folder(self._trial, 0o777)
+            assert self._plan.sharing
+            _storage.make_folder(self._trial)
+            sharing = access.settle(self._trial, self._plan.sharing, workers_are_this_user=False)
+            self._plan = dataclasses.replace(self._plan, sharing=sharing)
             folder.write(RunFolder(self._trial).launch_token, LaunchToken(self._plan.name))
+            access.open_tree(self._trial, sharing.group)
         except (OSError, ConfigError) as error:
             problem = f"This machine cannot write to the pipeline root ({error}). Get access to it, or choose another."
             problems.append(Finding("storage", "failed", problem))

@@ -11,7 +11,7 @@ import logging
 import math
 
 from tfx_k8s_trainer import __version__, _storage
-from tfx_k8s_trainer._backends import Backend, Found
+from tfx_k8s_trainer._backends import Backend, Emit, Found, Launch
 from tfx_k8s_trainer._backends.plan import Plan, digest
 from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._driver import access, controller, earlier_runs
@@ -41,21 +41,26 @@ def supervisor(
         is_indivisible=bool(plan.tpu) and plan.size > 1 and args.backend != "local",
     )
     limits = dataclasses.replace(limits, **other_limits)  # type: ignore[arg-type]
-    new_launch, new_inbox = functools.partial(backend.launch, plan), functools.partial(QueueInbox, plan.size)
+
+    def new_launch(name: str, emit: Emit) -> Launch:
+        return backend.launch(
+            plan, name, run_store.overhearing(emit) if isinstance(run_store, FolderRunStore) else emit
+        )
+
+    new_inbox = functools.partial(QueueInbox, plan.size)
     return Supervisor(plan.size, limits, new_launch, new_inbox, run_store, observer, backend.step_down)
 
 
 def train(
     work: Work, plan: Plan, backend: Backend, found: list[Found], run_store: FolderRunStore, recorder: RunRecorder
 ) -> RunOutcome:
-    plan = dataclasses.replace(plan, key=access.key_of(plan.folder))
     supervising = supervisor(plan, backend, run_store, recorder)
     arguments = {name: value for name, value in plan.args if name != "resume"}
     # The run's name vouches for its task, except for the files that live workers have yet to import.
     shape = digest([__version__, codec.VERSION, arguments, plan.budgets, work.code.unreached_files])
     launches = [each for each in found if each.run == plan.name]
     last = run_store.last_group_status()
-    earlier = folder.read(LaunchToken, plan.folder.launch_token) if launches else None
+    earlier = run_store.launch_token() if launches else None
     if earlier and earlier.shape == shape and _is_still_training(earlier, launches, last):
         at = f", at step {last.steps.last:,}" if last and last.steps else ""
         _log.info("Adopting %s, whose workers have gone on with nobody attached%s.", plan.name, at)
@@ -66,10 +71,7 @@ def train(
     if launches and (result := folder.read(RunResult, plan.folder.result)):  # they finished meanwhile
         return RunOutcome(result)
     number = recorder.begin_afresh(run_store.last_group_status() if launches or last else None)
-    described = work.description._replace(resume_from=plan.resume_from, resume_dir=plan.resume_dir)
-    folder.write(plan.folder.description, described)
-    _storage.write(plan.folder.code, work.code.archive)
-    access.open_to_workers(plan, backend.workers_are_this_user)
+    run_store.retry(f"write to {plan.run_dir}", lambda: _fill_run_folder(work, plan))
     recorder.save()
     where = f"in namespace {recorder.record.namespace}" if recorder.record.namespace else "on this machine"
     size = f"{plan.args.min_workers} to {plan.size}" if plan.args.min_workers else plan.size
@@ -83,6 +85,14 @@ def train(
     # Two runs that start together have each found the other absent.
     check_again = (lambda: earlier_runs.check_one_writer(plan, backend.find())) if plan.args.checkpoint_dir else None
     return supervising.run(LaunchToken(new_launch_name(), number, (), shape), once_started=check_again)
+
+
+def _fill_run_folder(work: Work, plan: Plan) -> None:
+    assert plan.sharing
+    described = work.description._replace(resume_from=plan.resume_from, resume_dir=plan.resume_dir)
+    folder.write(plan.folder.description, described)
+    access.open_to_workers(plan)
+    _storage.write(plan.folder.code, work.code.archive, 0o600, group_reads=plan.sharing.group is not None)
 
 
 def _is_still_training(earlier: LaunchToken, launches: list[Found], last: GroupStatus | None) -> bool:

@@ -6,6 +6,7 @@ counts. `work` acquires the ownership, and the run store checks it before it wri
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import socket
@@ -20,9 +21,12 @@ from tfx_k8s_trainer._protocol import codec, folder
 from tfx_k8s_trainer._protocol.folder import RunFolder
 
 BEAT_SECONDS = 3.0
+_FUSE_BEAT_SECONDS = 8.0
 DEAD_SECONDS = 20.0  # without a heartbeat
 _LONG_DEAD_SECONDS = 600.0  # by two machines' clocks, which may differ
 _RELEASED = ".released"
+
+_DIRECT = _storage.Shortcuts(is_wanted=False)
 
 _held_here: set[str] = set()
 
@@ -103,42 +107,63 @@ class Ownership:
         self._owner = Owner(secrets.token_hex(8), execution, _this_machine(), os.getpid(), born, time.time())
         self._done, self._writing = threading.Event(), threading.Lock()
         self.is_superseded = False
+        self.is_on_fuse = False
 
     def acquire(self) -> bool:
         _held_here.add(self._owner.token)
-        if not _storage.create(_path(self._run, self._number), codec.encode(self._owner)):
-            return False
+        try:
+            if not _storage.create(_path(self._run, self._number), codec.encode(self._owner)):
+                return False
+            self.is_on_fuse = _storage.is_fuse(self._run.owners)
+        except OSError:
+            _held_here.discard(self._owner.token)  # the file may be there all the same, and must not pass for alive
+            raise
         _debug.start_thread(self._keep_beating, lambda error: None)
         return True
 
     def holds(self) -> bool:
         """Raises OSError while the folder is away: that is no sign of a newer owner, nor the time to write."""
-        _storage.refresh(self._run.owners)
-        if not _storage.exists(_path(self._run, self._number)):
-            raise FileNotFoundError(f"{self._run.path} has vanished")
-        self.is_superseded |= _storage.exists(_path(self._run, self._number + 1))
-        return not self.is_superseded
+        return self._holds(_DIRECT)
 
     def release(self) -> None:
         if not self._done.is_set():
             self._done.set()
             _held_here.discard(self._owner.token)
-            self._write(has_let_go=True)
+            with _debug.swallowed(OSError):
+                self._write(_DIRECT, has_let_go=True)
+
+    def _holds(self, shortcuts: _storage.Shortcuts) -> bool:
+        stored = folder.read(Owner, shortcuts.to(_path(self._run, self._number)))
+        if stored is None:
+            raise FileNotFoundError(f"{self._run.path} has vanished")
+        # A store that ignores the condition of a write lets a rival replace the file. Then that one has won.
+        is_replaced = stored.token != self._owner.token
+        self.is_superseded |= is_replaced or _storage.exists(shortcuts.to(_path(self._run, self._number + 1)))
+        return not self.is_superseded
 
     def _keep_beating(self) -> None:
-        while not self._done.wait(BEAT_SECONDS):
-            self._write(has_let_go=False)
+        shortcuts = _storage.Shortcuts(self.is_on_fuse)
+        with _storage.watched(), contextlib.closing(shortcuts):
+            while not self._done.wait(_FUSE_BEAT_SECONDS if self.is_on_fuse else BEAT_SECONDS):
+                with _debug.swallowed(OSError), shortcuts.closed_on_error():
+                    self._write(shortcuts, has_let_go=False)
 
-    def _write(self, has_let_go: bool) -> None:
-        with self._writing, _debug.swallowed(OSError):
-            if has_let_go == self._done.is_set() and self.holds():
-                self._store(self._owner._replace(beat=time.time(), has_let_go=has_let_go))
-
-    def _store(self, owner: Owner) -> None:
-        path = _path(self._run, self._number)
+    def _write(self, shortcuts: _storage.Shortcuts, has_let_go: bool) -> None:
+        """A beat must not follow the last write. But one that hangs must not hold that write up."""
+        is_locked = self._writing.acquire(timeout=_storage.BRIEF_SECONDS)
         try:
-            folder.write(path, owner)
+            if has_let_go == self._done.is_set() and self._holds(shortcuts):
+                self._store(shortcuts.to(_path(self._run, self._number)), has_let_go, is_sure=is_locked)
+        finally:
+            if is_locked:
+                self._writing.release()
+
+    def _store(self, path: str, has_let_go: bool, is_sure: bool) -> None:
+        try:
+            folder.write(path, self._owner._replace(beat=time.time(), has_let_go=has_let_go))
         except OSError:
-            if not owner.has_let_go:
+            if not has_let_go:
                 raise
-            _storage.write(path + _RELEASED, b"")  # a full disk still takes an empty file
+            is_sure = False
+        if has_let_go and not is_sure:  # a full disk still takes an empty file, and no late beat replaces it
+            _storage.write(path + _RELEASED, b"")

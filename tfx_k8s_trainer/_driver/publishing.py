@@ -17,7 +17,7 @@ from tfx_k8s_trainer._driver import run_store
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._history import report
 from tfx_k8s_trainer._history.run_record import RunRecord
-from tfx_k8s_trainer._protocol import logfile, signing
+from tfx_k8s_trainer._protocol import logfile
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.group_status import RunResult
 
@@ -43,8 +43,6 @@ def verified_output(folder: RunFolder, result: RunResult) -> str:
     output = _storage.join(folder.path, result.output)
 
     def compare() -> None:
-        if not signing.is_genuine(result, _storage.read(folder.key).decode()):
-            raise TrainingError(f"{folder.result} was not written by this run's workers. Delete it, and run again.")
         _refuse_links(folder, output)
         found = _storage.sizes(output)
         if differing := [name for name, size in result.files if found.get(name) != size]:
@@ -61,7 +59,7 @@ def copy_output(output: str, result: RunResult, target: str) -> None:
     def copy() -> None:
         _empty(target)  # of half an earlier copy
         for name in result.folders if not _storage.is_uri(target) else ():
-            os.makedirs(_storage.join(target, name), exist_ok=True)
+            _storage.make_folder(_storage.join(target, name))
         _storage.for_each(place, [name for name, _ in result.files])
         if _storage.sizes(target) != dict(result.files):
             raise OSError("the copy differs from the original")
@@ -123,6 +121,7 @@ def retry(what: str, action: Callable[[], _Value]) -> _Value:
         ) from None
 
 
+@_storage.bounded
 def _refuse_links(folder: RunFolder, output: str) -> None:
     """The commit replaced all links. One that appears now would be followed with this process's rights."""
     if _storage.is_uri(output):
@@ -133,11 +132,12 @@ def _refuse_links(folder: RunFolder, output: str) -> None:
         raise TrainingError(f"{links[0]} has become a link since training ended, and is not followed.")
 
 
+@_storage.bounded
 def _empty(target: str) -> None:
     """The folder itself stays, as its maker may want to remove it."""
     if _storage.is_uri(target):
         _storage.remove(target)
         return
-    os.makedirs(target, exist_ok=True)
+    _storage.make_folder(target)
     for path in (posixpath.join(target, name) for name in os.listdir(target)):
         (_storage.remove if os.path.isdir(path) and not os.path.islink(path) else _storage.remove_file)(path)

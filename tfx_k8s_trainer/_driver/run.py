@@ -7,16 +7,18 @@ over through `publishing`.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import logging
+import posixpath
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tfx_k8s_trainer import _backends, _debug, _storage
 from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config.values import describe_duration
-from tfx_k8s_trainer._driver import access, display, earlier_runs, interruption, launching, publishing
+from tfx_k8s_trainer._driver import access, display, earlier_runs, interruption, launching, publishing, run_store
 from tfx_k8s_trainer._driver.ownership import Ownership
 from tfx_k8s_trainer._driver.run_recorder import RunRecorder
 from tfx_k8s_trainer._driver.run_store import FolderRunStore
@@ -28,6 +30,8 @@ from tfx_k8s_trainer._protocol.group_status import AttemptResult, RunResult
 from tfx_k8s_trainer._protocol.trials import Trial
 
 _log = logging.getLogger(__name__)
+_Value = TypeVar("_Value")
+_CLAIM_SECONDS = 20.0  # with storage that is away; a wrong path looks the same, and should not take long to refuse
 
 
 class _EndedError(Exception):
@@ -78,6 +82,7 @@ def finished(work: Work) -> Iterator[Finished]:
     interruption.refuse_after_sigterm()
     called = time.time()
     with contextlib.ExitStack() as resources:
+        resources.enter_context(_storage.watched())
         shown = resources.enter_context(display.shown())
         resources.enter_context(_stopped_as_an_error())
         resources.enter_context(interruption.interruptible())
@@ -101,21 +106,42 @@ class _RunDriver:
         claim: Ownership | None = None
         try:
             while claim is None:
-                self._choice = self._index.choose()
-                self.plan = earlier_runs.with_origin(work, work.plan(self._choice.number))
+                self._retry(self._choose)
                 self.recorder = RunRecorder(self.plan, shown)
                 self.recorder.record.is_step = work.is_step
-                self._result = None if self._choice.is_new else folder.read(RunResult, self.plan.folder.result)
                 if self._result is None:
                     self._prepare()
-                claim = self._index.claim(self._choice)
-            self._ownership, self._run_store = claim, FolderRunStore(self.plan, claim)
+                claim = self._retry(self._claim)
             resources.callback(claim.release)
+            if self._result is None:
+                self._retry(self._settle_sharing)
+            self._ownership = claim
+            self._run_store = FolderRunStore(self.plan, claim)
             self.recorder.may_write = claim.holds
             if not self._choice.is_new:
                 self.recorder.go_on_from_earlier(self._run_store.last_group_status())
         except OSError as error:
             raise ConfigError(f"Cannot use {work.root}: {error}. Check the path, and your access to it.") from error
+
+    def _retry(self, action: Callable[[], _Value]) -> _Value:
+        timeout = min(_CLAIM_SECONDS, run_store.start_timeout(self._work.args))
+        return _storage.retry(action, timeout, run_store.tell_of_wait(f"use {self._work.root}"))
+
+    def _choose(self) -> None:
+        self._choice = self._index.choose()
+        plan = earlier_runs.with_origin(self._work, self._work.plan(self._choice.number))
+        self._sharing = access.forecast(plan)
+        self.plan = dataclasses.replace(plan, sharing=self._sharing)
+        self._result = None if self._choice.is_new else folder.read(RunResult, plan.folder.result)
+
+    def _claim(self) -> Ownership | None:
+        if self._result is None and not self._backend.workers_are_this_user:
+            access.make_way(posixpath.dirname(self.plan.run_dir), self._sharing)
+        return self._index.claim(self._choice)
+
+    def _settle_sharing(self) -> None:
+        settled = access.settle(self.plan.run_dir, self._sharing, self._backend.workers_are_this_user)
+        self.plan = dataclasses.replace(self.plan, sharing=settled)
 
     def _prepare(self) -> None:
         record, self._backend = self.recorder.record, self._connect()
@@ -128,6 +154,13 @@ class _RunDriver:
         return self._resources.enter_context(contextlib.closing(_backends.for_plan(self.plan)))
 
     def obtain_result(self) -> RunResult:
+        """The run folder is closed before anything is published, as a published file may be a link to one in it."""
+        try:
+            return self._train_unless_done()
+        finally:
+            _if_ours(self.recorder, lambda: access.close(self.plan))
+
+    def _train_unless_done(self) -> RunResult:
         plan = self.plan
         if self._result:
             _log.info("%s has already trained; publishing its result.", plan.name)
@@ -192,7 +225,6 @@ def _recorded(plan: Plan, recorder: RunRecorder, since: float) -> Iterator[None]
         fail(failure, None, recorder.explain(failure, None))
         raise
     finally:
-        _if_ours(recorder, lambda: access.close(plan.folder))
         if lines := _debug.lines_since(since):
             _if_ours(
                 recorder,

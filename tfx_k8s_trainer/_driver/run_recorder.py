@@ -23,7 +23,14 @@ from tfx_k8s_trainer._history.run_record import AttemptRecord, EventRecord, Rank
 from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import RunFolder
-from tfx_k8s_trainer._protocol.group_status import AttemptResult, Details, GroupStatus, RunResult, Steps
+from tfx_k8s_trainer._protocol.group_status import (
+    WAITING_FOR_STORAGE,
+    AttemptResult,
+    Details,
+    GroupStatus,
+    RunResult,
+    Steps,
+)
 from tfx_k8s_trainer._protocol.trials import Trials
 
 _log = logging.getLogger(__name__)
@@ -167,7 +174,20 @@ class RunRecorder:
             _log.warning("Cannot save the run record: %s", error)
 
     def explain(self, failure: Failure, attempt_result: AttemptResult | None, how_to_go_on: str = "") -> str:
-        return diagnosis.explain(failure, attempt_result, self._node_of(failure), self._plan, how_to_go_on)
+        advice = "\n".join(filter(None, [self._storage_trouble(), how_to_go_on]))
+        return diagnosis.explain(failure, attempt_result, self._node_of(failure), self._plan, advice)
+
+    def _storage_trouble(self) -> str:
+        """Whatever has ended the run, this may be what lies behind it."""
+        cure = "Check the storage, and run again when it works."
+        try:
+            self.may_write()
+        except OSError as error:
+            return f"This process cannot use {self._folder.path} ({error.strerror or error}). {cure}"
+        group_status = self._state.group_status if self._state else None
+        if group_status and group_status.notice.startswith(WAITING_FOR_STORAGE):
+            return f"Worker 0 {group_status.notice.removeprefix(WAITING_FOR_STORAGE)} {cure}"
+        return ""
 
     def _entry(self, number: int) -> AttemptRecord:
         attempts = self.record.attempts

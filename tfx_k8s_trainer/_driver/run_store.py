@@ -8,28 +8,32 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._backends import Emit, halt_on_error
 from tfx_k8s_trainer._backends.events import Event, Halted
 from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._config import values
+from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._driver.launch_state import LaunchState
 from tfx_k8s_trainer._driver.ownership import Ownership
 from tfx_k8s_trainer._errors import TrainingError
-from tfx_k8s_trainer._protocol import folder
+from tfx_k8s_trainer._protocol import folder, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import LaunchToken
 from tfx_k8s_trainer._protocol.group_status import GroupStatus, RunResult
 
 _log = logging.getLogger(__name__)
+_Value = TypeVar("_Value")
 TIMEOUT_SECONDS = 90.0  # with storage that is away, or slow to show what a worker wrote; NFS can take a minute
 _TICK_SECONDS = 0.25
+_FUSE_POLL_SECONDS = 5.0
 _REST_PER_WORKER = 0.0005  # a look at the group costs in proportion to its size, so a large one gets fewer
 
 SUPERSEDED = Failure("superseded", "Training was stopped here: a newer run has taken it over.")
@@ -38,6 +42,11 @@ SUPERSEDED = Failure("superseded", "Training was stopped here: a newer run has t
 def tell_of_wait(what: str) -> Callable[[OSError], None]:
     """For `_storage.retry`. `what` completes "cannot ..."."""
     return lambda error: _log.info("Waiting for storage: cannot %s (%s).", what, error)
+
+
+def start_timeout(args: TrainingArgs) -> float:
+    """How long storage may be away before workers start."""
+    return min(values.seconds(limit) for limit in (args.startup_timeout, args.timeout) if limit)
 
 
 class QueueInbox:
@@ -61,25 +70,36 @@ class QueueInbox:
 class FolderRunStore:
     def __init__(self, plan: Plan, ownership: Ownership) -> None:
         self._folder, self._ownership = plan.folder, ownership
-        self._retry_timeout = values.seconds(plan.args.startup_timeout)
+        self._retry_timeout = start_timeout(plan.args)
+        self._group_reads = plan.sharing is not None and plan.sharing.group is not None
+        self._overheard_at = -math.inf
+
+    def retry(self, what: str, action: Callable[[], _Value]) -> _Value:
+        """The storage layer's retry, for what must be done before workers start."""
+        try:
+            return _storage.retry(action, self._retry_timeout, tell_of_wait(what))
+        except OSError as error:
+            raise TrainingError(f"Cannot {what}: {error}. Run again when that works.") from None
+
+    def launch_token(self) -> LaunchToken | None:
+        path = self._folder.launch_token
+        return self.retry(f"read {path}", lambda: folder.read(LaunchToken, path))
 
     def issue(self, launch_token: LaunchToken) -> None:
         def write() -> None:
             if not self._ownership.holds():
                 raise TrainingError(SUPERSEDED.summary)
             numbered = launch_token._replace(serial=self._next_serial())
-            folder.write(self._folder.launch_token_of(launch_token.launch), numbered)
-            folder.write(self._folder.launch_token, numbered)
+            for path in (self._folder.launch_token_of(launch_token.launch), self._folder.launch_token):
+                folder.write(path, numbered, group_reads=self._group_reads)
 
-        try:
-            _storage.retry(write, self._retry_timeout, tell_of_wait(f"write to {self._folder.path}"))
-        except OSError as error:
-            raise TrainingError(f"Cannot write to {self._folder.path}: {error}. Run again when that works.") from None
+        self.retry(f"write to {self._folder.path}", write)
 
     def revoke(self) -> None:
         with _debug.swallowed(OSError):
             if self._ownership.holds():
-                folder.write(self._folder.launch_token, LaunchToken(launch="", serial=self._next_serial()))
+                revoked = LaunchToken(launch="", serial=self._next_serial())
+                folder.write(self._folder.launch_token, revoked, group_reads=self._group_reads)
 
     def _next_serial(self) -> int:
         return 1 + (folder.read(LaunchToken, self._folder.launch_token) or LaunchToken("")).serial
@@ -102,22 +122,37 @@ class FolderRunStore:
             return _storage.retry(read, timeout, tell_of_wait(f"read {self._folder.result}"))
         return None
 
+    def overhearing(self, emit: Emit) -> Emit:
+        """For the backend. While it brings the group status, a mounted bucket need not be asked for it."""
+
+        def note_and_emit(event: Event) -> None:
+            if isinstance(event, GroupStatus):
+                self._overheard_at = time.monotonic()
+            emit(event)
+
+        return note_and_emit
+
     @contextlib.contextmanager
     def following(self, emit: Emit) -> Iterator[None]:
         done = threading.Event()
-
-        def keep_reading() -> None:
-            while not done.wait(3 if _storage.is_uri(self._folder.path) else 1):
-                if self._ownership.is_superseded:
-                    emit(Halted(SUPERSEDED))
-                elif group_status := self.last_group_status():
-                    emit(group_status)
-
-        _debug.start_thread(keep_reading, halt_on_error(emit))
+        _debug.start_thread(lambda: self._keep_reading(emit, done), halt_on_error(emit))
         try:
             yield
         finally:
             done.set()
+
+    def _keep_reading(self, emit: Emit, done: threading.Event) -> None:
+        is_fuse = self._ownership.is_on_fuse
+        pause = _FUSE_POLL_SECONDS if is_fuse else 3 if _storage.is_uri(self._folder.path) else 1
+        shortcuts = _storage.Shortcuts(is_fuse)
+        with _storage.watched(), contextlib.closing(shortcuts):
+            while not done.wait(pause):
+                if self._ownership.is_superseded:
+                    emit(Halted(SUPERSEDED))
+                elif not is_fuse or time.monotonic() - self._overheard_at > timeouts.REPEAT + timeouts.PING:
+                    with _debug.swallowed(OSError), shortcuts.closed_on_error():
+                        if group_status := folder.read(GroupStatus, shortcuts.to(self._folder.state)):
+                            emit(group_status)
 
 
 class NullRunStore:
@@ -139,7 +174,3 @@ class NullRunStore:
 
     def following(self, emit: Emit) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
-
-
-def retry(what: str, action: Callable[[], Any], timeout: float) -> Any:
-    return _storage.retry(action, timeout, tell_of_wait(what))

@@ -1,7 +1,8 @@
 """The driver's main loop: launches workers, acts on the controller's decisions, and removes the workers.
 
 `launching` builds it. All its I/O goes through its arguments (the backend's launch, the inbox, the run store and the
-observer), so that the tests can simulate them.
+observer), so that the tests can simulate them. While workers live it waits only briefly for storage, so that a hung
+mount holds up neither a timeout nor their removal.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
+from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends import Emit, Launch
 from tfx_k8s_trainer._backends.events import Event
 from tfx_k8s_trainer._driver import controller
@@ -104,7 +106,8 @@ class Supervisor:
                     launch.start(pause, self._bad_nodes)
                     if once_started:
                         once_started()
-                verdict = self._watch(launch, state, inbox)
+                with _storage.watched(_storage.BRIEF_SECONDS):
+                    verdict = self._watch(launch, state, inbox)
                 if isinstance(verdict, Conclude) and verdict.failure and (warning := self._step_down(verdict.failure)):
                     self._observer.warn(warning)
                     verdict = Relaunch(Failure("stepped_down", warning))
@@ -140,7 +143,8 @@ class Supervisor:
             try:
                 yield launch, state, inbox
             finally:
-                self._stop(launch, state, inbox)
+                with _storage.watched(_storage.BRIEF_SECONDS):
+                    self._stop(launch, state, inbox)
 
     def _watch(self, launch: Launch, state: LaunchState, inbox: Inbox) -> Conclude | Relaunch:
         deciding = Controller(state, self._limits, self._clocks, inbox.now())
@@ -171,9 +175,11 @@ class Supervisor:
             self._is_restarting = False
             raise
         finally:
-            if not (state.group_status and state.group_status.phase == "ended"):
-                self._run_store.revoke()
-            launch.remove(with_retries=self._is_restarting)
+            try:
+                if not (state.group_status and state.group_status.phase == "ended"):
+                    self._run_store.revoke()
+            finally:
+                launch.remove(with_retries=self._is_restarting)
 
     def _let_ranks_finish(self, launch: Launch, state: LaunchState, inbox: Inbox) -> None:
         """Returns when no rank can be writing a checkpoint any more."""

@@ -37,10 +37,10 @@ class RunFolder:
         self.checkpoints = _storage.join(path, "checkpoints")
         # Only the driver writes these.
         self.owners = _storage.join(path, "owners")
-        self.key = _storage.join(path, "key")
         self.code = _storage.join(path, "code.zip")
         self.description = _storage.join(path, "work.json")
         self.launch_token = _storage.join(path, "ticket.json")
+        self.launch_tokens = _storage.join(path, "tickets")
         # Workers write these.
         self.notes = _storage.join(path, "model_run")  # what a task keeps through all attempts
         self.tensorboard = _storage.join(self.notes, "reported")
@@ -52,7 +52,7 @@ class RunFolder:
 
     def launch_token_of(self, launch: str) -> str:
         """A copy that is never replaced."""
-        return _storage.join(self.path, "tickets", f"{launch}.json")
+        return _storage.join(self.launch_tokens, f"{launch}.json")
 
     def attempt(self, number: int) -> str:
         return _storage.join(self.path, f"attempt-{number}")
@@ -98,5 +98,5 @@ def read(kind: type[_Record], path: str) -> _Record | None:
         raise OSError(f"{path} is {error}") from None
 
 
-def write(path: str, value: object) -> None:
-    _storage.write(path, codec.encode(value, for_storage=True))
+def write(path: str, value: object, *, group_reads: bool = False) -> None:
+    _storage.write(path, codec.encode(value, for_storage=True), group_reads=group_reads)

@@ -12,6 +12,8 @@ from tfx_k8s_trainer._protocol.causes import Failure
 # gathering and pausing: the attempt has not begun. opening: it is being written down. draining: it has failed, and its
 # ranks are being ended. sealing (a stored name): it has succeeded, and its result is being committed. left: the
 # coordinator of a replacement pod must go on.
+WAITING_FOR_STORAGE = "Waiting for storage: "  # how a notice begins
+
 Phase = Literal["gathering", "pausing", "opening", "training", "draining", "sealing", "ended", "left"]
 
 
@@ -105,7 +107,7 @@ class Details(NamedTuple):
     curves: tuple[tuple[str, tuple[tuple[int, float], ...]], ...] = ()
 
 
-@codec.stored("Result", "output", "files", "folders", "value", "metrics", "signature", attempt_result="ending")
+@codec.stored("Result", "output", "files", "folders", "value", "metrics", attempt_result="ending")
 class RunResult(NamedTuple):
     """Storing this is what makes a run a success."""
 
@@ -115,4 +117,3 @@ class RunResult(NamedTuple):
     folders: tuple[str, ...] = ()  # some may be empty
     value: str = "null"  # JSON
     metrics: tuple[tuple[str, float], ...] = ()
-    signature: str = ""

@@ -5,62 +5,184 @@ An object cannot be appended to, so under a URI the log is a series of numbered 
 
 from __future__ import annotations
 
+import math
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._debug import passed_over, start_thread, swallowed
 
 _PART_BYTES = 4 << 20
 _MAX_UNSAVED_BYTES = 64 << 20
+_BACKLOG_BYTES = 8 << 20
 _UPLOAD_SECONDS = 10.0
+_RETRY_SECONDS = 0.5
+_CLOSE_SECONDS = 3.0  # that `close` waits for storage that fails
+_GIVE_UP_SECONDS = 120.0  # that the thread goes on trying after it
 MAX_LINE = 2000
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class LogFile:
-    """No error of storage reaches training."""
+    """Writes behind, in a thread of its own, so that no error or hang of storage reaches training.
+
+    Slow storage makes `append` wait, so nothing is lost. While storage fails, 64 MB are kept for when it is back.
+    """
 
     def __init__(self, path: str) -> None:
-        self._path, self._part, self._buffer = path, 0, bytearray()
-        self._uploaded_at, self._unsaved = time.monotonic(), True
-        self._file: int | None = None
+        self._target = _ObjectParts(path) if _storage.is_uri(path) else _AppendedFile(path)
+        self._changed = threading.Condition()
+        self._unsaved = bytearray()
+        self._lost_bytes = 0
+        self._is_writing = False
+        self._closed_at: float | None = None
+        self._failing_since: float | None = None
 
     def append(self, data: bytes) -> None:
-        """Call it now and then with no data as well, for the sake of a pending upload."""
-        if not _storage.is_uri(self._path):
-            with swallowed(OSError):
-                if self._file is None:
-                    _storage.refresh(os.path.dirname(os.path.dirname(self._path)))
-                    self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-                while data:
-                    data = data[os.write(self._file, data) :]
-            return
-        if data and len(self._buffer) < _MAX_UNSAVED_BYTES:
-            self._buffer += data
-            self._unsaved = True
-        just_filled = len(self._buffer) - len(data) < _PART_BYTES <= len(self._buffer)
-        if just_filled or time.monotonic() - self._uploaded_at >= _UPLOAD_SECONDS:
-            self._upload()
+        with self._changed:
+            self._closed_at = None
+            self._start_writing()
+            self._changed.wait_for(lambda: len(self._unsaved) < _BACKLOG_BYTES or self._failing_since)
+            if len(self._unsaved) >= _MAX_UNSAVED_BYTES:
+                self._lost_bytes += len(data)
+            elif data:
+                self._note_loss()
+                self._unsaved += data
+                self._changed.notify_all()
 
     def close(self) -> None:
-        if _storage.is_uri(self._path):
-            self._upload()
-        elif self._file is not None:
-            with swallowed(OSError):
-                os.close(self._file)
-            self._file = None  # a later trial appends again
+        """Waits until all is saved, unless storage fails. A later trial may append again."""
+        with self._changed:
+            self._closed_at = time.monotonic()
+            self._note_loss()
+            self._start_writing()
+            self._changed.notify_all()
+            while self._is_writing and time.monotonic() < (self._failing_since or math.inf) + _CLOSE_SECONDS:
+                self._changed.wait(_RETRY_SECONDS)
 
-    def _upload(self) -> None:
-        if self._unsaved:
+    def _note_loss(self) -> None:
+        if self._lost_bytes:
+            self._unsaved += f"\n[{self._lost_bytes:,} bytes are lost here, as the storage was away]\n".encode()
+            self._lost_bytes = 0
+
+    def _start_writing(self) -> None:
+        if not self._is_writing:
+            self._is_writing = True
+            start_thread(self._keep_writing, self._note_failure)
+
+    def _note_failure(self, error: Exception) -> None:
+        passed_over(error)
+        with self._changed:
+            self._failing_since = self._failing_since or time.monotonic()
+            self._changed.notify_all()
+
+    def _keep_writing(self) -> None:
+        with _storage.watched():
+            while True:
+                try:
+                    self._save_some()
+                except OSError as error:
+                    self._note_failure(error)
+                    time.sleep(_RETRY_SECONDS)
+                with self._changed:
+                    if self._is_done():
+                        self._is_writing = False
+                        self._changed.notify_all()
+                        return
+
+    def _is_done(self) -> bool:
+        if self._closed_at is None:
+            return False
+        if self._failing_since:
+            return time.monotonic() - self._closed_at > _GIVE_UP_SECONDS
+        return not self._unsaved and self._target.is_closed
+
+    def _save_some(self) -> None:
+        with self._changed:
+            if not self._failing_since:
+                self._changed.wait_for(
+                    lambda: len(self._unsaved) >= self._target.batch or self._closed_at, _UPLOAD_SECONDS
+                )
+            data = bytes(self._unsaved[:_PART_BYTES])
+            is_last = self._closed_at is not None and len(data) == len(self._unsaved)
+        self._target.write(data)
+        with self._changed:
+            del self._unsaved[: len(data)]
+            self._failing_since = None
+            self._changed.notify_all()
+        if is_last:
+            self._target.close()
+
+
+class _AppendedFile:
+    """Each write names its offset, so that one which is repeated, or arrives late, does no harm."""
+
+    batch = 1
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file: int | None = None
+        self._offset: int | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._file is None
+
+    def write(self, data: bytes) -> None:
+        if self._file is None:
+            self._file, size = _open_log(self._path)
+            self._offset = size if self._offset is None else min(size, self._offset)
+        assert self._offset is not None
+        written = 0
+        try:
+            while written < len(data):
+                written += _storage.bounded(os.pwrite)(self._file, data[written:], self._offset + written)
+        except OSError:
             with swallowed(OSError):
-                _storage.write(_part_path(self._path, self._part), bytes(self._buffer))
-                self._unsaved = False
-                if len(self._buffer) >= _PART_BYTES:
-                    self._part, self._buffer = self._part + 1, bytearray()
-        self._uploaded_at = time.monotonic()
+                self.close()  # after a remount, only a new descriptor works
+            raise
+        self._offset += written
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            _storage.bounded(os.close)(file)
+
+
+@_storage.bounded
+def _open_log(path: str) -> tuple[int, int]:
+    """The descriptor and the size. It makes no folder: a missing one means that the storage is away."""
+    _storage.refresh(os.path.dirname(os.path.dirname(path)))
+    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o664)
+    return file, os.fstat(file).st_size
+
+
+class _ObjectParts:
+    """Writes the last part again as it grows."""
+
+    is_closed = True
+
+    def __init__(self, path: str) -> None:
+        self.batch = _PART_BYTES
+        self._path = path
+        self._number = 0
+        self._content = b""
+        self._exists = False
+
+    def write(self, data: bytes) -> None:
+        if data or not self._exists:
+            _storage.write(_part_path(self._path, self._number), self._content + data)
+            self._exists = True
+            self._content += data
+        if len(self._content) >= _PART_BYTES:
+            self._number += 1
+            self._content = b""
+
+    def close(self) -> None:
+        """It holds nothing open."""
 
 
 def _part_path(path: str, part: int) -> str:

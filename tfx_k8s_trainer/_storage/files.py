@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 from typing import IO
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._storage import paths, uris
 from tfx_k8s_trainer._storage.locations import Entry, is_uri
+from tfx_k8s_trainer._storage.retrying import retry
 from tfx_k8s_trainer._storage.watching import allow, bounded, bounded_file
+
+_MISSING_NAME_SECONDS = 6.0  # Cloud Storage FUSE remembers for 5 s that a file was missing
 
 
 @bounded
@@ -49,11 +53,15 @@ def write(path: str, content: bytes, mode: int = 0o666, *, group_reads: bool = F
 @bounded
 def create(path: str, content: bytes) -> bool:
     """Writes a new file. Of several callers only one gets True. Without hard links, a reader may find it empty."""
-    with swallowed(FileExistsError):
+    try:
         if is_uri(path):
             uris.create(path, content)
         else:
             paths.create(path, content)
+    except OSError as error:
+        if not isinstance(error, FileExistsError) and error.errno != errno.ESTALE:  # Cloud Storage FUSE's word for it
+            raise
+        return retry(lambda: read(path), _MISSING_NAME_SECONDS) == content
     return read(path) == content
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._storage.locations import is_uri
@@ -65,7 +66,10 @@ class PinnedMount:
 
     @bounded
     def is_in_place(self) -> bool:
-        descriptor = os.open(self._path, _O_PATH)
+        try:
+            descriptor = os.open(self._path, _O_PATH)
+        except FileNotFoundError:
+            return False
         try:
             return _mount_of(descriptor) == _mount_of(self._descriptor)
         finally:
@@ -122,7 +126,15 @@ class Shortcuts:
                 return path
         return f"/proc/self/fd/{self._held[folder]}/{name}"
 
-    def drop(self) -> None:
-        """Call it after an error, as the folders may have been mounted anew, and at the end."""
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """The folders may have been mounted anew. `to` opens them again."""
+        try:
+            yield
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
         while self._held:
             os.close(self._held.popitem()[1])

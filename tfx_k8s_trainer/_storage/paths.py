@@ -149,17 +149,21 @@ def sizes(folder: str) -> dict[str, int]:
     return listed
 
 
-def walk(folder: str) -> Iterator[os.DirEntry[str]]:
+def walk(folder: str, *, skip_forbidden: bool = False) -> Iterator[os.DirEntry[str]]:
     """All that is below a local folder, parents first. Links are not followed. Use it within a bounded call."""
     try:
         found = _scan(folder)
     except FileNotFoundError:
         return
+    except PermissionError:
+        if skip_forbidden:
+            return
+        raise
     for each in found:
         note_answer()
         yield each
         if each.is_dir(follow_symlinks=False):
-            yield from walk(each.path)
+            yield from walk(each.path, skip_forbidden=skip_forbidden)
 
 
 def _scan(folder: str) -> list[os.DirEntry[str]]:

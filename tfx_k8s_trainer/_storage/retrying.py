@@ -22,7 +22,13 @@ def may_pass(error: OSError) -> bool:
     return not is_final and "Forbidden" not in str(error)  # gcsfs has no class for that
 
 
-def retry(action: Callable[[], _Result], timeout: float, tell: Callable[[OSError], object] | None = None) -> _Result:
+def retry(
+    action: Callable[[], _Result],
+    timeout: float,
+    tell: Callable[[OSError], object] | None = None,
+    *,
+    even_if_refused: bool = False,
+) -> _Result:
     """Calls `action` again while it raises an OSError that may pass, for `timeout` seconds. Then raises the last.
 
     `tell` gets the error once the wait has lasted a second, and every half minute after that.
@@ -35,7 +41,7 @@ def retry(action: Callable[[], _Result], timeout: float, tell: Callable[[OSError
             return action()
         except OSError as error:
             now = time.monotonic()
-            if not may_pass(error) or now >= deadline:
+            if not (even_if_refused or may_pass(error)) or now >= deadline:
                 raise
             passed_over(error)
             if tell and now >= tell_at:

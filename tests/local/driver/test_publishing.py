@@ -113,7 +113,7 @@ def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_
     assert_whole_and_trained_once(tmp_path)
 
 
-@pytest.mark.parametrize("forgery", ["link", "escape", "size", "another folder"])
+@pytest.mark.parametrize("forgery", ["link", "escape", "size"])
 def test_a_result_that_has_changed_since_it_was_committed_is_refused(tmp_path, module, monkeypatch, forgery):
     monkeypatch.setattr(run_store, "TIMEOUT_SECONDS", 0)
     direct.do(tmp_path / "root", LOCAL, module_file=module)
@@ -121,15 +121,13 @@ def test_a_result_that_has_changed_since_it_was_committed_is_refused(tmp_path, m
     (result,) = tmp_path.glob("root/Trainer/runs/*/group/result.json")
     version, committed = json.loads(result.read_text())
     graph = Path(result.parents[1], committed["output"], "Format-Serving/graph")
-    if forgery in ("escape", "another folder"):
+    if forgery == "escape":
         shutil.copytree(graph.parents[1], result.with_name("planted"))
-        planted = "group/planted" if forgery == "another folder" else f"../{result.parents[1].name}/group/planted"
+        planted = f"../{result.parents[1].name}/group/planted"
         result.write_text(json.dumps([version, {**committed, "output": planted}]))
     else:
         graph.unlink()
         graph.symlink_to(tmp_path / "trained") if forgery == "link" else graph.write_text("half")
-    with pytest.raises(
-        TrainingError, match=r"not followed|outside the run folder|not as it was written|not written by"
-    ):
+    with pytest.raises(TrainingError, match=r"not followed|outside the run folder|not as it was written"):
         direct.do(tmp_path / "root", LOCAL, module_file=module)
     assert list(tmp_path.glob("root/Trainer/model/1/*")) == []

@@ -16,8 +16,14 @@ _SHARED_MEMORY = "/dev/shm"
 def refresh_checkpoints(job_spec: JobSpec) -> None:
     """A rank that looked for a checkpoint before another wrote it must not go on believing that there is none."""
     if not _storage.is_uri(job_spec.checkpoint_dir):
-        for folder, _, _ in itertools.islice(os.walk(job_spec.checkpoint_dir), _MAX_FOLDERS):
-            _storage.refresh(folder)
+        with swallowed(OSError):
+            _refresh_below(job_spec.checkpoint_dir)
+
+
+@_storage.bounded
+def _refresh_below(top: str) -> None:
+    for folder, _, _ in itertools.islice(os.walk(top), _MAX_FOLDERS):
+        _storage.refresh(folder)
 
 
 class SharedMemory:

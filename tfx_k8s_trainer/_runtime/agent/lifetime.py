@@ -10,7 +10,7 @@ import os
 import socket
 from collections.abc import Callable
 
-from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._protocol import causes, codec
 from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
@@ -33,7 +33,8 @@ def run_worker(job_spec: JobSpec, archive: str, fork_servers: list[tuple[int, so
 
         release_lease = local_lease.keep(os.path.dirname(archive), job_spec.grace_seconds, agent.end_children)
     try:
-        failure = _serve(job_spec, worker, agent, console)
+        with _storage.watched():  # this thread handles the signals
+            failure = _serve(job_spec, worker, agent, console)
     except TaskError as error:
         told = output.Mask(os.environ, job_spec.secret_variables).text(error.failure.detail)
         failure = error.failure._replace(worker=worker, detail=told)
@@ -58,7 +59,8 @@ def _serve(job_spec: JobSpec, worker: int, agent: Agent, console: Console) -> Fa
     gpus, warnings = _allocate_devices(job_spec, worker)
     launch_token = bootstrap.read_launch_token(job_spec)
     code_folder = os.path.join(os.environ[job_specs.SCRATCH_VARIABLE], "code")
-    bootstrap.unpack_code(job_spec, code_folder, console.write)
+    if not bootstrap.unpack_code(job_spec, code_folder, console.write):
+        return None
     input_files.prove_reading(job_spec, worker, code_folder, console.write)
     if job_spec.packages:
         from tfx_k8s_trainer._runtime.agent import packages
@@ -66,15 +68,20 @@ def _serve(job_spec: JobSpec, worker: int, agent: Agent, console: Console) -> Fa
         packages.provide(job_spec, os.environ[job_specs.SCRATCH_VARIABLE], console.write)
     agent.prepare(gpus, warnings)
     bootstrap.prove_writing(job_spec, worker, console.write)
+
+    def run_agent() -> Failure | None:
+        with _storage.watched(_storage.BRIEF_SECONDS):
+            return agent.run()
+
     if worker:
-        return agent.run()
+        return run_agent()
     if job_spec.resume_dir:
         from tfx_k8s_trainer._runtime.agent import origin
 
         origin.copy_checkpoints(job_spec, console.write)
     from tfx_k8s_trainer._runtime.coordinator import coordinator
 
-    return coordinator.serve_beside(agent.run, job_spec, launch_token, console)
+    return coordinator.serve_beside(run_agent, job_spec, launch_token, console)
 
 
 def _allocate_devices(job_spec: JobSpec, worker: int) -> tuple[list[str] | None, list[str]]:

@@ -44,6 +44,7 @@ def _is_marked(mark: str) -> bool:
     return True
 
 
+@_storage.bounded
 def _copy(source: str, target: str) -> None:
     if os.path.islink(source) and not _storage.is_uri(target):  # such as `latest`
         _storage.remove_file(target)

@@ -12,18 +12,18 @@ import stat
 from collections.abc import Collection
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._debug import passed_over, swallowed
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._protocol.folder import RunFolder
 
 
+@_storage.bounded
 def commit(output_dir: str) -> tuple[dict[str, int], list[str]]:
     """The files with their sizes, and the folders. Raises TaskError if the output is not whole."""
     folders = []
     if not _storage.is_uri(output_dir):
-        if not os.path.isdir(output_dir):
+        if not _storage.exists(output_dir):
             raise FileNotFoundError(f"{output_dir} is missing")
         try:
+            _replace_dangling_links(output_dir)
             _replace_links(output_dir)
         except PermissionError as error:
             cure = "Leave every file and folder of the output readable by its owner."
@@ -49,6 +49,18 @@ def check_saves(files: Collection[str], marks_its_commits: bool) -> None:
             raise TaskError("unfinished_write", summary, "Call result() on the future that async_save returns.")
 
 
+def _replace_dangling_links(folder: str) -> None:
+    """Loggers leave such links, and they must not cost the model. A note stays in the place of each."""
+    entries = list(_storage.walk(folder))
+    dangling = [entry.path for entry in entries if entry.is_symlink() and not os.path.exists(entry.path)]
+    if dangling and all(entry.path in dangling or entry.is_dir(follow_symlinks=False) for entry in entries):
+        raise _unusable(dangling[0])  # there is nothing else, so it was meant to be the result
+    for link in dangling:
+        note = f"This was a link to {os.readlink(link)}, where worker 0 found nothing.\n"
+        _storage.write(f"{link}.dangling-link", note.encode(errors="replace"))
+        os.remove(link)
+
+
 def _replace_links(folder: str) -> None:
     """With a worker's rights and mounts, so that the driver never has to follow one."""
     for entry in list(_storage.walk(folder)):
@@ -57,7 +69,7 @@ def _replace_links(folder: str) -> None:
             continue
         target, draft = os.path.realpath(entry.path), f"{entry.path}.copy-of-link"
         if os.path.isfile(target):
-            shutil.copy2(target, draft)
+            _storage.copy(target, draft)
         elif os.path.isdir(target) and not f"{os.path.realpath(folder)}/".startswith(f"{target.rstrip('/')}/"):
             _copy_folder(target, draft, entry.path)
             os.remove(entry.path)
@@ -69,41 +81,19 @@ def _replace_links(folder: str) -> None:
 def _copy_folder(source: str, target: str, link: str) -> None:
     if f"{os.path.realpath(os.path.dirname(link))}/".startswith(f"{source}/"):
         raise _unusable(link)
-    shutil.rmtree(target, ignore_errors=True)
+    _storage.remove(target)
     try:
-        shutil.copytree(source, target)
+        shutil.copytree(source, target, ignore=_dangling_among, copy_function=_storage.copy)
     except shutil.Error as error:
         if "No space left" in str(error):
             raise
         raise _unusable(link) from None
 
 
+def _dangling_among(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if not os.path.exists(os.path.join(folder, name))]
+
+
 def _unusable(path: str) -> TaskError:
     summary = f"{path} is neither a file nor a folder, nor a link to one that worker 0 can copy."
     return TaskError("invalid", summary, "Write the file itself to the output.")
-
-
-def hand_over(folder: RunFolder) -> None:
-    """Lets the driver read, link and delete what workers wrote, when it is another user."""
-    if _storage.is_uri(folder.path):
-        return
-    with swallowed(OSError):
-        driver = os.stat(folder.launch_token)
-        for base, _, names in os.walk(folder.path) if driver.st_uid != os.geteuid() else ():
-            for path in (base, *(os.path.join(base, name) for name in names)):
-                with swallowed(OSError):
-                    _give(path, driver)
-
-
-def _give(path: str, owner: os.stat_result) -> None:
-    info = os.lstat(path)
-    if info.st_uid != os.geteuid() or stat.S_ISLNK(info.st_mode):
-        return None
-    if os.geteuid() == 0:
-        try:
-            return os.chown(path, owner.st_uid, owner.st_gid)
-        except OSError as error:
-            passed_over(error)
-    # Root may lack the capability to read another user's files, but needs no right to write them.
-    for_folders = 0o555 if owner.st_uid == 0 else 0o777
-    return os.chmod(path, info.st_mode | (for_folders if stat.S_ISDIR(info.st_mode) else 0o444))

@@ -11,7 +11,7 @@ import queue
 import time
 from collections.abc import Callable
 
-from tfx_k8s_trainer import _debug
+from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._protocol import causes, codec, messages, timeouts, wire
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import LaunchToken
@@ -80,6 +80,9 @@ class Coordinator:
                 self._publish(self._now())
         if not self._is_fenced:
             self._finish()
+        elif self._is_revoked:
+            with _storage.watched(_storage.BRIEF_SECONDS):
+                self._state_writer.hand_over()
         if self._is_revoked or self._rendezvous.phase == "ended":
             self._server.send(range(len(self._job_spec.hosts)), messages.Dismiss())
         elif self._is_fenced:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from tfx_k8s_trainer._protocol import messages, policy
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
-from tfx_k8s_trainer._protocol.group_status import AttemptResult, Details, GroupStatus, Phase
+from tfx_k8s_trainer._protocol.group_status import WAITING_FOR_STORAGE, AttemptResult, Details, GroupStatus, Phase
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.coordinator.attempt import Attempt
 
@@ -150,6 +150,8 @@ class Rendezvous:
             self.give_up(
                 Failure("storage", f"Storage did not work within startup_timeout: {self.storage_trouble}"), now
             )
+        elif self.phase == "sealing" and self.storage_trouble and self._is_past_timeout(now):
+            self.give_up(Failure("storage", f"The result was not stored within timeout: {self.storage_trouble}"), now)
         elif self.phase == "gathering" and waited > _DRIVER_FIRST_SECONDS:
             self.give_up(Failure("startup_timeout", "The workers did not gather within startup_timeout."), now)
 
@@ -170,7 +172,7 @@ class Rendezvous:
             metrics=attempt.progress.metrics() if attempt else (),
             batch_sizes=tuple(self._batch_sizes),
             warnings=tuple(self._warnings),
-            notice=f"Waiting for storage: {self.storage_trouble}" if self.storage_trouble else self._notice,
+            notice=WAITING_FOR_STORAGE + self.storage_trouble if self.storage_trouble else self._notice,
             attempt_results=tuple(self._history),
         )
 
@@ -206,13 +208,13 @@ class Rendezvous:
             self.attempt.receive(worker, messages.Signalled(leaving=True), now)
 
     def _tend_attempt(self, now: float) -> None:
-        attempt, timeout = self.attempt, self._job_spec.timeout
+        attempt = self.attempt
         assert attempt
         if self._sizes and len(self._members) < self._sizes[-1]:
             size = self._largest_size(len((self._warm | self._members.keys()) - self._leaving))
             if size > len(self._members) and (size == self._sizes[-1] or now - self._warmed_at >= _STRAGGLER_SECONDS):
                 attempt.grow(size, now)
-        if timeout and policy.seconds_trained(self._history) + now - attempt.started > timeout:
+        if self._is_past_timeout(now):
             attempt.interrupt(policy.TIMEOUT, now)
         attempt.tick(now)
         while attempt.watchdog.findings:
@@ -226,6 +228,11 @@ class Rendezvous:
                 self.phase, self._since = "sealing", now
         elif attempt.state in ("failing", "aborting") and attempt.failure:
             self.phase = "draining"
+
+    def _is_past_timeout(self, now: float) -> bool:
+        assert self.attempt
+        trained = policy.seconds_trained(self._history) + now - self.attempt.started
+        return trained > (self._job_spec.timeout or math.inf)
 
     def _fit_batch(self, rows: int, now: float) -> None:
         job_spec, attempt = self._job_spec, self.attempt

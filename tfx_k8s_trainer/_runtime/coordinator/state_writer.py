@@ -5,22 +5,29 @@ It has a thread of its own, as storage may be slow, full or away.
 
 from __future__ import annotations
 
+import math
 import os
+import posixpath
 import threading
 import time
 from collections.abc import Callable
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import passed_over, swallowed
-from tfx_k8s_trainer._protocol import folder, signing, timeouts
+from tfx_k8s_trainer._protocol import folder, sharing, timeouts
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
 from tfx_k8s_trainer._protocol.group_status import Details, GroupStatus, RunResult
 from tfx_k8s_trainer._protocol.job_spec import REPLACEMENT_VARIABLE, JobSpec
 from tfx_k8s_trainer._runtime.coordinator import commit, tensorboard
+from tfx_k8s_trainer._runtime.shared.working_files import publishing
 
 _RETRY_SECONDS = 0.5
-_LAST_TRIES = 3
+_LAST_SECONDS = 1.5
+# On a mounted bucket each call costs several requests. News is stored at once all the same.
+_FUSE_CHECK_SECONDS = 5.0
+_FUSE_STATUS_SECONDS = 9.0  # so in every second check
+_FUSE_DETAILS_SECONDS = 30.0
 
 
 def take_the_lead(job_spec: JobSpec, say: Callable[[str], None]) -> tuple[int, GroupStatus | None]:
@@ -69,77 +76,117 @@ class StateWriter:
         self.hurry = threading.Event()
         self._working = threading.Lock()
         self._is_finished = False
+        self._is_on_fuse = False
+        self._shortcuts = _storage.Shortcuts(is_wanted=False)
+        self._status_at = -math.inf
+        self._details_at = -math.inf
 
     def run(self) -> None:
-        while True:
-            self.hurry.wait(_RETRY_SECONDS if self.trouble else timeouts.STORE)
+        with _storage.watched():
+            with swallowed(OSError):
+                self._is_on_fuse = _storage.is_fuse(self._folder.path)
+            self._shortcuts = _storage.Shortcuts(self._is_on_fuse)
+            pause = _FUSE_CHECK_SECONDS if self._is_on_fuse else timeouts.STORE
+            while self._take_a_turn(is_urgent=self.hurry.wait(_RETRY_SECONDS if self.trouble else pause)):
+                pass
+
+    def _take_a_turn(self, is_urgent: bool) -> bool:
+        """False when nothing more is to be stored."""
+        if is_urgent:
             self.hurry.clear()
-            with self._working:
-                try:
-                    if self._is_finished or not self._leads():
-                        return
-                    self._store()
-                    self.trouble = ""
-                except OSError as error:
-                    passed_over(error)
-                    self.trouble = f"cannot write to {self._folder.path} ({error.strerror or error})."
+        with self._working:
+            if is_urgent or self.trouble:
+                self._shortcuts.close()  # the folder may have been mounted anew
+            try:
+                if self._is_finished or not self._leads():
+                    return False
+                self._store(is_urgent or bool(self.trouble) or not self._is_on_fuse)
+                self.trouble = ""
+            except OSError as error:
+                passed_over(error)
+                self.trouble = f"cannot write to {self._folder.path} ({error.strerror or error})."
+        return True
 
     def finish(self, last: GroupStatus) -> None:
         """Takes as long as handing the files over does, and the coordinator goes on reporting meanwhile."""
+
+        def store_last() -> None:
+            self._shortcuts.close()
+            if self._leads():
+                self._store(everything=True)
+
         with self._working:
-            self._is_finished, self.group_status, self.uncommitted = True, last, None
-            if last.phase == "ended" and last.attempt_results[-1].failure:
-                commit.hand_over(self._folder)
-            for _ in range(_LAST_TRIES):
+            self._is_finished = True
+            self.group_status = last
+            self.uncommitted = None
+            with _storage.watched(_storage.BRIEF_SECONDS if self.trouble else None):
+                if last.phase != "ended" or last.attempt_results[-1].failure:
+                    self.hand_over()
                 with swallowed(OSError):
-                    return self._store() if self._leads() else None
-                time.sleep(_RETRY_SECONDS)
-        return None
+                    _storage.retry(store_last, _LAST_SECONDS)
+
+    def hand_over(self) -> None:
+        with swallowed(OSError):
+            sharing.hand_over(self._folder.path, self._job_spec.sharing)
 
     def _leads(self) -> bool:
         """A folder that has vanished fences nobody: it may be back soon. But nothing is written in its place."""
-        launch_token = folder.read(LaunchToken, self._folder.launch_token)
+        launch_token = folder.read(LaunchToken, self._shortcuts.to(self._folder.launch_token))
         if launch_token is None:
             raise FileNotFoundError("it has vanished")
         is_revoked = self._launch_token.is_revoked_by(launch_token)
-        _storage.refresh(self._folder.group)
-        if is_revoked or _storage.exists(self._folder.claim(self._job_spec.launch, self._coordinator + 1)):
+        next_claim = self._shortcuts.to(self._folder.claim(self._job_spec.launch, self._coordinator + 1))
+        _storage.refresh(posixpath.dirname(next_claim))
+        if is_revoked or _storage.exists(next_claim):
             self._fenced(is_revoked)
             return False
         return True
 
-    def _store(self) -> None:
+    def _store(self, everything: bool) -> None:
+        now = time.monotonic()
         group_status, self.group_status = self.group_status, None
         try:
-            for attempt, details in list(self.details.items()):
-                folder.write(self._folder.details(attempt), details)
-                with swallowed(OSError):
-                    self._events.add(attempt, details)
-                if self.details[attempt] is details:
-                    del self.details[attempt]
-            if group_status:
-                if group_status.phase == "opening":
-                    _storage.make_folder(self._folder.logs(group_status.attempt))
-                    _storage.make_folder(
-                        self._folder.output(group_status.attempt, group_status.launch, group_status.coordinator)
-                    )
-                folder.write(self._folder.state, group_status)
-                self._stored(group_status)
-        except OSError:
+            if self.details and (everything or now - self._details_at >= _FUSE_DETAILS_SECONDS):
+                self._store_details()
+                self._details_at = now
+            if group_status and (everything or now - self._status_at >= _FUSE_STATUS_SECONDS):
+                self._store_status(group_status)
+                self._status_at = now
+                group_status = None
+        finally:
             self.group_status = self.group_status or group_status
-            raise
         if self.uncommitted:
-            failure, self.uncommitted = self._commit(self.uncommitted), None
+            failure = self._commit(self.uncommitted)
+            self.uncommitted = None
             self._committed(failure)
 
+    def _store_details(self) -> None:
+        for attempt, details in list(self.details.items()):
+            folder.write(self._shortcuts.to(self._folder.details(attempt)), details)
+            with swallowed(OSError):
+                self._events.add(attempt, details)
+            if self.details[attempt] is details:
+                del self.details[attempt]
+
+    def _store_status(self, status: GroupStatus) -> None:
+        if status.phase == "opening":
+            _storage.make_folder(self._folder.logs(status.attempt))
+            _storage.make_folder(self._folder.output(status.attempt, status.launch, status.coordinator))
+        folder.write(self._shortcuts.to(self._folder.state), status)
+        self._stored(status)
+
     def _commit(self, result: RunResult) -> Failure | None:
+        output_dir = _storage.join(self._folder.path, result.output)
+        _storage.bounded(publishing.publish)(self._job_spec, output_dir)
         try:
-            files, folders = commit.commit(_storage.join(self._folder.path, result.output))
+            files, folders = commit.commit(output_dir)
         except TaskError as error:
             return error.failure
-        commit.hand_over(self._folder)
+        sharing.hand_over(self._folder.path, self._job_spec.sharing)
         if not self._leads():
             raise OSError("a newer worker 0 has taken over")
-        whole = result._replace(files=tuple(files.items()), folders=tuple(folders))
-        folder.write(self._folder.result, signing.signed(whole, self._job_spec.key))
+        folder.write(self._folder.result, result._replace(files=tuple(files.items()), folders=tuple(folders)))
+        with swallowed(OSError):
+            _storage.remove_file(self._folder.code)  # it may hold secrets, and no driver may come to remove it
+            _storage.bounded(publishing.discard)(self._job_spec)
         return None

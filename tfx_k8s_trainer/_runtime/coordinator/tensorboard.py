@@ -41,9 +41,14 @@ class EventFiles:
             self._content += records
             _storage.write(path, self._content)
         else:
-            with open(path, "ab") as file:
-                file.write(records)
+            _append_to(path, records)
         self._path = path
+
+
+@_storage.bounded
+def _append_to(path: str, records: bytes) -> None:
+    with open(path, "ab") as file:
+        file.write(records)
 
 
 def _scalar(step: int, name: str, value: float) -> bytes:

@@ -44,16 +44,22 @@ def retry(job_spec: JobSpec, verb: str, path: str, action: Callable[[], _Result]
         raise access.denied(verb, path, error, job_spec.local) from None
 
 
-def unpack_code(job_spec: JobSpec, target: str, say: Say) -> None:
-    """Real files rather than a zip on sys.path: AutoGraph and tracebacks need the source."""
-
-    def unpack() -> None:
-        with zipfile.ZipFile(io.BytesIO(_storage.read(path))) as archive:
-            archive.extractall(target)
-
+def unpack_code(job_spec: JobSpec, target: str, say: Say) -> bool:
+    """Real files rather than a zip on sys.path: AutoGraph and tracebacks need the source. False if the run is over."""
     path = RunFolder(job_spec.run_dir).code
-    if not job_spec.launch_token:
-        retry(job_spec, "read", path, unpack, say)
+
+    def unpack() -> bool:
+        try:
+            code = _storage.read(path)
+        except FileNotFoundError:
+            if is_over(job_spec):
+                return False
+            raise
+        with zipfile.ZipFile(io.BytesIO(code)) as archive:
+            archive.extractall(target)
+        return True
+
+    return bool(job_spec.launch_token) or retry(job_spec, "read", path, unpack, say)
 
 
 def prove_writing(job_spec: JobSpec, worker: int, say: Say) -> None:
@@ -65,7 +71,7 @@ def prove_writing(job_spec: JobSpec, worker: int, say: Say) -> None:
 def is_over(job_spec: JobSpec) -> bool:
     """For a worker that has missed the coordinator's last message."""
     run = RunFolder(job_spec.run_dir)
-    with swallowed(OSError):
+    with swallowed(OSError), _storage.watched():
         launch_token, state = folder.read(LaunchToken, run.launch_token), folder.read(GroupStatus, run.state)
         has_ended = state is not None and (state.launch, state.phase) == (job_spec.launch, "ended")
         own = folder.read(LaunchToken, run.launch_token_of(job_spec.launch))

@@ -16,10 +16,10 @@ from tfx import v1 as tfx
 from tests.support import plans
 from tests.support.tuning import choices
 from tfx_k8s_trainer import ConfigError, Tuner, _storage
-from tfx_k8s_trainer._protocol import folder, messages
+from tfx_k8s_trainer._protocol import messages
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
-from tfx_k8s_trainer._protocol.trials import Proposal, Trial, TrialOutcome, ranking
+from tfx_k8s_trainer._protocol.trials import Proposal, TrialOutcome, ranking
 from tfx_k8s_trainer._runtime.tasks import Place
 from tfx_k8s_trainer._runtime.tasks.tuning import search as searching
 from tfx_k8s_trainer._runtime.tasks.tuning.halving import Judge
@@ -211,19 +211,6 @@ def test_on_an_object_store_a_new_process_reads_only_what_is_new(search, monkeyp
     monkeypatch.setattr(_storage, "read", lambda path: paths.append(path) or read(path))
     assert search(0, root=root).take(up_to(99)).number == 50
     assert len(paths) < 8
-
-
-def test_where_a_store_lets_two_workers_create_one_file_the_earlier_gives_way(search, monkeypatch, tmp_path):
-    own, rivals = search(0, root=f"ram://{tmp_path.name}"), [Trial(0, 1, 0, up_to(1)([]))]
-
-    def sleep(seconds):
-        if rivals:
-            _storage.remove_file(own.trials.path("0.started"))  # this store would append
-            folder.write(own.trials.path("0.started"), rivals.pop())
-
-    monkeypatch.setattr(time, "sleep", sleep)
-    assert own.take(up_to(2)).number == 1
-    assert [trial.worker for trial in own.trials.read()] == [1, 0]
 
 
 class Parabola(BaseTuner):
