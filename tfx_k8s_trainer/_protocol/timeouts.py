@@ -9,7 +9,7 @@ AGREEMENT = 8.0  # for the coordinator to learn how often each rank has called p
 RANK_AGREEMENT = AGREEMENT + 2  # for a rank to get the coordinator's answer
 STACKS = SILENCE + 10  # a worker that sends none has lost its node, and is not stalled
 
-KILL = 20.0  # for killed processes to be gone; a device's driver can hold one up
+KILL = 120.0  # for killed processes to be gone; a healthy GPU's driver can hold one up for long
 SAVE_LOGS = 25.0
 ABORT = KILL + SAVE_LOGS + 5  # for a worker to be idle after an abort
 

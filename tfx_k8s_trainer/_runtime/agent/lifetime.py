@@ -36,10 +36,11 @@ def run_worker(job_spec: JobSpec, archive: str, fork_servers: list[tuple[int, so
         with _storage.watched():  # this thread handles the signals
             failure = _serve(job_spec, worker, agent, console)
     except TaskError as error:
-        told = output.Mask(os.environ, job_spec.secret_variables).text(error.failure.detail)
-        failure = error.failure._replace(worker=worker, detail=told)
+        mask = output.mask_for(job_spec)
+        summary = mask.text(error.failure.summary)
+        failure = error.failure._replace(worker=worker, summary=summary, detail=mask.text(error.failure.detail))
     except Exception as error:
-        told = output.Mask(os.environ, job_spec.secret_variables).text(_debug.describe(error))
+        told = output.mask_for(job_spec).text(_debug.describe(error))
         failure = causes.internal_error(error, told, worker)
     agent.end_children()
     with _debug.swallowed(OSError), open(os.environ[job_specs.TERMINATION_VARIABLE], "wb") as message:
