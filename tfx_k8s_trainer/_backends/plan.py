@@ -18,7 +18,7 @@ from tfx_k8s_trainer._protocol.folder import LaunchToken, RunFolder
 from tfx_k8s_trainer._protocol.job_spec import JobSpec, Task
 from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._protocol.policy import Budgets
-from tfx_k8s_trainer._protocol.sharing import Sharing
+from tfx_k8s_trainer._protocol.sharing import RunSharing
 
 _LONGEST_TITLE = 28  # leaves room, within 63 characters, for the hash, the launch, the pool and the pod's suffix
 
@@ -44,8 +44,7 @@ class Plan:
     task: Task
     run_dir: str
     cache_dir: str = ""
-    key: str = dataclasses.field(default="", repr=False)
-    sharing: Sharing | None = None
+    sharing: RunSharing | None = None
     is_standalone: bool = False  # each worker's run folder is in its own pod
     uninherited: tuple[str, ...] = ()  # variables of this process that local workers must not get
     resume_from: tuple[str, ...] = ()  # these two are as in the job spec
@@ -110,7 +109,6 @@ class Plan:
             checkpoint_dir=self.checkpoint_dir,
             resume_from=self.resume_from,
             resume_dir=self.resume_dir,
-            key=self.key,
             sharing=self.sharing,
             packages=tuple(args.packages),
             budgets=self.budgets,

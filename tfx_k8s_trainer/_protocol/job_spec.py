@@ -10,7 +10,7 @@ from tfx_k8s_trainer._protocol import codec, timeouts
 from tfx_k8s_trainer._protocol.folder import LaunchToken
 from tfx_k8s_trainer._protocol.membership import Membership
 from tfx_k8s_trainer._protocol.policy import Budgets
-from tfx_k8s_trainer._protocol.sharing import Sharing
+from tfx_k8s_trainer._protocol.sharing import RunSharing
 
 ARCHIVE_FILE = "agent.zip"
 JOB_SPEC_FILE = "briefing"  # this, REPLACEMENT_VARIABLE and GPU_PROBE are stored names
@@ -71,8 +71,7 @@ class JobSpec(NamedTuple):
     hosts: tuple[str, ...]  # one for each worker, parameter servers last
     ports: tuple[int, ...]  # the ranks' ports, worker by worker; the list repeats when it is shorter than the group
     coordinator_port: int
-    key: str = ""  # signs the result
-    sharing: Sharing | None = None
+    sharing: RunSharing | None = None
     packages: tuple[str, ...] = ()
     has_small_disk: bool = False
     budgets: Budgets = Budgets()

@@ -21,6 +21,7 @@ from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE, JobSpec
 from tfx_k8s_trainer._protocol.logfile import LogFile
 from tfx_k8s_trainer._runtime.agent import cleanup, environment, output
 from tfx_k8s_trainer._runtime.agent.fork_server_pool import ForkServerPool
+from tfx_k8s_trainer._runtime.agent.mount_guard import MountGuard
 from tfx_k8s_trainer._runtime.agent.rank_process import ForkServerHandle, RankProcess
 from tfx_k8s_trainer._runtime.agent.trial_runner import TrialRunner
 from tfx_k8s_trainer._runtime.agent.worker_group import LocalWorkerGroup
@@ -57,6 +58,7 @@ class Agent:
         self._between_attempts.set()
         self._is_warm = False
         self._shared_memory = cleanup.SharedMemory(job_spec)
+        self._mount_guard = MountGuard(job_spec, worker)
         self._working_files = Keeper(job_spec, worker, os.environ[SCRATCH_VARIABLE], self._tell_coordinator, self._send)
         self._gpus: list[str] | None = None
         self._warnings: list[str] = []
@@ -196,6 +198,7 @@ class Agent:
             self._working_files.abort()
         if isinstance(message, messages.Start):
             self._working_files.begin_attempt()
+            self._mount_guard.begin()
             cleanup.refresh_checkpoints(self._job_spec)
             self._worker_group = LocalWorkerGroup(
                 self._job_spec, self._worker, message, self._pool, self._mask, self._send
@@ -275,6 +278,8 @@ class Agent:
             self._worker_group = None
         elif worker_group.state == "idle" and self._working_files.finish_attempt():
             has_returned = all(rank.state in ("settled", "done") for rank in self._pool.ranks.values())
+            if has_returned and (failure := self._mount_guard.failure()):
+                self._send(messages.Failed(failure))
             self._worker_group = None
             self._pool.clear()
             self._shared_memory.clear()
