@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
     from tfx_k8s_trainer._protocol.membership import Membership
 
+MAX_COMPILE_CACHE_BYTES = 1 << 30  # for each rank
+
 
 class AllReduce(NamedTuple):
     run: Callable[[], float]  # waits for the sum, and returns its last element
@@ -39,7 +41,6 @@ class Framework:
     announces_hostname = False  # worker 0 may tell the others its host name, with a port chosen by chance
     has_parameter_servers = False
     spans_tpu_hosts = False
-    read_on_start: tuple[str, ...] = ()  # prefixes of variables that the user's module is too late to set
     hears_sigterm = False  # it acts on SIGTERM in a way that Python cannot see
     starts_first = False  # `start` fails if a library has already used the framework
     leaves_alone = False  # a rank may exit before its peers, which then fail if they wait for it
@@ -50,8 +51,13 @@ class Framework:
         raise NotImplementedError
 
     def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
-        """The import statements for the fork server, given those that lead the user's code, and all its text."""
         return leading
+
+    def use_compile_cache(self, folder: str) -> None:
+        """Has compiled code kept there, unless the program chooses otherwise. Runs before any library is imported."""
+
+    def repair_compile_cache(self, folder: str) -> None:
+        """Removes what a killed rank has left half written."""
 
     def has_started(self) -> bool:
         """Whether this process has a runtime or a device, and so cannot be forked."""
@@ -64,14 +70,21 @@ class Framework:
         """Runs just before `start`."""
 
     def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
-        """Runs once all workers are up, before the user's module is imported."""
+        """Runs once all workers are up. It must not import the framework, but acts when the program does."""
+
+    def after_first_use(self, action: Callable[[], None]) -> None:
+        """Has `action` called once the program has computed, when its variables have had their effect."""
+        raise NotImplementedError
 
     def serve(self) -> object:
         """Starts the server of a rank that does not run the task. It lives as long as the result."""
         raise NotImplementedError
 
     def count_accelerators(self, kind: str) -> int | None:
-        """How many devices of kind "gpu" or "tpu" the framework sees; None if it is not in use or cannot say."""
+        """How many devices of kind "gpu" or "tpu" the framework sees; None if it is not in use or cannot say.
+
+        This may start its runtime.
+        """
         raise NotImplementedError
 
     def all_reduce(self, kind: str | None, size: int) -> AllReduce:

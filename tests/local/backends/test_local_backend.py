@@ -190,7 +190,8 @@ def test_the_machines_gpus_are_divided_between_workers(tmp_path, monkeypatch):
 
 def test_a_framework_that_sees_no_gpu_does_not_train(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
-    training = local(tmp_path, framework="jax", num_workers=1, num_gpus_per_worker=1).start()
+    source = "import time, jax\ndef run_fn(fn_args): jax.numpy.ones(1); time.sleep(600)"
+    training = local(tmp_path, source, framework="jax", num_workers=1, num_gpus_per_worker=1).start()
     assert "was promised GPUs, and jax sees none" in training.error()
 
 
@@ -234,13 +235,12 @@ def test_no_cluster_is_an_error_that_mentions_the_local_backend(tmp_path, monkey
     assert '"backend": "local"' in error
 
 
-def test_a_script_written_for_jaxjob_works_unchanged(tmp_path, caplog):
+def test_a_script_written_for_jaxjob_works_unchanged(tmp_path):
     source = """
         import json, os, sys
         import jax
         from jax.experimental import multihost_utils
 
-        os.environ["JAX_ENABLE_X64"] = "1"
         UP_AT_IMPORT = jax.distributed.is_initialized()
 
         def run_fn(fn_args):
@@ -253,7 +253,6 @@ def test_a_script_written_for_jaxjob_works_unchanged(tmp_path, caplog):
     """
     proxy = {"http_proxy": "http://127.0.0.1:9", "https_proxy": "http://127.0.0.1:9"}
     assert saved_by_rank(local(tmp_path, source, framework="jax", env=proxy).run()) == [[True, [0, 1], []]] * 2
-    assert "sets JAX_ENABLE_X64 too late" in caplog.text
 
 
 def test_a_plain_torchrun_script_works_with_one_worker_and_spawned_loaders(tmp_path):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import re
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer._frameworks import AllReduce, Framework
-from tfx_k8s_trainer._frameworks.pytorch import store
+from tfx_k8s_trainer._frameworks.pytorch import inductor_cache, store
 from tfx_k8s_trainer._frameworks.pytorch.activity import ACTIVITY
+from tfx_k8s_trainer._import_hooks import imported
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
@@ -57,16 +57,20 @@ class _PyTorch(Framework):
             variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         return {name: str(value) for name, value in variables.items()}
 
-    def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
-        # An optimizer and DistributedDataParallel both import this when first used, and it takes as long as torch.
-        needs_dynamo = any(sign in sources for sign in ("optim", "DistributedDataParallel", "torch.compile"))
-        has_torch = any(re.search(r"\btorch\b", statement) for statement in leading)
-        return [*leading, "import torch._dynamo"] if needs_dynamo and has_torch else leading
+    def use_compile_cache(self, folder: str) -> None:
+        inductor_cache.use(folder)
+
+    def repair_compile_cache(self, folder: str) -> None:
+        inductor_cache.remove_unfinished_builds(folder)
 
     def has_started(self) -> bool:
-        cuda, distributed = sys.modules.get("torch.cuda"), sys.modules.get("torch.distributed")
-        has_group = distributed and distributed.is_available() and distributed.is_initialized()
-        return bool(has_group or (cuda and cuda.is_initialized()))
+        cuda = imported("torch.cuda")
+        distributed = imported("torch.distributed")
+        try:
+            has_group = distributed and distributed.is_available() and distributed.is_initialized()
+            return bool(has_group or (cuda and cuda.is_initialized()))
+        except AttributeError:  # another thread is still importing it
+            return False
 
     def after_fork(self) -> None:
         if "torch" in sys.modules:
@@ -75,12 +79,16 @@ class _PyTorch(Framework):
     def start(self, job_spec: JobSpec, members: Membership, rank: int) -> None:
         store.connect_promptly()
 
+    def after_first_use(self, action: Callable[[], None]) -> None:
+        """At an optimizer's first step: PyTorch works on the CPU without starting the runtime of its GPUs."""
+        ACTIVITY.watch(action, only_once=True)
+
     def count_accelerators(self, kind: str) -> int | None:
         if kind == "tpu":  # asking would take the chips from the processes that torch_xla.launch starts
             return None if "torch_xla" in sys.modules or importlib.util.find_spec("torch_xla") else 0
-        if "torch" not in sys.modules:
+        if imported("torch") is None:
             return None
-        cuda = sys.modules["torch"].cuda
+        cuda = imported("torch").cuda
         return int(cuda.device_count()) if cuda.is_available() else 0  # the count alone ignores a driver too old
 
     def all_reduce(self, kind: str | None, size: int) -> AllReduce:

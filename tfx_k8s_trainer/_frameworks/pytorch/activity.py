@@ -24,7 +24,9 @@ class Activity:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have taken a step
         self.has_sent_to_a_peer = False  # or received from one, as the stages of a pipeline do
         self._torch: Any = None
-        self._on_update: Callable[[], None] = lambda: None
+        self._is_watching = False
+        self._on_each_update: list[Callable[[], None]] = []
+        self._on_next_update: list[Callable[[], None]] = []
         self._has_updated = False
         self._autograd_nodes_before: int | None = None
         self._is_watching_groups = False
@@ -32,10 +34,12 @@ class Activity:
         self._was_seen_to_leave = False
         self._counts_after_barrier: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def watch(self, on_update: Callable[[], None]) -> None:
+    def watch(self, on_update: Callable[[], None], only_once: bool = False) -> None:
         """Begins once the program imports PyTorch. `on_update` is called after each step of an optimizer."""
-        self._on_update = on_update
-        after_import("torch", self._install_hooks)
+        (self._on_next_update if only_once else self._on_each_update).append(on_update)
+        if not self._is_watching:
+            self._is_watching = True
+            after_import("torch", self._install_hooks)
 
     def has_trained(self) -> bool:
         """Whether an optimizer has taken a step or, as in a loop without one, autograd has recorded an operation."""
@@ -84,7 +88,10 @@ class Activity:
             return
         self._has_updated = True
         self.optimizers.add(optimizer)
-        self._on_update()
+        while self._on_next_update:
+            self._on_next_update.pop()()
+        for on_update in self._on_each_update:
+            on_update()
 
     def _watched_barrier(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def barrier(group: Any, *arguments: Any, **named: Any) -> Any:

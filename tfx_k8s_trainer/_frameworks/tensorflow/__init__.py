@@ -8,15 +8,18 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
-import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from tfx_k8s_trainer._frameworks import AllReduce, Framework, Reporter
 from tfx_k8s_trainer._frameworks.tensorflow import program
+from tfx_k8s_trainer._import_hooks import after_import, imported
 
 if TYPE_CHECKING:
     from tfx_k8s_trainer._protocol.job_spec import JobSpec
     from tfx_k8s_trainer._protocol.membership import Membership
+
+_EAGER = "tensorflow.python.eager.context"
 
 
 class _TensorFlow(Framework):
@@ -24,6 +27,7 @@ class _TensorFlow(Framework):
     shares_model_dir = False
     dials_every_worker = True
     has_parameter_servers = True
+    starts_first = True
     waiting_in = ("/tensorflow/python/eager/execute.py", "/gen_collective_ops.py")
 
     def environment(self, job_spec: JobSpec, members: Membership, rank: int) -> dict[str, str]:
@@ -48,6 +52,22 @@ class _TensorFlow(Framework):
             program.begin(program.Program(rank, ranks, job_spec.seed, self._reporter))
             installation.patch_on_import()
 
+    def after_first_use(self, action: Callable[[], None]) -> None:
+        waiting = [action]
+
+        def watch() -> None:
+            context_class = imported(_EAGER).Context
+            stock = context_class.ensure_initialized
+
+            def ensure_initialized(context: Any) -> None:
+                stock(context)
+                if waiting:
+                    waiting.pop()()
+
+            context_class.ensure_initialized = ensure_initialized
+
+        after_import("tensorflow", watch)
+
     def count_collectives(self) -> int | None:
         return program.current().collectives if program.has_begun() else None
 
@@ -66,9 +86,9 @@ class _TensorFlow(Framework):
         if kind == "tpu":  # they show only after the user connects to them, but never without their runtime
             library = os.environ.get("TPU_LIBRARY_PATH", "/lib/libtpu.so")
             return None if os.path.exists(library) or importlib.util.find_spec("libtpu") else 0
-        if "tensorflow" not in sys.modules:
+        if imported("tensorflow") is None:
             return None
-        return len(sys.modules["tensorflow"].config.list_physical_devices("GPU"))
+        return len(imported("tensorflow").config.list_physical_devices("GPU"))
 
     def all_reduce(self, kind: str | None, size: int) -> AllReduce:
         import tensorflow as tf
@@ -87,7 +107,7 @@ class _TensorFlow(Framework):
         if program.has_begun() and program.current().has_used_strategy:
             return None
         # Parameter servers, TPUs and DTensor connect in ways of their own. No public call says so.
-        dtensor = sys.modules.get("tensorflow.dtensor.python.accelerator_util")
+        dtensor = imported("tensorflow.dtensor.python.accelerator_util")
         if getattr(_context(), "_server_def", True) or (dtensor and dtensor.is_initialized()):
             return None
         if not program.has_begun() and getattr(_context(), "_collective_ops_server_def", True):
@@ -96,8 +116,8 @@ class _TensorFlow(Framework):
 
 
 def _context() -> object:
-    eager = sys.modules.get("tensorflow.python.eager.context")
-    return eager.context_safe() if eager else None
+    context_safe = getattr(imported(_EAGER), "context_safe", None)  # another thread may still be importing it
+    return context_safe() if context_safe else None
 
 
 FRAMEWORK = _TensorFlow()

@@ -88,7 +88,7 @@ class TrialRunner:
         failure = ended.failure
         if ended.value == _NO_WORK_LEFT:
             self._final_messages = [kind(rank) for rank in self.ranks for kind in (messages.Returned, messages.Settled)]
-        elif failure is None or self._is_leaving:
+        elif failure is None or failure.category == "free" or self._is_leaving:
             return
         elif failure.cause in ("setup", "internal"):
             self._give_up(failure)

@@ -7,23 +7,26 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
-import gc
 import os
+import select
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Iterator
 from typing import NoReturn
 
 from tfx_k8s_trainer import _debug, _frameworks
 from tfx_k8s_trainer._protocol import codec, messages, wire
 from tfx_k8s_trainer._protocol import job_spec as job_specs
-from tfx_k8s_trainer._runtime.rank import container_setup, keras_choice, rank
-from tfx_k8s_trainer._runtime.shared import processes
+from tfx_k8s_trainer._runtime.rank import compile_cache, container_setup, keras_choice, rank
+from tfx_k8s_trainer._runtime.rank.import_log import ImportLog
+from tfx_k8s_trainer._runtime.rank.preloading import Preloader
+from tfx_k8s_trainer._runtime.rank.rank_imports import RankImports
+from tfx_k8s_trainer._runtime.shared import devices
 
 STACKS_SIGNAL = signal.SIGUSR2
-_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfio", "/dev/dxg")
+_POLL_SECONDS = 0.1
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_AMPLE_BYTES_PER_RANK = 4 << 30
 
 
 def serve(job_spec: job_specs.JobSpec, archive: str, control: socket.socket, may_fork: bool) -> NoReturn:
@@ -40,28 +43,66 @@ class _ForkServer:
     def __init__(self, job_spec: job_specs.JobSpec, archive: str, control: socket.socket, may_fork: bool) -> None:
         self._job_spec, self._archive, self._control, self._may_fork = job_spec, archive, control, may_fork
         self._framework = _frameworks.load(job_spec.framework)
-        self._imports = list(job_spec.task.imports)
-        self._done = 0
-        self._variables_read: set[str] = set()
-        self._files: rank.Files | None = None
 
     def serve(self) -> NoReturn:
+        request, link, connection = self._await_request()
+        variables = dict(request.variables)
+        files = self._settle_in(variables)
+        self._framework.use_compile_cache(files.compile_cache)
+        preloader = Preloader(ImportLog(files.import_log), files.packages)
+        leading = self._job_spec.task.imports[: request.safe_imports]
+        safe_imports = preloader.import_leading(leading)
+        if safe_imports is None and not self._may_fork:
+            safe_imports = len(leading)
+        is_fit = safe_imports is None
+        # Whatever is imported after a library that spoils the fork may build on that.
+        follows_log = is_fit and request.safe_imports is None
         while True:
-            request, link, connection = self._await_request()
-            files = self._files = self._files or self._settle_in(dict(request.variables))
-            fit = self._import_libraries(request.safe_imports, files)
-            read, safe_imports = tuple(self._variables_read), None if fit else self._done
-            if not fit and self._framework.starts_first and self._framework.has_started():
+            if follows_log:
+                preloader.log.refresh()
+                preloader.import_seen()
+            read = tuple(preloader.variables_read)
+            if preloader.is_spoiled or (self._framework.starts_first and self._framework.has_started()):
                 link.send(messages.Forked(None, read, safe_imports))
                 os._exit(0)
-            if not fit or self._fork():
+            compile_cache.prepare(files.compile_cache, self._framework)
+            if not is_fit or self._fork():
                 self._control.close()
                 link.send(messages.Forked(os.getpid(), read, safe_imports))
-                rank.Rank(self._job_spec, self._framework, link, connection, files).run()
-            connection.close()
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), 1)
-                os.dup2(nowhere.fileno(), 2)
+                imports = RankImports(preloader.loaded, preloader.log if follows_log else None, variables)
+                rank.Rank(self._job_spec, self._framework, link, connection, files, imports).run()
+            self._fall_silent(connection)
+            if follows_log and self._may_import_beside_the_rank():
+                self._follow_log(preloader)
+            request, link, connection = self._await_request()
+
+    def _fall_silent(self, connection: socket.socket) -> None:
+        """The link and the output are the rank's now."""
+        _debug.redirect(lambda text: None)
+        connection.close()
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), 2)
+
+    def _may_import_beside_the_rank(self) -> bool:
+        """That spares the first restart the imports, and costs a second copy of those libraries until then.
+
+        Never beside an accelerator, of whose memory a library might take some on import.
+        """
+        job_spec = self._job_spec
+        if not job_spec.budgets.restarts and job_spec.min_workers is None:
+            return False
+        hardware = devices.find_hardware(devices.resource_of(job_spec))
+        if hardware.gpus or hardware.tpus:
+            return False
+        limit = _memory_limit()
+        return limit is None or limit >= _AMPLE_BYTES_PER_RANK * job_spec.ranks_per_worker
+
+    def _follow_log(self, preloader: Preloader) -> None:
+        """Until the agent's next request. It waits for a pause in the rank's imports, so as not to slow them."""
+        while not select.select([self._control], [], [], _POLL_SECONDS)[0]:
+            if not preloader.log.refresh():
+                preloader.import_seen()
 
     def _await_request(self) -> tuple[messages.Prepare, wire.Link, socket.socket]:
         data, descriptors, _, _ = socket.recv_fds(self._control, 1 << 16, 2)
@@ -83,7 +124,7 @@ class _ForkServer:
         files = rank.Files.of(os.environ)
         faulthandler.enable()
         faulthandler.register(STACKS_SIGNAL, os.open(files.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        installed = [os.path.join(os.environ[job_specs.SCRATCH_VARIABLE], "packages")] * bool(self._job_spec.packages)
+        installed = [files.packages] if self._job_spec.packages else []
         sys.path[1:1] = [files.project, *installed]
         for folder in installed:
             os.environ["PATH"] = os.pathsep.join([f"{folder}/bin", os.environ.get("PATH", os.defpath)])
@@ -93,34 +134,6 @@ class _ForkServer:
         inherited = os.environ.get("PYTHONPATH")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [self._archive, files.project, *installed, inherited]))
         return files
-
-    def _import_libraries(self, safe_imports: int | None, files: rank.Files) -> bool:
-        """Returns whether this process can still be forked. If not, `_done` imports were harmless."""
-        self._imports = list(dict.fromkeys([*self._imports, *_late_imports(files)]))
-        wanted, plain = self._imports[:safe_imports], type(os.environ)
-        if self._done >= len(wanted):
-            return self._may_fork
-        # Libraries live as long as the process. Searching them for garbage only slows the import, and the exit.
-        gc.disable()
-        os.environ.__class__ = _noting_reads(self._variables_read)
-        try:
-            for statement in wanted[self._done :]:
-                known = len(sys.modules)
-                with _debug.swallowed(Exception, SystemExit):  # it comes back when the user's code imports the same
-                    exec(statement, {})
-                if len(sys.modules) != known and not self._is_fit_to_fork():
-                    _debug.note(f"Ranks start cold from `{statement}` on: it starts a thread, a runtime or a device.")
-                    return False
-                self._done += 1
-        finally:
-            os.environ.__class__ = plain
-            gc.freeze()
-            gc.enable()
-        return self._may_fork
-
-    def _is_fit_to_fork(self) -> bool:
-        has_device = any(path.startswith(_DEVICES) for path in processes.open_paths(os.getpid()))
-        return threading.active_count() == 1 and not has_device and not self._framework.has_started()
 
     def _fork(self) -> bool:
         """True in the rank. It is forked twice, so that the agent adopts it and learns how it ends."""
@@ -139,28 +152,9 @@ class _ForkServer:
         return True
 
 
-def _late_imports(files: rank.Files) -> Iterator[str]:
-    """What the last rank imported by itself."""
-    if os.path.exists(files.late_imports):
-        with open(files.late_imports) as names:
-            yield from (f"import {name.strip()}" for name in names if name.endswith("\n"))
-
-
-def _noting_reads(names: set[str]) -> type:
-    """A library that reads RANK as it is imported would keep that value through a resize."""
-
-    listed: list[str] = []  # to take all, in the order of a listing, is to make a copy and not to ask for one
-
-    class Environment(os._Environ):  # type: ignore[type-arg]
-        def __iter__(self) -> Iterator[str]:
-            listed[:] = reversed(every := list(super().__iter__()))
-            return iter(every)
-
-        def __getitem__(self, name: str) -> str:
-            if listed[-1:] == [name]:
-                listed.pop()
-            elif isinstance(name, str):
-                names.add(name)
-            return str(super().__getitem__(name))
-
-    return Environment
+def _memory_limit() -> int | None:
+    for path in filter(os.path.exists, _MEMORY_LIMITS):
+        with _debug.swallowed(OSError), open(path) as file:
+            text = file.read().strip()
+            return int(text) if text.isdigit() else None
+    return None

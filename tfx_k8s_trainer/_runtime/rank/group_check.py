@@ -62,7 +62,8 @@ def waiting_in_vain(framework: _frameworks.Framework, peer: messages.PeerReturne
     summary = f"waits for rank {peer.rank} in a collective operation, and rank {peer.rank} has returned"
     cure = (
         "Run the same code on every rank, for the same number of steps. "
-        "The usual cause is a call that only the chief makes, such as model.save or evaluate under `if is_chief`."
+        "The usual cause is a call that only the chief makes, such as model.save or evaluate under `if is_chief`. "
+        "Under JAX, every rank must import it."
     )
     return Failure("invalid", summary, detail=_main_stack(), cure=cure)
 

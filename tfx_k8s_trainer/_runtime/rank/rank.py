@@ -19,7 +19,9 @@ from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._runtime import tasks
 from tfx_k8s_trainer._runtime.rank import group_check, imported_files
-from tfx_k8s_trainer._runtime.shared import background_writes, blame, devices, processes
+from tfx_k8s_trainer._runtime.rank.accelerator_check import AcceleratorCheck
+from tfx_k8s_trainer._runtime.rank.rank_imports import RankImports
+from tfx_k8s_trainer._runtime.shared import background_writes, blame, processes
 from tfx_k8s_trainer.worker import _context, _session
 
 SLOT_VARIABLE = "TFX_K8S_TRAINER_SLOT"
@@ -33,17 +35,30 @@ _LEAST_CHILD_SECONDS = 0.5  # less than importing a framework
 class Files(NamedTuple):
     """In the worker's scratch folder."""
 
+    code: str
     project: str
     beside: str
+    packages: str
     stacks: str
-    late_imports: str
+    import_log: str
+    compile_cache: str
     scratch: str
 
     @classmethod
     def of(cls, variables: Mapping[str, str]) -> Files:
-        folder, slot = variables[job_specs.SCRATCH_VARIABLE], variables[SLOT_VARIABLE]
-        code = (os.path.join(folder, "code", name) for name in (job_specs.PROJECT, job_specs.BESIDE))
-        return cls(*code, *(os.path.join(folder, f"{name}-{slot}") for name in ("stacks", "imports", "rank")))
+        folder = variables[job_specs.SCRATCH_VARIABLE]
+        slot = variables[SLOT_VARIABLE]
+        code = os.path.join(folder, "code")
+        return cls(
+            code=code,
+            project=os.path.join(code, job_specs.PROJECT),
+            beside=os.path.join(code, job_specs.BESIDE),
+            packages=os.path.join(folder, "packages"),
+            stacks=os.path.join(folder, f"stacks-{slot}"),
+            import_log=os.path.join(folder, f"imports-{slot}"),
+            compile_cache=os.path.join(folder, f"compiled-{slot}"),
+            scratch=os.path.join(folder, f"rank-{slot}"),
+        )
 
 
 _leaving: list[Rank] = []
@@ -63,7 +78,9 @@ class Rank:
         link: wire.Link,
         connection: socket.socket,
         files: Files,
+        imports: RankImports,
     ) -> None:
+        self._imports = imports
         self._job_spec, self._framework, self._link, self._files = job_spec, framework, link, files
         self._connection, self._pid = connection, os.getpid()
         self._session = _session.Session(self._on_batch_size, link.send, self._fail_and_wait)
@@ -75,7 +92,6 @@ class Rank:
         self._trial_failure: messages.TrialFailure | None = None
         self._sending_progress = threading.Lock()
         self._batch_sizes: set[int] = set()
-        self._modules = set(sys.modules)
         self._in_task = self._has_failed = False
 
     def run(self) -> NoReturn:
@@ -87,6 +103,7 @@ class Rank:
         threads = background_writes.Threads(_context.context().output_dir, self._job_spec.quiet_helper, self._link.send)
         try:
             value = self._run_task()
+            self._imports.stop()
             self._flush()
             self._link.send(messages.Returned(self._rank, value, self._session.was_interrupted))
             are_done = self._members.is_server(self._rank) or threads.wait(self._fail_in_background)
@@ -120,6 +137,11 @@ class Rank:
 
     def _run_task(self) -> str:
         job_spec, members, is_server = self._job_spec, self._members, self._members.is_server(self._rank)
+        worker, files = members.worker_of(self._rank), self._files
+        self._imports.start(files.code, files.packages, self._fail_and_wait, self._fail_on_import)
+        self._accelerator_check = AcceleratorCheck(job_spec, worker, os.environ.copy(), self._fail_and_wait)
+        self._accelerator_check.start()
+        self._session.on_first_step = self._on_first_step
         if job_spec.task.joins_group:
             self._framework.attach(self._session)
             self._framework.start(job_spec, members, self._rank)
@@ -127,18 +149,10 @@ class Rank:
             self._start_group_check()
         if job_spec.task.log_level < _WARNING:
             _show_log_records(job_spec.task.log_level)
-        before = dict(os.environ)
-        worker, files = members.worker_of(self._rank), self._files
         imported_files.watch(job_spec, files.beside)
         call = tasks.load(
             job_spec.task, tasks.Place(job_spec, files.beside, files.scratch, worker, self._trial_failure)
         )
-        for name, text in os.environ.items():
-            if name.startswith(self._framework.read_on_start) and before.get(name) != text:
-                self._warn(
-                    f"The module sets {name} too late, as {job_spec.framework} is already running. Put it in env."
-                )
-        self._check_accelerators()
         if is_server:
             self._server = self._framework.serve()
             return "null"
@@ -149,7 +163,7 @@ class Rank:
             value = None
         finally:
             self._in_task = False
-        self._check_accelerators()  # the task itself may have been the first to import the framework
+        self._accelerator_check.check()
         trained_here = self._session.has_stepped or not _children_did_the_work(spent)
         if self._group_check and trained_here:
             self._group_check.check_joined()
@@ -160,27 +174,18 @@ class Rank:
     def _start_group_check(self) -> None:
         self._group_check = group_check.GroupCheck(self._framework, self._fail_and_wait)
         self._group_check.start()
-        self._session.on_first_step = self._group_check.check_joined
         self._session.holds_a_replica = not self._members.num_ps
+
+    def _on_first_step(self) -> None:
+        self._accelerator_check.check()
+        if self._group_check:
+            self._group_check.check_joined()
 
     def _final_count_of_collectives(self) -> int | None:
         """A rank that was asked to stop may rightly have left before its peers."""
-        if self._group_check is None or self._session.was_asked_to_stop:
+        if self._session.was_asked_to_stop:
             return None
         return self._framework.count_collectives()
-
-    def _check_accelerators(self) -> None:
-        kind = devices.promised(self._job_spec, self._members.worker_of(self._rank), os.environ)
-        blind = None
-        # The code may use another framework than the one that was named. JAX is last, as asking it takes the devices.
-        for name in dict.fromkeys([self._job_spec.framework, *reversed(_frameworks.names())]) if kind else ():
-            count = _frameworks.load(name).count_accelerators(str(kind))
-            if count:
-                return
-            blind = blind or (name if count == 0 else None)
-        if kind and blind:
-            cure = f"Use a build of it that supports them. {devices.CPU_INSTEAD[kind]}"
-            raise TaskError("setup", f"was promised {kind.upper()}s, and {blind} sees none", cure)
 
     def _on_batch_size(self, rows: int) -> None:
         if self._job_spec.min_workers is None or rows in self._batch_sizes:
@@ -195,9 +200,6 @@ class Rank:
         while True:
             time.sleep(3600)
 
-    def _warn(self, text: str) -> None:
-        self._link.send(messages.Warn(text))
-
     def _fail(self, failure: Failure) -> None:
         self._has_failed = True
         self._flush()
@@ -207,6 +209,9 @@ class Rank:
         if os.getpid() == self._pid:  # a forked child has no link
             self._fail(failure)
             self._wait_to_be_killed()
+
+    def _fail_on_import(self, error: Exception) -> None:
+        self._fail_and_wait(blame.of_exception(error, self._framework, self._job_spec.local))
 
     def _fail_in_background(self, error: BaseException) -> None:
         failure = blame.of_exception(error, self._framework, self._job_spec.local)
@@ -234,7 +239,7 @@ class Rank:
 
     def _keep_in_touch(self) -> None:
         interval = min(0.25 * max(1, len(self._members.ranks) / 64), 5)
-        sent_at, noted_modules = 0.0, len(sys.modules)
+        sent_at = 0.0
         try:
             while True:
                 for message in self._link.receive(_SAMPLE_SECONDS):
@@ -246,9 +251,6 @@ class Rank:
                 if time.monotonic() - sent_at >= interval:
                     sent_at = time.monotonic()
                     self._send_progress()
-                    if noted_modules != len(sys.modules) and not self._job_spec.task.sets_variables:
-                        noted_modules = len(sys.modules)
-                        self._note_late_imports()
         except EOFError:  # the agent has died, and nothing may outlive it
             for pid in (*processes.descendants(self._pid), -self._pid):
                 processes.kill(pid)
@@ -262,7 +264,7 @@ class Rank:
     def _obey(self, message: object) -> None:
         if isinstance(message, messages.Go):
             self._members, self._rank, self._trial_failure = message.membership, message.rank, message.trial_failure
-            os.environ.update(message.variables)
+            self._imports.take_variables(dict(message.variables))
             self._go.set()
         elif isinstance(message, messages.Hold):
             count = self._session.hold()
@@ -283,20 +285,6 @@ class Rank:
         with self._sending_progress:
             if progress := self._session.take_progress(self._rank):
                 self._link.send(progress)
-
-    def _note_late_imports(self) -> None:
-        """For the fork server, which imports these libraries ahead of the next attempt."""
-        names, modules = [], sys.modules.copy()
-        if not modules.keys().isdisjoint(self._job_spec.task.setters):
-            return
-        for name, module in modules.items():
-            if name not in self._modules and type(module) is type(sys):  # a lazy module may act when it is touched
-                self._modules.add(name)
-                path = vars(module).get("__file__")
-                is_library = isinstance(path, str) and ("/site-packages/" in path or "/dist-packages/" in path)
-                names += [name] if is_library and all(map(str.isidentifier, name.split("."))) else []
-        with _debug.swallowed(OSError), open(self._files.late_imports, "a") as file:
-            file.writelines(f"{name}\n" for name in names)
 
 
 def _children_did_the_work(before: os.times_result) -> bool:

@@ -1,0 +1,62 @@
+"""Tells whether a rank's program has changed what a library would find on import: a variable, or `sys.path`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+
+_OUR_VARIABLES = "TFX_K8S_TRAINER_"
+
+
+class ImportConditions:
+    def __init__(self, code_folder: str) -> None:
+        """`code_folder` holds the user's code. The tasks put parts of it on `sys.path`."""
+        self._code_folder = code_folder
+        self.accept()
+
+    def accept(self) -> None:
+        """Called after an import, as the fork server would have made the same changes."""
+        self._variables = _variables()
+        self._search_path = self._library_folders()
+
+    def change(self) -> str | None:
+        """What differs since `accept`. It names no value, as that may be a secret."""
+        if names := sorted({name for name, _ in _variables() ^ self._variables}):
+            return ", ".join(names)
+        return "sys.path" if self._library_folders() != self._search_path else None
+
+    def is_users(self, path: object) -> bool:
+        return isinstance(path, str) and path.startswith(self._code_folder + os.sep)
+
+    def _library_folders(self) -> list[str]:
+        return [entry for entry in sys.path if not self.is_users(entry)]
+
+
+def set_variables(values: Mapping[str, str | None]) -> None:
+    """None removes a variable."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _variables() -> set[tuple[str, str]]:
+    """Python's and the C library's, which differ after `os.putenv` or a `setenv` in compiled code."""
+    both = {*os.environ.copy().items(), *_native_variables()}
+    return {(name, value) for name, value in both if not name.startswith(_OUR_VARIABLES)}
+
+
+def _native_variables() -> list[tuple[str, str]]:
+    try:
+        import ctypes
+
+        entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    except (ImportError, ValueError):
+        return []
+    found: list[tuple[str, str]] = []
+    while entries and (entry := entries[len(found)]):
+        name, _, value = os.fsdecode(entry).partition("=")
+        found.append((name, value))
+    return found

@@ -1,0 +1,62 @@
+"""The file in which a rank notes the libraries that it imports, for its fork server to import ahead of the next one."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from tfx_k8s_trainer import _debug
+
+
+class Draws(NamedTuple):
+    """What an import did to the generator of Python's `random`. TensorFlow's draws from it."""
+
+    before: int  # a hash of its state
+    after: list[int]
+
+
+class SeenImport(NamedTuple):
+    module: str
+    draws: Draws | None = None
+
+
+class ImportLog:
+    """Lines of JSON in the worker's scratch folder. It is only appended to, so a kill loses one line at most."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._offset = 0
+        self.imports: list[SeenImport] = []
+        self.is_closed = False
+
+    def add(self, seen: SeenImport) -> None:
+        self._append({"module": seen.module, "draws": seen.draws})
+
+    def close(self, keep: int) -> None:
+        """From now on only the first `keep` imports count."""
+        self._append({"keep": keep})
+
+    def refresh(self) -> bool:
+        """Reads the new lines, and returns whether there were any."""
+        try:
+            with open(self._path, "rb") as file:
+                file.seek(self._offset)
+                lines = [line for line in file if line.endswith(b"\n")]
+        except FileNotFoundError:
+            return False
+        for line in lines:
+            self._offset += len(line)
+            try:
+                entry = json.loads(line)
+            except ValueError:  # the disk was full
+                entry = {"keep": 0}
+            if "keep" in entry:
+                del self.imports[entry["keep"] :]
+                self.is_closed = True
+            elif not self.is_closed:
+                self.imports.append(SeenImport(entry["module"], entry["draws"] and Draws(*entry["draws"])))
+        return bool(lines)
+
+    def _append(self, entry: dict[str, object]) -> None:
+        with _debug.swallowed(OSError), open(self._path, "ab", buffering=0) as file:
+            file.write(json.dumps(entry).encode() + b"\n")

@@ -1,0 +1,60 @@
+"""A rank's side of importing ahead: it checks what the fork server has loaded, and notes what it could load next."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._runtime.rank.import_conditions import ImportConditions
+from tfx_k8s_trainer._runtime.rank.import_log import ImportLog
+from tfx_k8s_trainer._runtime.rank.import_recorder import ImportRecorder
+from tfx_k8s_trainer._runtime.rank.pending_imports import LoadedAhead, PendingImports
+
+_PEERS_SECONDS = 1.0
+
+
+class RankImports:
+    def __init__(self, loaded: Sequence[LoadedAhead], log: ImportLog | None, variables: Mapping[str, str]) -> None:
+        """`variables` are those that the agent gave the fork server. Without a log, nothing is noted."""
+        self._pending = PendingImports(loaded)
+        self._log = log
+        self._variables = variables
+        self._recorder: ImportRecorder | None = None
+
+    def take_variables(self, variables: Mapping[str, str]) -> None:
+        """Sets only the attempt's new ones, as a leading import may have changed another on purpose."""
+        os.environ.update({name: value for name, value in variables.items() if self._variables.get(name) != value})
+
+    def start(
+        self,
+        code_folder: str,
+        packages_folder: str,
+        fail: Callable[[Failure], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        """Just before the user's code. The two callbacks stop the thread that calls them."""
+        log = self._log
+        if log is None:
+            return
+        rank_pid = os.getpid()
+
+        def on_stale(library: str, change: str) -> None:
+            if os.getpid() == rank_pid:
+                log.close(keep=0)
+                time.sleep(_PEERS_SECONDS)  # they are about to find the same, and one restart should do for all
+                summary = f"changed {change} before importing {library}, unlike the last attempt, and so starts cold"
+                fail(Failure("stale_imports", summary))
+
+        conditions = ImportConditions(code_folder)
+        self._pending.watch(conditions, on_stale, on_error)
+        if not log.is_closed:
+            self._recorder = ImportRecorder(log, conditions, packages_folder)
+            self._recorder.start()
+            os.register_at_fork(after_in_child=self._recorder.stop)
+
+    def stop(self) -> None:
+        self._pending.stop()
+        if self._recorder:
+            self._recorder.stop()
