@@ -8,6 +8,7 @@ import socket
 import sys
 
 from tfx_k8s_trainer._protocol import job_spec as job_specs
+from tfx_k8s_trainer._protocol import sharing
 from tfx_k8s_trainer._runtime.agent import nvidia
 from tfx_k8s_trainer._runtime.rank import fork_server
 from tfx_k8s_trainer._runtime.shared import processes
@@ -19,6 +20,7 @@ def main() -> None:
     if sys.argv[1:2] == ["fork-server"]:
         fork_server.serve(job_spec, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
     _set_at_startup(_startup_variables(job_spec))
+    sharing.adopt_umask(job_spec.sharing)
     if not job_spec.local:
         _make_a_home()
     if sys.argv[1:] == [job_specs.GPU_PROBE]:
