@@ -11,7 +11,7 @@ from tfx_k8s_trainer._protocol.job_spec import CACHE_VARIABLE, CPUS_VARIABLE, ME
 from tfx_k8s_trainer._protocol.messages import Start
 from tfx_k8s_trainer._runtime.rank.rank import SLOT_VARIABLE
 from tfx_k8s_trainer._runtime.shared import devices
-from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE, Context, Origin
+from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE, Context, Origin, folder_variables
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
@@ -33,6 +33,7 @@ def for_rank(
     if gpus == [] and job_spec.privileged:
         variables["ROCR_VISIBLE_DEVICES"] = ""  # some versions of HIP take an empty list of CUDA's for no list
     variables.update(_past_the_proxy(job_spec, inherited))
+    variables.update(folder_variables(start.output_dir, job_spec.checkpoint_dir))
     return {**variables, SLOT_VARIABLE: str(local_rank), CONTEXT_VARIABLE: _context(job_spec, start, rank)}
 
 

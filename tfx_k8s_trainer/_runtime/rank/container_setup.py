@@ -16,13 +16,15 @@ from tfx_k8s_trainer._protocol.job_spec import HOST_ADDRESS_VARIABLE, SCRATCH_VA
 
 _SIOCGIFADDR = 0x8915
 _MAX_LINKS = 1000
+_LOST_WITH_THE_POD = ("/tmp", "/run")  # so ./tmp and ./run must not lead there
 
 
 def settle(sent: str) -> None:
     """`sent` holds the files that the code expects in its working folder."""
     if os.getcwd() != "/":
         sys.path.append(os.getcwd())  # an image may keep code in its WORKDIR
-    if os.path.isdir(sent) or not os.access(".", os.W_OK):
+    # What is written in "/" could not be told from the rest of the image, and would be lost with the pod.
+    if os.path.isdir(sent) or not os.access(".", os.W_OK) or os.getcwd() == "/":
         _move_to_a_writable_twin(sent)
     if not os.access(os.environ.get("TMPDIR", "/tmp"), os.W_OK):
         os.environ["TMPDIR"] = os.environ[SCRATCH_VARIABLE]
@@ -36,6 +38,8 @@ def _move_to_a_writable_twin(twin: str) -> None:
     with swallowed(OSError):
         os.makedirs(twin, exist_ok=True)
         for name in os.listdir()[:_MAX_LINKS]:
+            if os.path.abspath(name) in _LOST_WITH_THE_POD:
+                continue
             with swallowed(FileExistsError):
                 os.symlink(os.path.abspath(name), os.path.join(twin, name))
         os.chdir(twin)
