@@ -121,6 +121,15 @@ class AllReduceRequest(NamedTuple):
 
 
 @record
+class PeerWaits(NamedTuple):
+    """From a rank whose main thread has waited long for an answer. The coordinator passes it on to all."""
+
+    rank: int
+    question: str
+    collectives: int  # that it has begun, and it begins no more before the answer
+
+
+@record
 class Polls(NamedTuple):
     """Answers `Hold`."""
 

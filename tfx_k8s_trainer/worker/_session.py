@@ -48,6 +48,7 @@ class Session:
         self.on_first_step: Callable[[], None] | None = None
         self.store_working_files: Callable[[], None] = lambda: None
         self.on_metrics: Callable[[int, dict[str, float]], None] = lambda step, metrics: None
+        self.open_question: tuple[str, float] | None = None  # that the main thread waits for, and since when
         self._answers: dict[str, tuple[float, ...]] = {}
         self._changed = threading.Condition()
         self._points: dict[str, Curve] = {}  # not yet sent
@@ -147,8 +148,13 @@ class Session:
     def all_reduce_mins(self, rank: int, question: str, numbers: Sequence[float]) -> Sequence[float]:
         """If a rank never answers, the attempt stalls or ends, and this process with it."""
         self.send(AllReduceRequest(rank, question, tuple(numbers)))
+        is_main = threading.current_thread() is threading.main_thread()
         with self._changed:
+            if is_main:
+                self.open_question = (question, time.monotonic())
             self._changed.wait_for(lambda: question in self._answers)
+            if is_main:
+                self.open_question = None
             return self._answers.pop(question)
 
     def note_answer(self, answer: AllReduceResult) -> None:

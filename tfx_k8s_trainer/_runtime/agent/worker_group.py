@@ -84,7 +84,7 @@ class LocalWorkerGroup:
             self.abort()
         elif isinstance(message, messages.DumpStacks):
             self._send_stacks(message.occasion)
-        elif isinstance(message, messages.AllReduceResult):
+        elif isinstance(message, (messages.AllReduceResult, messages.PeerWaits)):
             for rank in self._ranks:
                 rank.link.send(message)
         elif isinstance(message, (messages.Hold, messages.StopAt, messages.PeerReturned, messages.Release)):
