@@ -212,7 +212,7 @@ def test_a_step_is_saved_again_after_a_full_disk_or_with_new_state_and_so_is_ste
     assert job.steps() == [0]
     before = job.contents()
     with monkeypatch.context() as patch:
-        patch.setattr(_storage, operation, fill_the_disk)
+        patch.setattr(_storage.copying if operation == "copy" else _storage, operation, fill_the_disk)
         with pytest.raises(OSError, match="No space"):
             job.save(saves, 7)
     assert job.contents() == before
