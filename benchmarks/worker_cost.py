@@ -52,7 +52,7 @@ def _bare(parent: Path) -> Figures:
 def _worker(parent: Path) -> Figures:
     trial = Trial(parent, "own_memory", "tensorflow", 1, has_agent=True)
     packer = Packer(str(trial.folder))
-    code = packer.finish("tensorflow", packer.add_main_file(str(trial.code / f"{trial.workload}.py")), "run_fn")
+    code = packer.pack(packer.add_main_file(str(trial.code / f"{trial.workload}.py")), "run_fn")
     names = {"module": trial.workload, "function": "run_fn"}
     task = code.task("trainer", {**names, "fn_args": {}, "custom_config": json.dumps(trial.config), "examples": []})
     spec, launch = without_driver.prepare(trial.folder / "run", task, 1), trial.folder / "launch"

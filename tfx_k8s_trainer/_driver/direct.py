@@ -63,7 +63,7 @@ def run(
     args, root = resolve(site.read_site_file(), parse(training_args or {})), _checked_root(root)
     arguments = _checked_arguments(function, [] if config is _NO_CONFIG else [config])
     try:
-        code, python = functions.pack(function, Packer(root, args.include), args.framework)
+        code, python = functions.pack(function, Packer(root, args.include))
     except OSError as error:
         raise ConfigError(f"Cannot read the function's code: {error}.") from error
     title = getattr(function, "__name__", "function")
@@ -77,10 +77,11 @@ def run(
 
 def run_script(path: str, arguments: Sequence[str], root: str, args: TrainingArgs) -> Result:
     root = _checked_root(root)
+    path = os.path.realpath(path) if os.path.islink(path) else path  # Python imports from beside the link's target
     packer = Packer(root, args.include, search_first=os.path.dirname(os.path.abspath(path)))
     try:
         module = packer.add_main_file(path)
-        code = packer.finish(args.framework, module, "main")
+        code = packer.pack(module, "main")
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename or path}: {error.strerror or error}. Check the path.") from None
     return _run(module, root, args, code, "script", {"script": f"{module}.py", "arguments": list(arguments)})

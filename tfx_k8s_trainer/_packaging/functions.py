@@ -9,19 +9,19 @@ import dis
 import io
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._packaging import imports
 from tfx_k8s_trainer._packaging.user_code import Code, Packer
 from tfx_k8s_trainer._protocol.job_spec import BESIDE, PROJECT
 from tfx_k8s_trainer._runtime.tasks.function import PICKLE_FILE
 
 _STAND_IN = "__sent__"
-_VARIABLE_SETTERS = {"environ", "putenv", "load_dotenv"}
 
 
 class _Sender(cloudpickle.Pickler):  # type: ignore[misc]
@@ -38,7 +38,8 @@ class _ModuleSurvey(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.output = io.BytesIO()
         super().__init__(self.output)
-        self.modules: dict[str, None] = {}
+        self.modules: dict[str, None] = {}  # those that loading the pickle imports
+        self.imported_by_code: dict[str, None] = {}
         self.names: set[str] = set()
         self.has_bytecode = False
 
@@ -49,7 +50,8 @@ class _ModuleSurvey(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.CodeType):  # without its file name, which differs in each notebook session
             self.has_bytecode = True
             self.names.update(value.co_names)
-            self.modules.update({it.argval: None for it in dis.get_instructions(value) if it.opname == "IMPORT_NAME"})
+            imported = (it.argval for it in dis.get_instructions(value) if it.opname == "IMPORT_NAME")
+            self.imported_by_code.update(dict.fromkeys(imported))
             return tuple, ((value.co_code, value.co_consts, value.co_names),)
         if isinstance(value, type) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
             members = {name: member for name, member in vars(value).items() if name != "_abc_impl"}
@@ -62,7 +64,7 @@ class _ModuleSurvey(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def pack(function: Callable[..., object], packer: Packer, framework: str) -> tuple[Code, str | None]:
+def pack(function: Callable[..., object], packer: Packer) -> tuple[Code, str | None]:
     """Also returns the version of Python that the workers must have, if there is one."""
     survey, pickled = _ModuleSurvey(), io.BytesIO()
     try:
@@ -75,16 +77,26 @@ def pack(function: Callable[..., object], packer: Packer, framework: str) -> tup
         ) from None
     packer.add(f"{BESIDE}/{PICKLE_FILE}", pickled.getvalue(), fingerprint=survey.output.getvalue())
     if not survey.has_bytecode and isinstance(function, types.FunctionType):
-        return packer.finish(framework, function.__module__, function.__name__), None
+        return packer.pack(function.__module__, function.__name__), None
     for path in Path(cloudpickle.__file__).parent.glob("*.py"):  # the image may lack it, or have another release
         packer.add(f"{PROJECT}/cloudpickle/{path.name}", path.read_bytes(), fingerprint=b"")
-    needed = [
-        name
-        for name in survey.modules
+    source = _stand_in(function, survey)
+    version = "{}.{}".format(*sys.version_info) if survey.has_bytecode else None
+    return packer.pack(_STAND_IN, "", source), version
+
+
+def _stand_in(function: Callable[..., object], survey: _ModuleSurvey) -> bytes:
+    """The packer reads source text, so it gets a module with the same imports, in their order, and the same names."""
+    lines = _import_statements(survey.modules)
+    if isinstance(function, types.FunctionType):
+        lines += imports.leading_in_bytecode(function.__code__)
+    lines += ["def later():", *(f" {line}" for line in _import_statements(survey.imported_by_code)), " pass"]
+    return "\n".join([*lines, f"# {' '.join(sorted(survey.names))}"]).encode()
+
+
+def _import_statements(modules: Iterable[str]) -> list[str]:
+    return [
+        f"import {name}"
+        for name in modules
         if name and not name.startswith(("__main__", "cloudpickle")) and all(map(str.isidentifier, name.split(".")))
     ]
-    # The packer reads source text, so give it a stand-in module with the same imports and names.
-    lines = ["os.putenv"] * bool(survey.names & _VARIABLE_SETTERS) + [f"import {name}" for name in needed]
-    source = "\n".join([*lines, f"# {' '.join(sorted(survey.names))}"]).encode()
-    version = "{}.{}".format(*sys.version_info) if survey.has_bytecode else None
-    return packer.finish(framework, _STAND_IN, "", source), version

@@ -1,12 +1,9 @@
 """Code that works at home works on the workers."""
 
 import logging
-import os
 import pickle
-import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -28,10 +25,6 @@ def write(folder, files):
 def train(tmp_path, **args):
     model, _ = direct.do(tmp_path / "root", LOCAL | args, module_file=str(tmp_path / "code/trainer_module.py"))
     return Path(model.uri, "Format-Serving").read_bytes()
-
-
-def sent(tmp_path):
-    return set(zipfile.ZipFile(max(tmp_path.glob("root/Trainer/runs/*/code.zip"), key=os.path.getmtime)).namelist())
 
 
 def test_a_pickled_class_keeps_its_modules_name_and_information_is_logged(tmp_path, monkeypatch, caplog):
@@ -75,14 +68,14 @@ def run_fn(fn_args):
     with pytest.raises(TrainingError, match=r"(?s)tables/2\.csv.*name it in include"):
         train(tmp_path)
     assert train(tmp_path, include=[str(tmp_path / "code/tables")]) == b"a 1 2 b"
-    assert "project/acme-2.dist-info/METADATA" in sent(tmp_path)
-    assert [name for name in sent(tmp_path) if "vendored" in name or "cred" in name or ".env" in name] == []
-    assert "to the workers: VERSION, acme" in caplog.text
+    sent = "VERSION, acme-2.dist-info/METADATA, acme/__init__.py, tables/2.csv, trainer_module.py, words.txt"
+    assert f"to the workers: {sent}\n" in caplog.text
+    assert "Not sending .env (looks like credentials), credentials.json (looks like credentials)." in caplog.text
     with pytest.raises(ConfigError, match="include names absent"):
         train(tmp_path, include="absent")
 
 
-def test_packages_are_installed_once_for_all_workers_and_runs_and_a_failure_shows_pips_words(tmp_path):
+def test_packages_are_installed_once_until_they_are_rebuilt_and_a_failure_shows_pips_words(tmp_path):
     def train():
         import extra
 
@@ -93,7 +86,9 @@ def test_packages_are_installed_once_for_all_workers_and_runs_and_a_failure_show
     wheel(tmp_path / "index", "extra", requires=["needed", "numpy"]), wheel(tmp_path / "index", "needed")
     args = {"env": {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path / "index")}, "num_workers": 2}
     assert run(tmp_path, train, packages=["extra"], **args).value == ["extra", "needed\n"]
-    shutil.rmtree(tmp_path / "index")
     assert run(tmp_path, train, packages="extra", **args).value[0] == "extra"
+    assert len(list(tmp_path.glob(".tfx-k8s-trainer-cache/packages-1/*"))) == 1
+    wheel(tmp_path / "index", "extra", requires=["needed"], source="NAME = 'rebuilt'")
+    assert run(tmp_path, train, packages="extra", **args).value[0] == "rebuilt"
     with pytest.raises(TrainingError, match=r"(?s)cannot install packages.*No matching distribution found for absent"):
         run(tmp_path, train, packages=["absent"], **args | {"num_workers": 1})

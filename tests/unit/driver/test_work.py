@@ -30,7 +30,7 @@ class Project:
         self.calls += 1
         root = str(self.path / "root")
         packer = Packer(root)
-        code = packer.finish("jax", packer.add_main_file(str(self.path / "code/module.py")), "run_fn")
+        code = packer.pack(packer.add_main_file(str(self.path / "code/module.py")), "run_fn")
         resolved = resolve(parse({"resume": True, "env": {"PAD_TOKEN_ID": "0"}, **args}))
         inputs = (f"{self.scheme}{self.path}/data/*", f"{self.scheme}{self.path}/schema")
         execution = execution or f"call {self.calls}"

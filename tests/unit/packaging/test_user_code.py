@@ -1,31 +1,29 @@
 """Which of the user's files are sent to the workers, and which libraries are imported ahead of them."""
 
-import io
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
 from tfx_k8s_trainer import ConfigError
-from tfx_k8s_trainer._packaging import user_code
+from tfx_k8s_trainer._packaging import archive, user_code
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    def write(files, framework="tensorflow"):
+    def write(files):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
         monkeypatch.syspath_prepend(tmp_path)
         packer = user_code.Packer(str(tmp_path / "acme/root"))
-        return packer.finish(framework, packer.add_main_file(str(tmp_path / "train.py")), "run_fn")
+        return packer.pack(packer.add_main_file(str(tmp_path / "train.py")), "run_fn")
 
     return write
 
 
 def names_in(code):
-    return {name for name in zipfile.ZipFile(io.BytesIO(code.archive)).namelist() if "/" in name}
+    return {name for name, _ in code.files} | {f"beside/{name}" for name, _ in code.unreached_files}
 
 
 def test_a_file_that_wins_over_a_library_here_does_so_in_the_worker(project, monkeypatch):
@@ -34,57 +32,23 @@ def test_a_file_that_wins_over_a_library_here_does_so_in_the_worker(project, mon
     assert names_in(code) == {"beside/train.py", "beside/sacrebleu.py", "beside/unused.py", "project/sacrebleu.py"}
 
 
-def test_keys_large_files_and_the_pipeline_root_stay_behind(project, monkeypatch, caplog):
-    monkeypatch.setattr(user_code, "_MAX_DATA_FILE_BYTES", 100)
-    data = {"words.txt": "a", "account.json": "-----BEGIN PRIVATE KEY-----", "big.bin": "x" * 101, "root/model": "m"}
+def test_keys_and_the_pipeline_root_stay_behind(project):
+    data = {"words.txt": "a", "account.json": "-----BEGIN PRIVATE KEY-----", "root/model": "m"}
     code = project({"train.py": "import acme", "acme/__init__.py": "", **{f"acme/{k}": v for k, v in data.items()}})
     assert names_in(code) == {"beside/train.py", "project/acme/__init__.py", "project/acme/words.txt"}
-    assert "account.json" in caplog.text
-    assert "big.bin" in caplog.text
+    assert "Not sending acme/account.json" in code.listing
 
 
 def test_too_much_code_is_refused(project, monkeypatch):
-    monkeypatch.setattr(user_code, "MAX_FILES", 2)
-    with pytest.raises(ConfigError, match="With 'acme'"):
+    monkeypatch.setattr(archive, "MAX_FILES", 2)
+    with pytest.raises(ConfigError, match=r"With .*acme"):
         project({"train.py": "import acme", **{f"acme/{name}.py": "" for name in "abc"}})
 
 
-LATE = """
-from __future__ import annotations
-import json
-import helper
-
-SIZE = 3
-
-def unused():
-    import tensorflow_transform
-
-def build():
-    import keras
-
-def run_fn(fn_args):
-    import tensorflow as tf
-    if fn_args:
-        import optional
-    model = build()
-"""
-
-
-def test_imports_that_are_sure_to_run_go_ahead_of_the_users_code(project):
-    code = project({"train.py": LATE, "helper.py": "from numpy import ones"})
-    assert code.imports == ("import json", "from numpy import ones", "import tensorflow as tf", "import keras")
-
-
-@pytest.mark.parametrize("setter", ["os.environ['A'] = '1'", "os.environ.setdefault('A', '1')", "sys.path.append('.')"])
-def test_no_import_overtakes_code_that_could_change_it(project, setter):
-    code = project({"train.py": LATE, "helper.py": f"import os, sys\n{setter}\nimport numpy"})
-    assert (code.imports, code.sets_variables) == (("import json", "import os, sys"), True)
-
-
-@pytest.mark.parametrize(("call", "ahead"), [("print", ("import numpy",)), ("__import__", ())])
-def test_nor_one_that_the_code_may_import_by_its_name(project, call, ahead):
-    files = {"train.py": f"def run_fn(_):\n {call}('backend')\n import numpy", "backend.py": "os.environ['A'] = '1'"}
-    assert (project(files).imports, project(files).setters) == (ahead, ("backend",))
+def test_the_imports_that_lead_the_users_code_go_ahead_of_it(project):
+    train = "import json, helper\ndef run_fn(fn_args):\n import keras\n print()\n import jax"
+    code = project({"train.py": train, "helper.py": "from numpy import ones"})
+    assert code.imports == ("import json", "from numpy import ones", "import keras")
 
 
 def test_only_code_that_can_run_names_the_work(project):
@@ -105,7 +69,7 @@ class Net:
 def train(config):
     return Net(), config in {"a", "b", "c", "d"}
 
-print(functions.pack(train, functions.Packer("."), "jax")[0].digest)
+print(functions.pack(train, functions.Packer("."))[0].digest)
 """
 
 

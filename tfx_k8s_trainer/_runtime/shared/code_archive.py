@@ -66,7 +66,8 @@ def settle(job_spec: JobSpec, scratch: str) -> None:
     except FileNotFoundError:  # doctor's tasks have no code
         return
     for name in index.executables:
-        os.chmod(os.path.join(code, name), os.stat(os.path.join(code, name)).st_mode | 0o100)
+        with swallowed(FileNotFoundError):  # an earlier model's code may have taken its place
+            os.chmod(os.path.join(code, name), os.stat(os.path.join(code, name)).st_mode | 0o100)
     for name, stored in index.copies:
         _link(os.path.join(code, stored), os.path.join(code, name))
     _block_unfit_extensions(index, code)
@@ -92,7 +93,7 @@ def _block_unfit_extensions(index: CodeIndex, code: str) -> None:
         module = os.path.join(code, folder, stem)
         can_load = index.platform == this_platform() and dot + suffix in importlib.machinery.EXTENSION_SUFFIXES
         fits[module] = fits.get(module, False) or can_load
-        if not can_load:
+        if index.platform != this_platform():
             os.remove(os.path.join(code, name))
     python = "{}.{}".format(*sys.version_info)
     for module, can_load in fits.items():
