@@ -13,6 +13,7 @@ from tfx_k8s_trainer import _frameworks
 from tfx_k8s_trainer._config import pods, values
 from tfx_k8s_trainer._config import tpu as tpus
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._protocol import secrets
 
 MAX_WORKERS = 1024
 MAX_PROCESSES_PER_WORKER = 64
@@ -145,5 +146,5 @@ def _explain(problem: Any) -> str:
         return f"There is no training argument {name!r}{hint}"
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] not in ("value_error", "missing"):
-        reason = f"{reason.replace('Input', 'it', 1)}; got {problem['input']!r:.80}"
+        reason = f"{reason.replace('Input', 'it', 1)}; got {secrets.hide(repr(problem['input'])):.80}"
     return f"Training argument {name}: {reason}{'' if reason.endswith('?') else '.'}"

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 from tfx_k8s_trainer._durations import seconds as seconds  # noqa: PLC0414
+from tfx_k8s_trainer._protocol import secrets
 
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _QUANTITY = re.compile(rf"({_NUMBER}(?:[eE][-+]?\d{{1,2}})?)\s*([A-Za-z]*)")
@@ -88,6 +89,6 @@ def paths(value: object) -> list[str]:
 
 def requirements(value: object) -> list[str]:
     for text in paths(value):
-        if text.startswith("-") or re.search(r"://[^/$]*:[^/$]*@", text):
+        if text.startswith("-") or secrets.has_password(text):
             raise ValueError("it holds requirements, not options or passwords. Give pip those in env, as PIP_INDEX_URL")
     return paths(value)

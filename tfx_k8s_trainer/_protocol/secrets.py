@@ -37,8 +37,9 @@ _PLAIN_KEYS = frozenset(
 _SETTING = re.compile(r"(?i)|true|false|yes|no|on|off|none|null|auto|enabled|disabled|-?[\d.]{1,5}")
 
 # In each, the group is the secret. Every repetition that can fail is bounded, so that a search takes linear time.
+_URL_PASSWORD = re.compile(r'://[^\s/:"]{0,256}:([^\s/"]{1,4096})@')
 _FORMS = (
-    re.compile(r"://[^\s/:@]{0,256}:([^\s/]{1,4096})@"),  # the password of a URL
+    _URL_PASSWORD,
     re.compile(r"https?://([^\s/:@]{16,4096}):?@"),  # a token in the place of its user
     re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]+(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?)"),
     re.compile(r"(?<![\w-])(eyJ[\w-]{8,4096}\.[\w-]{8,16384}\.[\w-]*)"),  # a JSON web token
@@ -85,6 +86,10 @@ def is_secret(name: str, value: str) -> bool:
 def hide(text: str) -> str:
     """The text without the secrets that their form gives away."""
     return _without(text, _found_in(text))
+
+
+def has_password(url: str) -> bool:
+    return any(not _PLACEHOLDER.fullmatch(password) for password in _URL_PASSWORD.findall(url))
 
 
 def is_secret_file(path: str) -> bool:

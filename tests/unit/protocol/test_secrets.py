@@ -50,6 +50,7 @@ def test_a_setting_is_no_secret(name, value):
     ("text", "hidden"),
     [
         ("https://me:made-up@example.com/simple", "https://me:***@example.com/simple"),
+        ("https://me@example.com:made-up@example.com", "https://me@example.com:***@example.com"),
         ("redis://:abc@cache/abc", "redis://:***@cache/abc"),
         ("git+https://made-up-token-0451@example.com/a.git@main", "git+https://***@example.com/a.git@main"),
         ("https://example.com/a.whl?sv=2024&sig=made-up%3D", "https://example.com/a.whl?sv=2024&sig=***"),
