@@ -2,6 +2,7 @@
 
 import functools
 import json
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from dev.cluster.waiting import wait_for
 from tests.support import pods
 
 FRAMEWORKS = ("pytorch", "jax", "tensorflow")
+_LAYERS = {"jax": 24, "pytorch": 8}  # enough to compile for 10 s or more
 
 
 def _trial(parent: Path, framework: str, plot: str, **config: object) -> Trial:
@@ -49,6 +51,42 @@ def against_torchrun(session: Session) -> Iterator[str]:
         results = session.in_turn({"ours": lambda: timed(True), "torchrun": lambda: timed(False)}, rounds=3, warm_up={})
     seconds = (column(side, "recovery") for side in results.values())
     yield comparison("torchrun", compared("Crash to next step, on one machine, s", *seconds, Target("at most", 0.5)))
+
+
+def compiled(session: Session) -> Iterator[str]:
+    """On the local backend, whose cold start is the shorter."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def timed(framework: str) -> Figures:
+            layers = 1 if session.smoke else _LAYERS[framework]
+            trial = Trial(Path(folder), f"compiled_{framework}", framework, workers=2, plot="crash_once", layers=layers)
+            called, _ = ours.run(trial, None, max_restarts=1)
+            marks = trial.marks(since=called)
+            return {"recovery": marks["next step"] - marks["crash"], "cold start": marks["cold start"]}
+
+        results = session.in_turn({name: functools.partial(timed, name) for name in _LAYERS}, rounds=3, warm_up={})
+    rows = (
+        compared(f"{name}, s", column(rounds, "recovery"), column(rounds, "cold start"), Target("at most", 0.25))
+        for name, rounds in results.items()
+    )
+    yield comparison("Call to first step", *rows, ours="Crash to next step")
+
+
+def worst_of_many(session: Session) -> Iterator[str]:
+    crashes = 2 if session.smoke else 20
+    with tempfile.TemporaryDirectory() as folder:
+        trial = _trial(Path(folder), "pytorch", "crash_often", crashes=crashes)
+        called, _ = ours.run(trial, None, max_restarts=crashes)
+        marks = trial.marks(since=called)
+    cold_start = marks["first step 1"]
+    restarts = [marks[f"first step {attempt + 1}"] - marks[f"crash {attempt}"] for attempt in range(1, crashes + 1)]
+    yield comparison(
+        "Call to first step",
+        compared("The first restart, s", restarts[:1], [cold_start], None),
+        compared("The median restart, s", [statistics.median(restarts)], [cold_start], None),
+        compared(f"The worst of {crashes}, s", [max(restarts)], [cold_start], Target("at most", 0.15)),
+        ours="Crash to next step",
+    )
 
 
 def resize(session: Session) -> Iterator[str]:

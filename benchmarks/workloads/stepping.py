@@ -21,6 +21,20 @@ def crash_once(fn_args, step):
         step()
 
 
+def crash_often(fn_args, step):
+    """As `crash_once`, in every attempt but the last. Each reports a further step, so no restart waits on purpose."""
+    me = worker.context()
+    step()
+    marking.mark(fn_args, f"first step {me.attempt}")
+    worker.report(step=me.attempt)
+    if me.attempt <= fn_args.custom_config["crashes"]:
+        time.sleep(2)
+        if me.rank == me.world_size - 1:
+            marking.mark(fn_args, f"crash {me.attempt}")
+            raise RuntimeError("This crash is part of the benchmark.")
+        step()
+
+
 def be_resized(fn_args, step):
     """Until the third attempt, which is the one after shrinking and growing."""
     me = worker.context()

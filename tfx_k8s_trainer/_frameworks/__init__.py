@@ -50,9 +50,6 @@ class Framework:
         """The variables that tell the framework where its peers are."""
         raise NotImplementedError
 
-    def imports_ahead(self, leading: list[str], sources: str) -> list[str]:
-        return leading
-
     def use_compile_cache(self, folder: str) -> None:
         """Has compiled code kept there, unless the program chooses otherwise. Runs before any library is imported."""
 

@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import json
 import os
+from collections.abc import Collection
 from typing import Any
 
 from tfx_k8s_trainer import _debug
@@ -25,31 +26,34 @@ _WRITE_PARAMETERS = ["cache_key", "compile_time_secs", "module_name", "backend",
 class ExecutableStore:
     """Has the methods of JAX's CacheInterface. An entry that is not whole is a miss."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, usable: Collection[str] | None = None) -> None:
+        """With `usable`, it hands out only the entries of those names."""
         self._folder = folder
-        self._bytes = 0
-        self.usable: set[str] = set()
-        for name in os.listdir(folder):
-            if self._read(name) is not None:
-                self.usable.add(name)
-                self._bytes += os.path.getsize(os.path.join(folder, name))
+        self._usable = usable
+
+    def whole_entries(self) -> set[str]:
+        return {name for name in os.listdir(self._folder) if self._read(name) is not None}
 
     def get(self, key: str) -> bytes | None:
-        return self._read(_file_name(key)) if _file_name(key) in self.usable else None
+        name = _file_name(key)
+        return self._read(name) if self._usable is None or name in self._usable else None
 
     def put(self, key: str, value: bytes) -> None:
-        if self._bytes + len(value) >= MAX_COMPILE_CACHE_BYTES * 0.9:  # a full folder would be emptied
-            return
-        self._bytes += len(value)
         path = os.path.join(self._folder, _file_name(key))
         with _debug.swallowed(OSError):
+            used = sum(entry.stat().st_size for entry in os.scandir(self._folder))
+            if used + _DIGEST_BYTES + len(value) >= MAX_COMPILE_CACHE_BYTES:
+                return
             with open(path + _DRAFT, "wb") as draft:
                 draft.write(hashlib.sha256(value).digest())
                 draft.write(value)
             os.replace(path + _DRAFT, path)
 
     def _read(self, name: str) -> bytes | None:
-        with _debug.swallowed(OSError), open(os.path.join(self._folder, name), "rb") as entry:
+        path = os.path.join(self._folder, name)
+        if not os.path.exists(path):
+            return None
+        with _debug.swallowed(OSError), open(path, "rb") as entry:
             digest = entry.read(_DIGEST_BYTES)
             value = entry.read()
             if hashlib.sha256(value).digest() == digest:
@@ -78,14 +82,17 @@ def install(folder: str, rank: int, ranks: int) -> None:
     if list(inspect.signature(stock_write).parameters) != _WRITE_PARAMETERS:
         return
     store = ExecutableStore(folder)
-    if ranks > 1:
-        store.usable = _held_by_all(client, store.usable, rank, ranks)
+    # On GPUs the ranks share the tuning of a compilation, so one that compiles would wait for those that load.
+    # Which devices the program will use is not known yet.
+    gpu_store = ExecutableStore(folder, held_by_all(client, store.whole_entries(), rank, ranks)) if ranks > 1 else store
 
     def is_ours() -> bool:
         return bool(is_enabled.value) and own_folder.value is None
 
     def get_cache(backend: Any) -> Any:
-        return store if is_ours() else stock_get_cache(backend)
+        if not is_ours():
+            return stock_get_cache(backend)
+        return gpu_store if backend.platform == "gpu" else store
 
     def write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any) -> None:
         if not is_ours():
@@ -98,8 +105,8 @@ def install(folder: str, rank: int, ranks: int) -> None:
     compiler._cache_write = write
 
 
-def _held_by_all(client: Any, own: set[str], rank: int, ranks: int) -> set[str]:
-    """On GPUs the ranks share the tuning of a compilation, so one that compiles would wait for those that load."""
+def held_by_all(client: Any, own: set[str], rank: int, ranks: int) -> set[str]:
+    """Rank 0 works it out, through the key-value store of JAX's coordinator."""
     if rank:
         client.key_value_set(f"{_AGREEMENT_KEY}/{rank}", json.dumps(sorted(own)))
         return set(json.loads(client.blocking_key_value_get(f"{_AGREEMENT_KEY}/all", _AGREEMENT_MILLISECONDS)))

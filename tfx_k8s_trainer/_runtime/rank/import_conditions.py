@@ -1,4 +1,4 @@
-"""Tells whether a rank's program has changed what a library would find on import: a variable, or `sys.path`."""
+"""Tells whether a program has changed what a library finds on import: a variable, `sys.path` or the working folder."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ class ImportConditions:
         """Called after an import, as the fork server would have made the same changes."""
         self._variables = _variables()
         self._search_path = self._library_folders()
+        self._working_folder = _working_folder()
 
     def change(self) -> str | None:
         """What differs since `accept`. It names no value, as that may be a secret."""
         if names := sorted({name for name, _ in _variables() ^ self._variables}):
             return ", ".join(names)
-        return "sys.path" if self._library_folders() != self._search_path else None
+        if self._library_folders() != self._search_path:
+            return "sys.path"
+        return "the working folder" if _working_folder() != self._working_folder else None
 
     def is_users(self, path: object) -> bool:
         return isinstance(path, str) and path.startswith(self._code_folder + os.sep)
@@ -40,6 +43,13 @@ def set_variables(values: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def _working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return None
 
 
 def _variables() -> set[tuple[str, str]]:

@@ -1,0 +1,25 @@
+"""A training step of a narrow transformer under `torch.compile`. Compiling it takes far longer than running it."""
+
+import torch
+
+import stepping
+
+WIDTH = 64
+HEADS = 4
+
+
+def run_fn(fn_args):
+    torch.distributed.init_process_group("gloo")
+    layers = [
+        torch.nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0, batch_first=True)
+        for _ in range(fn_args.custom_config["layers"])
+    ]
+    model = torch.compile(torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers)))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(4, 32, WIDTH)).square().mean().backward()
+        optimizer.step()
+
+    stepping.drive(fn_args, step)
