@@ -34,6 +34,8 @@ MEASURES = {
     "memory": memory.measure,
     "printing": printing.measure,
     "recovery-torchrun": recovery.against_torchrun,
+    "recovery-compiled": recovery.compiled,
+    "recovery-worst": recovery.worst_of_many,
     "saving": saving.measure,
     "checkpoint-faults": checkpoint_faults.measure,
     "reading": input_speed.measure,
