@@ -47,9 +47,7 @@ class Task(NamedTuple):
 
     entry: str  # a module of `_runtime.tasks`
     data: str = "null"  # JSON, for that module
-    imports: tuple[str, ...] = ()  # import statements that may run ahead of the user's code
-    sets_variables: bool = False  # the user's code does, so no further library may be imported ahead of it
-    setters: tuple[str, ...] = ()  # the user's modules that do, should one be loaded by its name
+    imports: tuple[str, ...] = ()  # the import statements that lead the user's code, and so may run ahead of it
     inputs: tuple[str, ...] = ()  # paths that it will probably read
     total_steps: int | None = None
     log_level: int = 30  # of the caller's root logger
