@@ -80,6 +80,8 @@ def _make_room_for_devices(folder: Path) -> None:
     devices = folder / "dev"
     if not devices.exists():
         run("cp", "--archive", "--one-file-system", "/dev", devices)
+    if (devices / "fuse").exists():
+        (devices / "fuse").chmod(0o666)  # A mount that squashes root is served by another user.
     run("mount", "--bind", "--make-private", devices, devices)
     run("mount", "-o", "remount,bind,dev", devices)
     for name in ("pts", "shm"):

@@ -27,7 +27,9 @@ class Mount:
         self.mount()
 
     def mount(self) -> None:
-        """Also after `vanish`. Files that were open stay broken, as after any remount."""
+        """Also after `vanish`, or over a mount that is disconnected. Files that were open stay broken."""
+        if self._machine.has_mount(self.path):
+            self.vanish()
         self._server = self._machine.popen(self._command, stdout=subprocess.DEVNULL)
         self._machine.server_pids.add(self._server.pid)
         wait_for(lambda: self._machine.has_mount(self.path) or self._server.poll() is not None, f"{self.path}")
@@ -84,11 +86,17 @@ def network_mount(
     return Mount(machine, path, command)
 
 
-def bucket_mount(sandbox: Sandbox, gcs: Gcs, path: Path) -> Mount:
-    """Cloud Storage FUSE, with its default caches. It takes only a sandbox, since it must have no route out."""
+def bucket_mount(sandbox: Sandbox, gcs: Gcs, path: Path, *, caches: bool = True) -> Mount:
+    """Cloud Storage FUSE, with its default caches or, as the manual advises, none.
+
+    It takes only a sandbox, since it must have no route out.
+    """
     # Without the first three it asks the cloud metadata address for the machine's type and for credentials.
     options = ["--disable-autoconfig", "--machine-type=none", "--anonymous-access", "--enable-hns=false"]
-    options += [f"--custom-endpoint={gcs.plain_address}/storage/v1/", "--implicit-dirs", "--foreground"]
+    options += [f"--custom-endpoint={gcs.plain_address}/storage/v1/", "--foreground"]
+    options += ["--implicit-dirs", "--rename-dir-limit=200000"]
+    if not caches:
+        options += ["--metadata-cache-ttl-secs=0", "--metadata-cache-negative-ttl-secs=0"]
     return Mount(sandbox, path, ["env", "-u", "STORAGE_EMULATOR_HOST", programs.GCSFUSE, *options, BUCKET, path])
 
 

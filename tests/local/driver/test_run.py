@@ -3,24 +3,20 @@
 import functools
 import json
 import os
-import socket
 import threading
 
 import pytest
 
 import tfx_k8s_trainer
-from tests.support import cli, object_store, without_tfx
+from dev.stores import buckets
+from tests.support import cli, without_tfx
 from tests.support.functions import run
 from tfx_k8s_trainer import ConfigError, TrainingError, worker
 
 
-def test_a_jax_function_trains_with_its_root_on_s3(tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with object_store.s3("127.0.0.1", port) as variables:
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        without_tfx.check_jax_function(tmp_path, "s3://ml-runs/team", {"backend": "local"})
+def test_a_jax_function_trains_with_its_root_on_s3(tmp_path, sandbox):
+    root = f"{buckets.S3(sandbox).root}/team"
+    without_tfx.check_jax_function(tmp_path, root, {"backend": "local"}, sandbox.popen)
 
 
 def test_a_pytorch_script_trains_as_under_torchrun(tmp_path):
