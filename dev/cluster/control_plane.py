@@ -48,6 +48,7 @@ def api_server(state: State, port: int) -> list[str | Path]:
         "--service-account-issuer=https://kubernetes.default.svc",
         *(f"--service-account-key-file={keys}/tokens.key", f"--service-account-signing-key-file={keys}/tokens.key"),
         *(f"--kubelet-client-certificate={keys}/admin.crt", f"--kubelet-client-key={keys}/admin.key"),
+        "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",  # As on OpenShift: the stricter case.
         "--kubelet-preferred-address-types=InternalIP",
     ]
 
