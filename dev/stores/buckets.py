@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import urllib3
 
@@ -31,6 +32,7 @@ class Gcs:
     root = f"gs://{BUCKET}"
 
     def __init__(self, sandbox: Sandbox, host: str = _LOOPBACK, port: int = 4442) -> None:
+        self._sandbox = sandbox
         self._folder = sandbox.folder / "gcs"
         self._folder.mkdir()
         (self._folder / "requests.jsonl").touch()
@@ -47,6 +49,10 @@ class Gcs:
             "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(self.certificate),
         }
         sandbox.env.update(self.env)
+
+    def put(self, name: str, content: bytes) -> None:
+        address = f"{self.plain_address}/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name={quote(name)}"
+        self._sandbox.call(_post, address, content)
 
     def requests(self) -> list[Request]:
         """All that it has served, in order."""
@@ -89,6 +95,11 @@ def _serve(sandbox: Sandbox, argv: Sequence[str | Path], port: int, env: Mapping
     wait_for(lambda: sandbox.listens(port) or server.poll() is not None, f"a store to listen on port {port}", 120)
     if server.returncode is not None:
         raise subprocess.CalledProcessError(server.returncode, argv)
+
+
+def _post(address: str, content: bytes) -> None:
+    if (status := urllib3.request("POST", address, body=content).status) != 200:
+        raise OSError(f"{address} answered {status}.")
 
 
 def _wait_until_healthy(address: str) -> None:
