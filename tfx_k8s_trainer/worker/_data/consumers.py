@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _SHARDING_MODULES = {"accelerate.data_loader", "transformers.trainer_pt_utils"}
 
@@ -30,10 +31,20 @@ def loader_worker() -> tuple[int, int]:
 
 def is_evaluated() -> bool:
     """Whether transformers.Trainer reads for `evaluate` or `predict`, which take whatever comes for the whole data."""
-    return any(
-        frame.f_code.co_name == "evaluation_loop" and frame.f_globals.get("__name__") == "transformers.trainer"
-        for frame in _callers()
-    )
+    return _evaluation_loop() is not None
+
+
+def tell_of_evaluated_rows(dataset: object, rows: int) -> None:
+    """With dispatch_batches=False, Accelerate fills up the last batch of an iterable dataset with repeated rows.
+
+    It drops their results again only if it finds these two attributes, which its shard of such a dataset lacks.
+    """
+    loop = _evaluation_loop()
+    loader: Any = loop.f_locals.get("dataloader") if loop else None
+    shard: Any = getattr(loader, "dataset", None)
+    if type(shard).__name__ == Sharder.AROUND_THE_DATASET.value and shard.dataset is dataset:
+        shard.total_length = rows
+        loader.batch_sampler.num_processes = 1 if shard.split_batches else shard.num_processes
 
 
 def sharder() -> Sharder | None:
@@ -43,6 +54,13 @@ def sharder() -> Sharder | None:
             classes = {kind.__name__ for kind in type(frame.f_locals.get("self")).__mro__}
             if found := next((each for each in Sharder if each.value in classes), None):
                 return found
+    return None
+
+
+def _evaluation_loop() -> FrameType | None:
+    for frame in _callers():
+        if frame.f_code.co_name == "evaluation_loop" and frame.f_globals.get("__name__") == "transformers.trainer":
+            return frame
     return None
 
 

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer.worker._context import context
-from tfx_k8s_trainer.worker._data import calls, consumers, files, positions, stores
+from tfx_k8s_trainer.worker._data import calls, consumers, files, positions
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.cache import building
 from tfx_k8s_trainer.worker._data.formats import sources
@@ -156,7 +157,7 @@ class Reader:
             needed = {number for number, _, _ in selection.parts}
             held = {number: held[number] for number in needed & held.keys()}
             runs = itertools.groupby(sorted(needed - held.keys()), self._runs.__getitem__)
-            held.update(itertools.chain.from_iterable(stores.for_each(read, [list(run) for _, run in runs])))
+            held.update(itertools.chain.from_iterable(_storage.for_each(read, [list(run) for _, run in runs])))
             yield [Part(number, held[number], start, stop) for number, start, stop in selection.parts], selection
 
     def _arrays(self, parts: list[Part], selection: Selection, chunk_rows: int) -> Iterator[Arrays]:

@@ -34,6 +34,7 @@ class Survey:
         self._first_path = ""
         self._names: set[str] = set()
         self._dtypes: dict[str, np.dtype[Any]] = {}
+        self._with_values: set[str] = set()
         self._longest: dict[str, list[int]] = {}
 
     def add(self, sample: Sample) -> None:
@@ -45,8 +46,13 @@ class Survey:
         for name, column in sample.columns.items():
             if column is not None:
                 longest = self._longest.get(name, [1] * len(column.levels))
+                if name not in self._with_values:  # until then, a column's type is only what its writer assumed
+                    self._dtypes[name] = column.values.dtype
                 with naming(sample.path):
-                    check_alike(name, column, self._dtypes.setdefault(name, column.values.dtype), len(longest))
+                    dtype = self._dtypes[name] if len(column.values) else column.values.dtype
+                    check_alike(name, column, dtype, len(longest))
+                if len(column.values):
+                    self._with_values.add(name)
                 self._longest[name] = [int(level.max(initial=most)) for level, most in zip(column.levels, longest)]
 
     def has_enough(self) -> bool:

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer.worker._data import stores
-from tfx_k8s_trainer.worker._data.stores import FolderEntry
 
 _MARKERS = {"_delta_log": "Delta", ".hoodie": "Hudi", ".hoodie_partition_metadata": "Hudi"}
 _CURRENT_FILES = {
@@ -21,7 +19,7 @@ _CURRENT_FILES = {
 }
 
 
-def refuse(found: Iterable[FolderEntry], listings: Mapping[str, list[FolderEntry]]) -> None:
+def refuse(found: Iterable[_storage.Entry], listings: Mapping[str, list[_storage.Entry]]) -> None:
     """`listings` are those that the search has made, by absolute path. They spare most further requests."""
     folders = {os.path.dirname(_storage.absolute(file.path)) for file in found if file.name.endswith(".parquet")}
     above_partitions = {_above_partitions(folder) for folder in folders}
@@ -46,7 +44,7 @@ def _itself_and_above(folder: str) -> list[str]:
     return ["/".join(names[:count]) for count in range(1, len(names) + 1)]
 
 
-def _kind(folder: str, listing: list[FolderEntry]) -> str | None:
+def _kind(folder: str, listing: list[_storage.Entry]) -> str | None:
     if marker := next((entry.name for entry in listing if entry.name in _MARKERS), None):
         return _MARKERS[marker]
     above, name = os.path.split(folder)
@@ -56,7 +54,7 @@ def _kind(folder: str, listing: list[FolderEntry]) -> str | None:
     return None
 
 
-def _listing(folder: str) -> list[FolderEntry]:
+def _listing(folder: str) -> list[_storage.Entry]:
     with swallowed(PermissionError):  # the user may have been given only the part that they read
-        return stores.entries(folder)
+        return _storage.entries(folder)
     return []

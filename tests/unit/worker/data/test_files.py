@@ -5,6 +5,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from tests.support.records import FORMATS, every_row, write
+from tfx_k8s_trainer.worker._data import files
 
 NAMES = ["a", "b.x", "sub/c.x", "sub/deep/d.x", "sub/deep/e", "set[1]/f", "_hidden", ".crc", "_tmp/g.x"]
 
@@ -69,6 +70,7 @@ def test_a_pattern_means_the_same_on_every_store(folder):
 def test_a_network_error_is_not_taken_for_damage(tmp_path, monkeypatch, file_format):
     path = write(tmp_path / "data", [{"id": [number]} for number in range(20)], file_format)
     requests = []
+    monkeypatch.setattr(files, "_RETRY_SECONDS", 0)
     monkeypatch.setattr(Hosted, "outage", staticmethod(requests.append))
     every_row(f"hosted://server{path}", cache=False)
     assert len(requests) >= 2
@@ -77,3 +79,35 @@ def test_a_network_error_is_not_taken_for_damage(tmp_path, monkeypatch, file_for
         monkeypatch.setattr(Hosted, "outage", staticmethod(lambda start, answers=answers: next(answers, True)))
         with pytest.raises(OSError, match=f"Storage failed to read hosted://server{path}.*hung up"):
             every_row(f"hosted://server{path}", cache=False)
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_a_network_error_that_passes_costs_no_row(tmp_path, monkeypatch, file_format):
+    path = write(tmp_path / "data", [{"id": [number]} for number in range(20)], file_format)
+    answers = iter([True, False] * 3)
+    monkeypatch.setattr(Hosted, "outage", staticmethod(lambda start: next(answers, False)))
+    assert every_row(f"hosted://server{path}", cache=False)["id"].tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("scheme", ["", "hosted://server"])
+@pytest.mark.parametrize(
+    ("kind", "marker", "rows"),
+    [
+        ("Delta", "_delta_log/0.json", "day=1"),
+        ("Iceberg", "metadata/v1.metadata.json", "data/day=1"),
+        ("Hudi", ".hoodie/hoodie.properties", "day=1"),
+        ("Hudi", "2024/01/.hoodie_partition_metadata", "2024/01"),
+    ],
+)
+def test_a_tables_folder_is_refused_and_its_listed_files_are_read(tmp_path, scheme, kind, marker, rows):
+    table = tmp_path / "table"
+    for folder in ((table / marker).parent, table / rows, tmp_path / "plain"):
+        folder.mkdir(parents=True, exist_ok=True)
+    (table / marker).write_text('{"version": 1}')
+    current = write(table / rows / "a.parquet", [{"id": [1]}], "parquet")
+    for pattern in (table, table / rows, table / rows / "*", table / "**/*.parquet", tmp_path / "t*" / rows / "a.*"):
+        with pytest.raises(ValueError, match=f"in the {kind} format.*Pass a list of its current files"):
+            every_row(f"{scheme}{pattern}")
+    assert every_row([f"{scheme}{current}"])["id"].tolist() == [1]
+    write(tmp_path / "plain/b.parquet", [{"id": [2]}], "parquet")
+    assert every_row(f"{scheme}{tmp_path}/**/b.parquet")["id"].tolist() == [2]

@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 
 from tests.support.records import FORMATS, as_rank, global_batches, ids, tiny_blocks, write, write_numbered
 from tests.support.waiting import wait_for
-from tfx_k8s_trainer import worker
+from tfx_k8s_trainer import _storage, worker
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._data import api, consumers, stores
+from tfx_k8s_trainer.worker._data import api, consumers
 from tfx_k8s_trainer.worker._data.blocks import BlockAccess
 from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 from tfx_k8s_trainer.worker._data.order import Order
@@ -126,8 +126,8 @@ def large_files(request, tmp_path_factory):
 
 
 def bytes_read(batches):
-    sizes, read = [], stores.read
-    with mock.patch.object(stores, "read", lambda *range_: sizes.append(len(data := read(*range_))) or data):
+    sizes, read = [], _storage.read_range
+    with mock.patch.object(_storage, "read_range", lambda *range_: sizes.append(len(data := read(*range_))) or data):
         for _ in batches:
             pass
     return sum(sizes)

@@ -49,7 +49,9 @@ class Dataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         """Of a whole epoch."""
         if self._is_evaluated_whole():
             rows = self._reader().rows
-            return rows if self._rows else -(-rows // (self._options.batch_size // self._world_size))
+            items = rows if self._rows else -(-rows // (self._options.batch_size // self._world_size))
+            consumers.tell_of_evaluated_rows(self, items)  # the Trainer asks for the length before it reads
+            return items
         shares = self._reader().steps_per_epoch * (self._world_size if consumers.sharder() else 1)
         return shares * (self._options.batch_size // self._world_size if self._rows else 1)
 

@@ -13,7 +13,6 @@ import warnings
 from typing import TYPE_CHECKING
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer.worker._data import stores
 from tfx_k8s_trainer.worker._data.blocks import BlockReader, Index, Source, keep
 from tfx_k8s_trainer.worker._data.cache import cache_folder
 from tfx_k8s_trainer.worker._data.cache.cache_folder import SEGMENT_BLOCKS, Cache
@@ -86,7 +85,7 @@ class _Builder:
     def build(self, builder: int, builders: int) -> bool:
         """Whether everything is in the cache now."""
         count = len(self._folders)
-        stores.for_each(self._look, range(count))
+        _storage.for_each(self._look, range(count))
         for file in range(builder % count, count, builders):
             team = len(range(file, builders, count)) or 1  # with few files, several builders share each
             if self._cache.writable and file in self._pending and (self._decoded or builder < count):
@@ -102,7 +101,7 @@ class _Builder:
                 self._tick(f"waiting for other workers to prepare {self._source.files[min(self._pending)].path}")
                 time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         if self._pending:  # half a cache is of no use, and the space may be needed
-            stores.for_each(self._cache.remove, self._segments)
+            _storage.for_each(self._cache.remove, self._segments)
         return not self._pending
 
     def _look(self, file: int) -> None:
@@ -161,11 +160,11 @@ class _Builder:
         self._commit(file, segment, blocks)
         if file not in self._self_indexed:
             content = cache_folder.index_content(self._source.indexes[file])
-            self._cache.write(_storage.join(self._folders[file], "index"), content)
+            self._cache.write(_storage.join(self._folders[file], "index"), content, self._source.files[file])
 
     def _commit(self, file: int, segment: int, blocks: list[bytes]) -> None:
-        if self._decoded and blocks and self._decoded.write(path := self._decoded.segment(file, segment), blocks):
-            self._segments.append(path)
+        if self._decoded and blocks and self._decoded.write(file, segment, blocks):
+            self._segments.append(self._decoded.segment(file, segment))
         blocks.clear()
 
     def _beat(self, file: int) -> None:
@@ -173,7 +172,7 @@ class _Builder:
         if not self._claim or time.monotonic() - self._claimed_at >= _BEAT_SECONDS:
             old, self._claim = self._claim, _storage.join(self._folders[file], _CLAIM + uuid.uuid4().hex)
             self._claimed_at = time.monotonic()
-            self._cache.write(self._claim, b"")
+            self._cache.write(self._claim, b"", self._source.files[file])
             if old:
                 self._cache.remove(old)
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,8 +22,8 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol.job_spec import CACHE_VARIABLE
-from tfx_k8s_trainer.worker._data import stores
 from tfx_k8s_trainer.worker._data.blocks import Index
+from tfx_k8s_trainer.worker._data.cache import permissions
 from tfx_k8s_trainer.worker._data.files import File
 
 SEGMENT_BLOCKS = 32
@@ -54,13 +53,14 @@ class Cache:
 
     def names(self, folder: str) -> set[str]:
         with swallowed(OSError, ConfigError):
-            return {entry.name for entry in stores.entries(folder)}
+            return {entry.name for entry in _storage.entries(folder)}
         return set()
 
-    def write(self, path: str, content: bytes) -> bool:
+    def write(self, path: str, content: bytes, source: File) -> bool:
+        """The file is no more open than the one from which it is made."""
         if self.writable:
             try:
-                self._write(path, content)
+                self._write(path, content, source)
             except (OSError, ConfigError) as error:
                 self.writable = False
                 warnings.warn(
@@ -74,22 +74,16 @@ class Cache:
         with swallowed(OSError, ConfigError):
             _storage.remove_file(path)
 
-    def _write(self, path: str, content: bytes) -> None:
+    def _write(self, path: str, content: bytes, source: File) -> None:
         if _storage.is_uri(path):
             _storage.write(path, content)
             return
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        folder = os.path.dirname(path)
+        _storage.make_folder(folder)
         self._written += len(content)
         if self._written * self._builders > shutil.disk_usage(self.root).free > 0:  # mounted buckets may report 0
             raise OSError("it would take more than half of the free space, which checkpoints need too")
-        draft = f"{path}.{uuid.uuid4().hex}.tmp"  # processes in different pods have the same ids
-        try:
-            with open(draft, "wb") as file:
-                file.write(content)
-            os.replace(draft, path)
-        except BaseException:
-            self.remove(draft)
-            raise
+        _storage.write(path, content, permissions.of_copy(source.path, folder))
 
 
 def index_content(index: Index) -> bytes:
@@ -116,7 +110,7 @@ def segment_content(blocks: Sequence[bytes], checksum: Callable[[bytes], int]) -
 
 
 def read_table(segment: str) -> bytes:
-    return stores.read(segment, 0, _TABLE_BYTES)
+    return _storage.read_range(segment, 0, _TABLE_BYTES)
 
 
 def read_block(segment: str, table: bytes, number: int, checksum: Callable[[bytes], int]) -> bytes:
@@ -124,7 +118,7 @@ def read_block(segment: str, table: bytes, number: int, checksum: Callable[[byte
     rows = np.frombuffer(table, _TABLE_ROW, SEGMENT_BLOCKS)
     start, stop, expected = rows[number].item()
     following = int(rows["start"][number + 1]) if number + 1 < SEGMENT_BLOCKS else 0
-    block = stores.read(segment, start, stop) if following in (0, stop) and stop - start < 1 << 32 else b""
+    block = _storage.read_range(segment, start, stop) if following in (0, stop) and stop - start < 1 << 32 else b""
     if not block or checksum(block) != expected:
         raise ValueError(f"block {number} fails its checksum")
     return block

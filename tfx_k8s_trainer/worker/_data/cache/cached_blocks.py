@@ -39,8 +39,9 @@ class CachedBlocks:
             writer.write_batch(batch)
         return bytes(sink.getvalue().to_pybytes())
 
-    def write(self, segment: str, blocks: Sequence[bytes]) -> bool:
-        return self._cache.write(segment, cache_folder.segment_content(blocks, self._source.checksum))
+    def write(self, file: int, number: int, blocks: Sequence[bytes]) -> bool:
+        content = cache_folder.segment_content(blocks, self._source.checksum)
+        return self._cache.write(self.segment(file, number), content, self._source.files[file])
 
     def read(self, number: int) -> Any:
         file, within = self._source.blocks.locate(number)
@@ -56,7 +57,7 @@ class CachedBlocks:
                     warnings.warn(f"worker.batches decodes {segment} of its cache again: {error}", stacklevel=1)
                     stop = min(number - place + SEGMENT_BLOCKS, int(self._source.blocks.firsts[file + 1]))
                     batches = [self._source.decoded(each) for each in range(number - place, stop)]
-                    self.write(segment, [self.encode(batch) for batch in batches])
+                    self.write(file, within // SEGMENT_BLOCKS, [self.encode(batch) for batch in batches])
                     self._tables.pop(segment, None)
                     return batches[place]
         return self._source.decoded(number)

@@ -15,10 +15,9 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from tfx_k8s_trainer.worker._data import stores
 from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, BlockAccess, Blocks, Index, Part, keep
 from tfx_k8s_trainer.worker._data.file_formats import FileFormat
-from tfx_k8s_trainer.worker._data.files import File
+from tfx_k8s_trainer.worker._data.files import File, read_range
 from tfx_k8s_trainer.worker._data.formats import tf_example, tfrecord
 from tfx_k8s_trainer.worker._data.formats.streams import InflatingStream, Stream
 from tfx_k8s_trainer.worker._data.layout import Arrays, Column, Layout, found_late, naming
@@ -101,7 +100,7 @@ class ExampleSource:
             if number + 1 < blocks.firsts[file + 1]:
                 keep(self._cursors, number + 1, stream.bookmark(), 4 * self._options.lanes)
         else:
-            block = stores.read(path, stop - int(blocks.sizes[number]), stop)
+            block = read_range(path, stop - int(blocks.sizes[number]), stop)
         before = int(blocks.starts[number] - blocks.starts[number - within])
         return tfrecord.records(path, block, int(blocks.rows[number]), before)
 

@@ -80,7 +80,7 @@ def features(columns: Iterable[tuple[str, Any]], types: Mapping[str, Any]) -> An
     found = {}
     for column in columns:
         for name, levels, values in _taken_apart(*column):
-            if name in types:
+            if name in types and (levels or not pa.types.is_null(values.type)):  # lists of nulls have lengths
                 found[name] = _converted(name, values, types[name])
                 for lengths in reversed(levels):
                     found[name] = nested(lengths, found[name])

@@ -18,10 +18,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tfx_k8s_trainer.worker._data import arrow_rows, stores
+from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer.worker._data import arrow_rows
 from tfx_k8s_trainer.worker._data.blocks import BLOCK_BYTES, BlockAccess, Blocks, Index, Part, keep
 from tfx_k8s_trainer.worker._data.file_formats import damaged
-from tfx_k8s_trainer.worker._data.files import File
+from tfx_k8s_trainer.worker._data.files import File, read_range
 from tfx_k8s_trainer.worker._data.formats import parquet_columns
 from tfx_k8s_trainer.worker._data.layout import DataError, Layout, naming
 from tfx_k8s_trainer.worker._data.options import Options, Widths
@@ -64,7 +65,7 @@ class ParquetSource:
         self._options = options
         self._footer = functools.lru_cache(4 * options.lanes)(_footer)
         self._partitions = parquet_columns.partition_values(files)
-        self._contents = stores.for_each(self._contents_of, range(len(files)))
+        self._contents = _storage.for_each(self._contents_of, range(len(files)))
         self._types: dict[str, Any] = {}
         for file, contents in zip(files, self._contents):
             with _blaming(file):
@@ -110,7 +111,7 @@ class ParquetSource:
         return bool(shared or self._groups_in_memory() < open_runs)
 
     def variant(self, file: int) -> object:
-        types = sorted((name, str(self._types[name])) for name in self._contents[file].types)
+        types = sorted((name, str(self._types[name])) for name in self._contents[file].names if name in self._types)
         return types, self.files[file].partition, self.indexes[file][:, 0].tolist()
 
     def scan(self, file: int) -> Iterator[Callable[[], Any]]:
@@ -197,10 +198,13 @@ class ParquetSource:
                     names.append(name)
                     if name in types:
                         raise DataError(f"two columns are named {name!r}. Rename one, or leave it out of features.")
-                    if footer.num_rows and self._is_wanted(name) and not pa.types.is_null(kind):
+                    if not footer.num_rows or not self._is_wanted(name):
+                        continue
+                    wanted_columns.add(field.name)
+                    if not pa.types.is_null(kind):
                         types[name] = kind
-                        wanted_columns.add(field.name)
-                        tensors.update([name] if is_tensor else [])
+                    if is_tensor:
+                        tensors.add(name)
             columns = [field.name for field in fields if field.name in wanted_columns and field.name in stored]
             leaves = _leaves_of(footer, wanted_columns)
             row_groups = list(map(footer.row_group, range(footer.num_row_groups)))
@@ -331,7 +335,7 @@ class _Ranges(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         stop = self._size if size < 0 else min(self._position + size, self._size)
         try:
-            data = stores.read(self._path, self._position, stop)
+            data = read_range(self._path, self._position, stop)
         except OSError as error:
             raise _StorageError(error) from None
         self._position += len(data)

@@ -1,13 +1,12 @@
-"""Reads a TFRecord file from front to back through `stores`, in few requests. A compressed one is inflated."""
+"""Reads a TFRecord file from front to back, in few requests. A compressed one is inflated."""
 
 from __future__ import annotations
 
 import copy
 import zlib
 
-from tfx_k8s_trainer.worker._data import stores
 from tfx_k8s_trainer.worker._data.file_formats import ANY_HEADER, damaged
-from tfx_k8s_trainer.worker._data.files import File
+from tfx_k8s_trainer.worker._data.files import File, read_range
 
 _REQUEST_BYTES = 4 << 20
 _FEED_BYTES = 16 << 10  # zlib keeps a copy of the input that it has not used yet
@@ -29,7 +28,7 @@ class Stream:
 
     def expect(self, stop: int) -> None:
         """Fetches up to this position, and no further."""
-        self._ahead = memoryview(stores.read(self.file.path, self.position, min(stop, self.file.size)))
+        self._ahead = memoryview(read_range(self.file.path, self.position, min(stop, self.file.size)))
 
     def _some(self, size: int) -> bytes | memoryview:
         data = self._peek(size)
