@@ -20,7 +20,9 @@ def measure(session: Session) -> Iterator[str]:
         rate, total = requests(workers, caches, seconds)
         setting = ["default" if caches else "off", str(workers)]
         rows.append([*setting, number(total), number(rate), *Target("at most", 5, "").cells(rate)])
-    yield table(["Caches", "Workers", f"Requests in a run of {seconds} s", "A second, while it trains", "Target", "Met"], rows)
+    yield table(
+        ["Caches", "Workers", f"Requests in a run of {seconds} s", "A second, while it trains", "Target", "Met"], rows
+    )
 
 
 def requests(workers: int, caches: bool, seconds: float, checkout: Path | None = None) -> tuple[float, int]:
