@@ -128,3 +128,17 @@ def test_a_replaced_worker_has_the_packages_that_its_run_began_with(tmp_path):
     variables = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index)}
     assert run(tmp_path, train, packages="extra", env=variables, max_restarts=1).value == "extra"
     assert len(record(tmp_path)["attempts"]) == 2
+
+
+def test_a_wheel_that_packages_names_wins_over_an_installed_build_of_the_same_version(tmp_path):
+    def train():
+        import extra
+
+        return extra.NAME
+
+    about = "Metadata-Version: 2.1\nName: extra\nVersion: 1\n"
+    write(tmp_path / "image", {"extra.py": "NAME = 'old'", "extra-1.dist-info/METADATA": about})
+    wheel(tmp_path / "index", "extra", source="NAME = 'rebuilt'")
+    variables = {"PIP_NO_INDEX": "1", "PYTHONPATH": str(tmp_path / "image")}
+    named = str(tmp_path / "index/extra-1-py3-none-any.whl")
+    assert run(tmp_path, train, packages=[named], env=variables).value == "rebuilt"

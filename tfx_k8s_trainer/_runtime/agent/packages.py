@@ -85,7 +85,12 @@ def _resolve_once(job_spec: JobSpec, path: str, target: str, say: bootstrap.Say)
 
 def _resolve(packages: tuple[str, ...], target: str, beat: Beat) -> PackageResolution:
     """With --target alone, pip would fetch again what the image has. So it first says what is missing."""
-    missing = _pip(["--dry-run", "--break-system-packages"], packages, target, beat)
+    dry_run = ["--dry-run", "--break-system-packages"]
+    found = _pip(dry_run, packages, target, beat)
+    # pip passes over a wheel or a branch if the image has another build with the same version number.
+    if located := tuple(each for each in packages if "/" in each or each.endswith(".whl")):
+        found += _pip([*dry_run, "--no-deps", "--ignore-installed"], located, target, beat)
+    missing = list({each["metadata"]["name"]: each for each in found}.values())
     contents = tuple(sorted(map(_content, missing)))
     can_be_shared = all(_fingerprint(each) for each in missing)
     key = _digest([_image_key(), contents]) if can_be_shared else os.urandom(16).hex()
