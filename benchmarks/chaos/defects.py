@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.chaos import workload
+from benchmarks.chaos.program import training as program
 from benchmarks.chaos.schedule import BY_NAME, Fault, Scenario
 from tests.support.training import Training
 from tfx_k8s_trainer._driver.publishing import copy_output
@@ -29,9 +30,10 @@ class Defect:
 NO_DEFECT = Defect()
 
 
-def _in_training(*kinds: str, delay: float = 3.5) -> Scenario:
-    """By default each fault comes after three saves."""
-    return Scenario(tuple(Fault(BY_NAME[kind], "training", delay, rank=1, length=0) for kind in kinds))
+def _in_training(*kinds: str, delay: float = 0) -> Scenario:
+    """Each fault comes after three saves, and between two."""
+    steps = 3 * program.CHECKPOINT_STEPS + 1
+    return Scenario(tuple(Fault(BY_NAME[kind], "training", delay, rank=1, length=0, steps=steps) for kind in kinds))
 
 
 def _do_nothing(*arguments: object, **options: object) -> None:
@@ -93,10 +95,10 @@ DEFECTS = (
     Defect(
         "A worker leaves and returns with no fault",
         "needless resizes",
-        dataclasses.replace(_in_training("stray-connections", delay=45), is_elastic=True),
+        dataclasses.replace(_in_training("stray-connections", delay=30), is_elastic=True),
         _WORKER_KEEPS_LEAVING,
     ),
-    Defect("No save is ever due", "lost steps", _in_training("raise", delay=6), _NEVER_DUE),
+    Defect("No save is ever due", "lost steps", _in_training("raise"), _NEVER_DUE),
     Defect("A preemption does not save", "lost steps", _in_training("evict", "evict", "evict"), _NO_SAVE_ON_NOTICE),
     Defect("Random generators are not restored", "wrong weights", _in_training("raise"), _NO_GENERATORS),
     Defect("The data starts over", "wrong weights", _in_training("raise"), _DATA_STARTS_OVER),

@@ -32,6 +32,8 @@ LEAK = "leaked objects"
 FINDINGS = (HANG, LEAK, *judge.CHECKS)
 STALL_SECONDS = 20  # above the longest storage outage, as waiting for a save is no progress
 _TIMEOUT_SECONDS = 180  # longer than a lost node and the longest back-off together
+_SECONDS_TO_EMPTY = 40  # less than the minute after which Kubernetes removes a finished Job by itself
+_SECONDS_TO_RECONNECT = 120  # the cluster's controllers may need a minute after an outage
 _DRIVER_SIGNALS = {"terminate-driver": signal.SIGTERM, "kill-driver": signal.SIGKILL}
 
 
@@ -156,7 +158,9 @@ class _Run:
     def _inject(self, fault: Fault) -> None:
         def has_come() -> bool:
             group, phase = self._phase()
-            return phase == fault.moment and group not in self._doomed_groups
+            if phase != fault.moment or group in self._doomed_groups:
+                return False
+            return (self._control / f"journal-{group}").read_text().count("\n") > fault.steps
 
         if fault.moment in ("saving", "publishing"):
             (self._control / "finish").touch()
@@ -257,7 +261,8 @@ class _Run:
             objects = self._namespace.kubectl("get", "jobs,pods,services,secrets", "--output=name").split()
             return objects + [f"the {role} of worker {worker}" for _, worker, role in self._injector.processes()]
 
+        seconds = _SECONDS_TO_RECONNECT if self._result.scenario.is_cluster_wide else _SECONDS_TO_EMPTY
         with contextlib.suppress(TimeoutError):
-            wait_for(lambda: not remains(), "an empty namespace", timeout=120)
+            wait_for(lambda: not remains(), "an empty namespace", seconds)
             return
         self._result.findings += [(LEAK, name) for name in remains()]

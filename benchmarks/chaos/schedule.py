@@ -56,6 +56,7 @@ class Fault:
     delay: float  # after that moment begins
     rank: int
     length: float  # between 0 and 1, for faults that last
+    steps: int = 0  # that the attempt must have trained, before the delay begins
 
 
 @dataclasses.dataclass(frozen=True)
