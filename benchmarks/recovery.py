@@ -10,14 +10,14 @@ from pathlib import Path
 from benchmarks import local
 from benchmarks.harness import on_cluster, ours
 from benchmarks.harness.session import Figures, Session
-from benchmarks.harness.tables import Target, column, compared, comparison, number, table
+from benchmarks.harness.tables import Target, breakdown, column, compared, comparison, number, table
 from benchmarks.harness.trial import Trial
 from dev.cluster.client import Namespace
 from dev.cluster.waiting import wait_for
 from tests.support import pods
 
 FRAMEWORKS = ("pytorch", "jax", "tensorflow")
-_LAYERS = {"jax": 24, "pytorch": 8}  # enough to compile for 10 s or more
+_LAYERS = {"jax": 48, "pytorch": 8}  # enough to compile for 10 s or more
 
 
 def _trial(parent: Path, framework: str, plot: str, **config: object) -> Trial:
@@ -62,7 +62,8 @@ def compiled(session: Session) -> Iterator[str]:
             trial = Trial(Path(folder), f"compiled_{framework}", framework, workers=2, plot="crash_once", layers=layers)
             called, _ = ours.run(trial, None, max_restarts=1)
             marks = trial.marks(since=called)
-            return {"recovery": marks["next step"] - marks["crash"], "cold start": marks["cold start"]}
+            parts = {name: seconds for name, seconds in trial.marks().items() if ": " in name}
+            return {"recovery": marks["next step"] - marks["crash"], "cold start": marks["cold start"], **parts}
 
         results = session.in_turn({name: functools.partial(timed, name) for name in _LAYERS}, rounds=3, warm_up={})
     rows = (
@@ -70,6 +71,7 @@ def compiled(session: Session) -> Iterator[str]:
         for name, rounds in results.items()
     )
     yield comparison("Call to first step", *rows, ours="Crash to next step")
+    yield breakdown(results, "Seconds")
 
 
 def worst_of_many(session: Session) -> Iterator[str]:

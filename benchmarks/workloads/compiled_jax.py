@@ -4,10 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import marking
 import stepping
+from tfx_k8s_trainer import worker
 
 WIDTH = 64
 HEADS = 4
+PARTS = {
+    "/jax/core/compile/jaxpr_trace_duration": "tracing",
+    "/jax/core/compile/jaxpr_to_mlir_module_duration": "lowering",
+    "/jax/core/compile/backend_compile_duration": "compiling or loading",
+}
 
 
 def block(weights, tokens):
@@ -29,6 +36,11 @@ def learn(layers, tokens):
 
 
 def run_fn(fn_args):
+    def note(event, seconds, **_):
+        if event in PARTS and seconds > 0.05:  # the step's own, and not those of the functions within it
+            marking.mark(fn_args, f"attempt {worker.context().attempt}: {PARTS[event]}", seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
     random = np.random.default_rng(0)
     shapes = {"in": (WIDTH, 3 * WIDTH), "out": (WIDTH, WIDTH), "up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH)}
     layers = [

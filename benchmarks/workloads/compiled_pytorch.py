@@ -2,7 +2,9 @@
 
 import torch
 
+import marking
 import stepping
+from tfx_k8s_trainer import worker
 
 WIDTH = 64
 HEADS = 4
@@ -21,5 +23,10 @@ def run_fn(fn_args):
         optimizer.zero_grad()
         model(torch.ones(4, 32, WIDTH)).square().mean().backward()
         optimizer.step()
+        spent = torch._dynamo.utils.calculate_time_spent()
+        name = f"attempt {worker.context().attempt}"
+        tracing = spent["entire_frame_compile"] - spent.get("backend_compile", 0)
+        marking.mark(fn_args, f"{name}: tracing", tracing)
+        marking.mark(fn_args, f"{name}: compiling or loading", spent["total_wall_time"] - tracing)
 
     stepping.drive(fn_args, step)
