@@ -58,6 +58,7 @@ def train(
     arguments = {name: value for name, value in plan.args if name != "resume"}
     # The run's name vouches for its task, except for the files that live workers have yet to import.
     shape = digest([__version__, codec.VERSION, arguments, plan.budgets, work.code.unreached_files])
+    _log.info("%s", work.code.listing)
     launches = [each for each in found if each.run == plan.name]
     last = run_store.last_group_status()
     earlier = run_store.launch_token() if launches else None

@@ -62,6 +62,3 @@ def _give(path: str, sharing: RunSharing) -> None:
         os.chmod(path, (stat.S_IMODE(info.st_mode) | for_group) & ~stat.S_IWOTH)
     if os.geteuid() == 0:  # this fails where a file server squashes root, and then the group does it
         os.chown(path, sharing.user, -1)
-
-
-Sharing = RunSharing

@@ -4,7 +4,7 @@ The driver, the command line and the workers all use it. Paths need only the sta
 fsspec. Failures are OSErrors. What it creates follows the umask, and is never writable by other users.
 """
 
-from tfx_k8s_trainer._storage.connections import filesystem, reconnect
+from tfx_k8s_trainer._storage.connections import reconnect
 from tfx_k8s_trainer._storage.copying import copy, copy_missing, link_or_copy
 from tfx_k8s_trainer._storage.files import (
     create,
@@ -28,14 +28,14 @@ from tfx_k8s_trainer._storage.files import (
 )
 from tfx_k8s_trainer._storage.locations import Entry, absolute, is_uri, join
 from tfx_k8s_trainer._storage.mounts import PinnedMount, Shortcuts, is_fuse
-from tfx_k8s_trainer._storage.paths import set_mode, walk
+from tfx_k8s_trainer._storage.paths import walk
 from tfx_k8s_trainer._storage.retrying import may_pass, retry
 from tfx_k8s_trainer._storage.threads import for_each
 from tfx_k8s_trainer._storage.watching import BRIEF_SECONDS, bounded, watched
 
 __all__ = [
     "BRIEF_SECONDS", "Entry", "PinnedMount", "Shortcuts", "absolute", "bounded", "copy", "copy_missing", "create",
-    "entries", "entry", "exists", "filesystem", "for_each", "glob", "is_fuse", "is_uri", "join", "link_or_copy",
+    "entries", "entry", "exists", "for_each", "glob", "is_fuse", "is_uri", "join", "link_or_copy",
     "list_files", "make_folder", "may_pass", "modified", "names", "open_file", "read", "read_range", "reconnect",
-    "refresh", "remove", "remove_file", "retry", "set_mode", "size", "sizes", "walk", "watched", "write",
+    "refresh", "remove", "remove_file", "retry", "size", "sizes", "walk", "watched", "write",
 ]  # fmt: skip

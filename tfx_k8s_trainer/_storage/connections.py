@@ -39,14 +39,6 @@ def as_os_error(uri: str) -> Iterator[None]:
         raise kinds.get(type(error).__name__, OSError)(f"{uri}: {error}") from error
 
 
-def filesystem(uri: str) -> tuple[Any, str]:
-    """fsspec's file system for a path or a URI, and the path in it. ImportError or ValueError if there is no driver."""
-    import fsspec
-
-    store, path = fsspec.url_to_fs(uri)
-    return store, path
-
-
 def reconnect() -> None:
     """Drops the cached stores. Each looks for credentials only once, and cannot be used after a fork."""
     _store.cache_clear()

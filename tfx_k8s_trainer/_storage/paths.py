@@ -195,11 +195,6 @@ def make_folder(path: str, mode: int = 0o777) -> None:
             raise NotADirectoryError(f"{path} is not a folder") from None
 
 
-def set_mode(path: str, mode: int) -> None:
-    with swallowed(OSError):  # mounted buckets and SMB shares have no modes
-        os.chmod(path, mode)
-
-
 def remove_file(path: str) -> None:
     os.remove(path)
 
