@@ -1,7 +1,10 @@
 """Programs under each library that crash and resume, against the same without a callback. One run holds many."""
 
+import contextlib
+import itertools
 import json
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ from pyarrow import parquet
 
 from tests.support.functions import run
 from tfx_k8s_trainer import worker
+from tfx_k8s_trainer.worker import _context
 
 ROWS, BATCH, EPOCHS = 32, 8, 4  # four steps in an epoch
 
@@ -83,6 +87,11 @@ def lightning_fit():
             def __getitem__(self, index):
                 return {"x": torch.tensor(self.rows["x"][index]) + torch.rand(3), "y": self.rows["y"][index]}
 
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                rows = Noisy()
+                return (rows[index] for index in range(ROWS))
+
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
@@ -107,6 +116,8 @@ def lightning_fit():
                 if data == "ours":
                     start = {"start_step": ours[0].step} if ours and "limit_train_batches" in settings else {}
                     return DataLoader(worker.torch_dataset(file, BATCH, shuffle=True, **start), batch_size=None)
+                if data == "stream":
+                    return DataLoader(Stream(), BATCH)
                 generator = torch.Generator().manual_seed(1) if data == "generator" else None
                 return DataLoader(Noisy(), BATCH, shuffle=True, generator=generator)
 
@@ -122,6 +133,8 @@ def lightning_fit():
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = lightning.Trainer(max_epochs=EPOCHS, callbacks=ours, enable_model_summary=False, **quiet, **settings)
         held_out = DataLoader(worker.torch_dataset(file, 20, shuffle=True), batch_size=None)  # other rows each time
+        if data == "own, with kept workers":
+            held_out = DataLoader([Noisy()[0]], 4, num_workers=1, persistent_workers=True)
         trainer.fit(model, val_dataloaders=held_out, ckpt_path=ours[0].checkpoint if ours else None)
         return [
             *model.net[1].weight.flatten().tolist(),
@@ -133,7 +146,7 @@ def lightning_fit():
 
 
 def transformers_fit():
-    def fit(file, saving, after_step, gives_start_step=False, stops_early=False, **settings):
+    def fit(file, saving, after_step, data="ours", gives_start_step=False, stops_early=False, **settings):
         import tempfile
 
         import torch
@@ -146,6 +159,17 @@ def transformers_fit():
 
             def forward(self, x, y):
                 return {"loss": (self.net(x)[:, 0] - y).square().mean()}
+
+        class Stream(torch.utils.data.IterableDataset):
+            def set_epoch(self, epoch):
+                self.order = np.random.default_rng(epoch).permutation(ROWS)
+
+            def __iter__(self):
+                return (table[index] for index in self.order)
+
+        def add_noise(rows):
+            batch = torch.utils.data.default_collate(rows)
+            return {**batch, "x": batch["x"] + torch.rand(3)}
 
         class Observer(transformers.TrainerCallback):
             def on_optimizer_step(self, *_, **__):
@@ -169,8 +193,12 @@ def transformers_fit():
         start_step = ours[0].step if ours and gives_start_step else 0
         rows = worker.torch_dataset(file, BATCH, rows=True, shuffle=True, start_step=start_step)
         held_out = worker.torch_dataset(file, BATCH, rows=True)
+        table = list(held_out)
+        held_out = held_out if data == "ours" else table
+        rows = {"ours": rows, "list": table, "noisy": table, "stream": Stream()}[data]
+        collate = add_noise if data in ("noisy", "stream") else None
         callbacks = [Observer(), *ours, *[transformers.EarlyStoppingCallback()] * stops_early]
-        trainer = transformers.Trainer(model, arguments, None, rows, held_out, callbacks=callbacks)
+        trainer = transformers.Trainer(model, arguments, collate, rows, held_out, callbacks=callbacks)
         trainer.train(resume_from_checkpoint=ours[0].checkpoint if ours else None)
         return model.net[1].weight.flatten().tolist()
 
@@ -187,11 +215,18 @@ def test_lightning_and_transformers_go_on_as_their_twins(tmp_path):
         "reloaded": {"at": 6, "reload_dataloaders_every_n_epochs": 1},
         "own-loader": {"at": 6, "data": "own", "val_check_interval": 2},
         "own-loader-first-epoch": {"at": 3, "data": "own"},
+        "kept-workers": {"at": 6, "data": "own, with kept workers"},
+        "read-ahead": {"at": 6, "data": "stream"},
         "own-generator": {"at": 10, "data": "generator", "accumulate_grad_batches": 2},
     }
     plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"mode": "max", "patience": 0}}
     transformers = {
         "start-step-too": {"at": 6, "gives_start_step": True},
+        "noise": {"at": 6, "data": "noisy"},
+        "noise-in-a-worker": {"at": 3, "data": "noisy", "dataloader_num_workers": 1, "gradient_accumulation_steps": 2},
+        "kept-worker": {"at": 8, "data": "list", "dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+        "no-length": {"at": 6, "data": "stream", "max_steps": 14},
+        "no-length-pass-end": {"at": 8, "data": "stream", "max_steps": 14},
         "evaluated-at-epoch-end": {"at": 8, **plateau},
     }
     cases = {name: {"library": "lightning", **case} for name, case in lightning.items()}
@@ -205,7 +240,6 @@ def test_lightning_and_transformers_go_on_as_their_twins(tmp_path):
 
 def keras_fit():
     def fit(file, saving, after_step, data, library="keras", start=None, saves_dropout=True, **options):
-        import contextlib
         import importlib
 
         keras = importlib.import_module(library)
@@ -238,6 +272,12 @@ def keras_fit():
                 picks = np.random.permutation(ROWS)[:BATCH]  # noqa: NPY002
                 yield x[picks], y[picks]
 
+        def moved_batches():
+            for step in itertools.count(done):
+                picks = np.random.default_rng(step).permutation(ROWS)[:BATCH]
+                yield x[picks], y[picks]
+
+        done = ours[0].step if ours and data.startswith(("moved", "skipping")) else 0
         x, y = pair({name: np.array(parquet.read_table(file)[name].to_pylist(), "f") for name in "xy"})
         start_step = {"start_step": ours[0].step * start} if ours and start else {}
         if data == "arrays":
@@ -248,15 +288,25 @@ def keras_fit():
             given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH)}
         elif data in ("skipping", "skipping once"):
             rows = tf.data.Dataset.from_tensor_slices((x, y)).skip(1).batch(BATCH)
-            done = ours[0].step if ours else 0
-            given = {"x": rows.repeat(-1 if data == "skipping" else 9).skip(done), "steps_per_epoch": 4}
+            given = {"x": rows.repeat().skip(done), "steps_per_epoch": 4}
+            if data == "skipping once":
+                given = {"x": rows.skip(done)}
+        elif data == "moved generator":
+            given = {"x": moved_batches(), "steps_per_epoch": 4}
+        elif data == "moved arrays":
+            picks = np.random.default_rng(0).integers(ROWS, size=EPOCHS * ROWS)[done * BATCH :]
+            given = {"x": x[picks], "y": y[picks], "batch_size": BATCH, "steps_per_epoch": 4, "shuffle": False}
+        elif data == "by the clock":
+            picks = np.random.default_rng(time.time_ns()).permutation(ROWS)
+            given = {"x": x[picks], "y": y[picks], "batch_size": BATCH}
         elif data == "unknown length":
             given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH).filter(lambda *_: True)}
         elif data == "tf_dataset":  # each epoch is a pass of its own
             given = {"x": worker.tf_dataset(strategy, file, BATCH, pair, shuffle=True, **start_step)}
         else:
             batches = worker.batches(file, BATCH, shuffle=True, epochs=None, **start_step)
-            given = {"x": (pair(batch) for batch in batches), "steps_per_epoch": 4}
+            noise = np.random.rand if data == "noisy batches" else float
+            given = {"x": (pair({**batch, "x": batch["x"] + noise()}) for batch in batches), "steps_per_epoch": 4}
         others = [
             keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: after_step()),
             keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) * 0.9),
@@ -275,8 +325,13 @@ def test_keras_on_jax_goes_on_as_its_twin(tmp_path):
     cases = {
         "arrays": {"at": 8, "data": "arrays"},
         "generator": {"at": 6, "data": "generator"},
+        "moved": {"at": 6, "data": "moved generator"},
+        "noise": {"at": 6, "data": "noisy batches", "start": 1},
     }
-    refusals = {"twice": ({"at": 2, "data": "batches", "start": 2}, "its data was given start_step=4")}
+    refusals = {
+        "twice": ({"at": 2, "data": "batches", "start": 2}, "its data was given start_step=4"),
+        "clock": ({"at": 6, "data": "by the clock"}, "begins with another batch than before the restart"),
+    }
     twins(tmp_path, keras_fit(), cases, refusals, framework="jax", env={"KERAS_BACKEND": "jax"})
 
 
@@ -284,6 +339,8 @@ def test_keras_and_tf_keras_on_tensorflow_go_on_as_their_twins(tmp_path):
     cases = {
         "arrays": {"at": 8, "data": "arrays", "scales_loss": True},
         "own-skip": {"at": 6, "data": "skipping", "is_eager": True},
+        "moved": {"at": 6, "data": "moved arrays", "is_eager": True},
+        "tf_keras-moved": {"at": 6, "data": "moved generator", "library": "tf_keras"},
         "no-start-step": {"at": 10, "data": "batches", "is_eager": True},
         "passes": {"at": 6, "data": "tf_dataset", "start": 1, "is_eager": True},
         "tf_keras-arrays": {"at": 10, "data": "arrays", "library": "tf_keras", "scales_loss": True},
@@ -292,10 +349,109 @@ def test_keras_and_tf_keras_on_tensorflow_go_on_as_their_twins(tmp_path):
     dropout = {"at": 2, "data": "arrays", "library": "tf_keras", "saves_dropout": False}
     refusals = {
         "dropout": (dropout, "enable_tf_random_generator"),
-        "finite-skip": ({"at": 6, "data": "skipping once", "is_eager": True}, "Leave out skip"),
+        "finite-skip": ({"at": 2, "data": "skipping once", "is_eager": True}, "Do not move it by callback.step"),
     }
     twins(tmp_path, keras_fit(), cases, refusals, framework="tensorflow")
 
 
 def test_keras_on_two_workers_reads_its_way_to_the_twins_batch(tmp_path):
     twins(tmp_path, keras_fit(), {"tf.data": {"at": 6, "data": "tf.data"}}, framework="tensorflow", num_workers=2)
+
+
+def test_on_one_worker_a_keras_program_without_any_seed_reads_the_same_rows_after_a_restart(tmp_path):
+    def train():
+        import keras
+        import tensorflow as tf
+        import tf_keras
+
+        def rows_seen(name, library, data, **compiled):
+            """The weight is the rows' numbers as digits, so it tells which came in which order."""
+
+            class Model(library.Model):
+                def call(self, x):
+                    return x
+
+                def train_step(self, batch):
+                    self.digits.assign(self.digits * 5 + tf.cast(batch[1][0], "float64"))
+                    return {"loss": 0.0}
+
+            def crash(batch, logs):
+                if worker.context().attempt == 1 and int(model.digits.numpy()) >= 5**7:
+                    raise InterruptedError
+
+            with tf.distribute.MirroredStrategy().scope():
+                model = Model()
+                model.digits = model.add_weight(shape=(), dtype="float64", initializer="zeros")
+                model(rows)
+                model.compile("sgd", **compiled)
+            others = [library.callbacks.LambdaCallback(on_train_batch_end=crash)]
+            with contextlib.suppress(InterruptedError):
+                model.fit(**data, epochs=3, callbacks=[worker.keras_callback(model, every_steps=6, name=name), *others])
+            return np.base_repr(int(model.digits.numpy()), 5)
+
+        rows = np.random.permutation(4).astype("f") + 1  # noqa: NPY002
+        dataset = tf.data.Dataset.from_tensor_slices((rows, rows)).shuffle(4).batch(1)
+        seen = [
+            rows_seen("dataset", keras, {"x": dataset}),
+            rows_seen("arrays", tf_keras, {"x": rows, "y": rows, "batch_size": 1}, steps_per_execution=2),
+        ]
+        if worker.context().attempt > 1:
+            return seen
+        (tmp_path / "before").write_text(json.dumps(seen))
+        for thread in threading.enumerate():  # the last save
+            if thread.name == "worker.Checkpoints":
+                thread.join()
+        raise OSError("on purpose")
+
+    resumed = run(tmp_path, train, framework="tensorflow", max_restarts=1).value
+    for before, after in zip(json.loads((tmp_path / "before").read_text()), resumed, strict=True):
+        assert len(before) == 8
+        assert after.startswith(before)
+        assert [sorted(after[start : start + 4]) for start in (0, 4, 8)] == [list("1234")] * 3
+
+
+def test_noise_in_persistent_loader_workers_is_the_same_after_a_restart(tmp_path):
+    """The twin has the callback too, as that renews such workers for each epoch."""
+
+    def train():
+        import lightning
+        import torch
+
+        class Noise(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                return torch.rand(())
+
+        def batches_seen(name, crashes_after=None):
+            seen = []
+
+            class Model(lightning.LightningModule):
+                def training_step(self, batch):
+                    if len(seen) == crashes_after:
+                        raise InterruptedError
+                    seen.append(batch.item())
+                    return self.weight * batch.sum()
+
+                def configure_optimizers(self):
+                    return torch.optim.SGD([self.weight])
+
+            torch.manual_seed(0)
+            model = Model()
+            model.weight = torch.nn.Parameter(torch.zeros(()))
+            ours = worker.lightning_callback(every_steps=6, name=name)
+            trainer = lightning.Trainer(max_epochs=3, callbacks=[ours], logger=False, enable_checkpointing=False)
+            loader = torch.utils.data.DataLoader(Noise(), num_workers=1, persistent_workers=True)
+            with contextlib.suppress(InterruptedError):
+                trainer.fit(model, loader, ckpt_path=ours.checkpoint)
+            return seen
+
+        batches_seen("crashed", crashes_after=7)
+        undisturbed = batches_seen("undisturbed")
+        _context.amend(attempt=2)
+        return undisturbed, batches_seen("crashed")
+
+    undisturbed, resumed = run(tmp_path, train).value
+    assert len(set(undisturbed)) == 12
+    assert resumed == undisturbed[6:]

@@ -58,6 +58,7 @@ def test_a_save_outlasts_an_outage_with_the_state_of_its_own_step_and_a_lasting_
             _session.all_reduce_min("away", 0)
             checkpoints.step(step, {"counter": counter})
 
+        os.umask(0o027)
         counter, add_one, show = make(framework)
         checkpoints = worker.Checkpoints(every_steps=1)
         checkpoints.restore({"counter": counter})
@@ -80,6 +81,7 @@ def test_a_save_outlasts_an_outage_with_the_state_of_its_own_step_and_a_lasting_
     run(tmp_path, train, framework=framework, num_workers=2, checkpoint_dir=str(link / "saved"), timeout=170)
     assert len(record(tmp_path)["attempts"]) == 1
     assert len(list(Path(link, "saved").glob("*.json"))) == 2
+    assert [path for path in Path(link, "saved").rglob("*") if path.stat().st_mode & 0o027] == []
 
 
 def test_a_state_without_a_framework_comes_back_whatever_is_imported_by_then(tmp_path):

@@ -266,7 +266,6 @@ def test_ranks_with_different_clocks_save_at_the_same_steps(tmp_path):
     def train():
         me, checkpoints, saves = worker.context(), worker.Checkpoints(every=0.3), []
         checkpoints.save = lambda step, state: (saves.append(step), setattr(checkpoints, "_saved_at", time.monotonic()))
-        checkpoints._format = object()  # nothing is written
         for step in range(1, 150):
             time.sleep(0.002 + 0.01 * me.rank)
             checkpoints.step(step, None)

@@ -131,13 +131,21 @@ def test_each_rank_gets_its_own_values_back(tmp_path, framework):
             if framework == "jax":
                 import jax
 
-                return {"own": jax.numpy.full(2, number), "shared": np.ones(3), "rows": np.full(2, number)}
+                everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("data",)), jax.P())
+                said_to_be_equal = jax.make_array_from_callback((2,), everywhere, lambda _: np.full(2, number))
+                return {
+                    "own": jax.numpy.full(2, number),
+                    "replicated": said_to_be_equal,
+                    "shared": np.ones(3),
+                    "rows": np.full(2, number),
+                }
             import tensorflow as tf
 
             return {"own": tf.Variable([number, number]), "shared": tf.Variable([1.0, 1.0, 1.0])}
 
         def show(state):
-            return repr({**state, "own": state["own"] + 0})
+            replicated = state["replicated"].addressable_data(0) if framework == "jax" else None
+            return repr({**state, "own": state["own"] + 0, "replicated": replicated})
 
         me, checkpoints = worker.context(), worker.Checkpoints()
         saved = {**make(me.rank + 1), "position": [me.rank] * me.rank}
@@ -150,3 +158,45 @@ def test_each_rank_gets_its_own_values_back(tmp_path, framework):
         assert show(restored) == show(saved)
 
     run(tmp_path, train, framework=framework, num_workers=2, independent_ranks=True)
+
+
+def test_stages_of_a_pipeline_get_their_own_sharded_tensors_of_one_name_back(tmp_path):
+    def train():
+        import torch
+        from torch.distributed import tensor
+
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.all_reduce(torch.ones(1))
+        stage = tensor.init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))["data"]
+
+        def make(number):
+            return {"weight": tensor.full([2], float(number), device_mesh=stage, placements=[tensor.Shard(0)])}
+
+        own = worker.context().rank + 1
+        checkpoints = worker.Checkpoints()
+        checkpoints.save(1, make(own))
+        checkpoints.wait()
+        assert checkpoints.restore(make(0))[0]["weight"].to_local().tolist() == [own, own]
+
+    run(tmp_path, train, num_workers=2)
+
+
+def test_unseeded_draws_of_a_tensorflow_group_go_on_after_a_restart(tmp_path):
+    def train():
+        import tensorflow as tf
+
+        with tf.distribute.MirroredStrategy().scope():
+            state = [tf.Variable([0.0])]
+        checkpoints = worker.Checkpoints()
+        if checkpoints.restore(state)[1]:
+            return [float(tf.random.normal([])), *json.loads((tmp_path / "drawn").read_text())]
+        first = float(tf.random.normal([]))
+        checkpoints.save(1, state)
+        checkpoints.wait()
+        if worker.context().is_chief:
+            (tmp_path / "drawn").write_text(json.dumps([first, float(tf.random.normal([]))]))
+            raise OSError("on purpose")
+        return None
+
+    resumed, first, second = run(tmp_path, train, framework="tensorflow", num_workers=2, max_restarts=1).value
+    assert resumed == second != first

@@ -43,20 +43,17 @@ def equal_on_all_ranks(is_equal: bool) -> Iterator[None]:
 
 
 def install() -> None:
-    seed = program.current().seed
-    main_line = random.Random(f"{seed} main")
-    # A stream for each replica, which a draw that only the chief makes elsewhere does not move.
-    in_steps: dict[int, random.Random] = {}
+    me = program.current()
 
     def stream() -> random.Random | None:
         if whole_batch.is_active() and whole_batch.is_in_replica():
             replica = int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
-            return in_steps.setdefault(replica, random.Random(f"{seed} steps"))
+            return me.step_seeds.of(replica)
         is_equal = getattr(_thread, "is_equal", None)
         if is_equal is None:
             # A seeded draw in a dataset's function would repeat in every epoch, so those stay without a seed.
             is_equal = tf.executing_eagerly() and threading.current_thread() is threading.main_thread()
-        return main_line if is_equal else None
+        return me.main_line_seeds if is_equal else None
 
     @patch(random_seed, "get_seed")
     def get_seed(stock: Any, op_seed: Any) -> Any:
@@ -64,7 +61,12 @@ def install() -> None:
         if first is not None:
             return (first + replica_offset()) % _LIMIT, second
         source = stream()
-        return (None, None) if source is None else (source.randrange(1, _LIMIT), source.randrange(1, _LIMIT))
+        if source is None:
+            return None, None
+        seeds = (source.randrange(1, _LIMIT), source.randrange(1, _LIMIT))
+        if not tf.executing_eagerly():
+            me.seeds_in_functions.add(seeds)
+        return seeds
 
     @patch(stateful_random_ops, "get_replica_id")
     def get_replica_id(stock: Any) -> Any:

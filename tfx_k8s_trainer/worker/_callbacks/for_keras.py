@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
 import pickle
 import sys
 from typing import Any
 
 import numpy as np
 
+from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._callbacks import for_keras_variables, saves
+from tfx_k8s_trainer.worker._callbacks.for_keras_input import Fingerprint, Input
 from tfx_k8s_trainer.worker._callbacks.for_keras_peers import Peers
-from tfx_k8s_trainer.worker._callbacks.for_keras_replay import Replay, skips_in
+from tfx_k8s_trainer.worker._callbacks.for_keras_replay import Replay
 from tfx_k8s_trainer.worker._callbacks.for_keras_variables import JaxVariables, TensorFlowVariables
 from tfx_k8s_trainer.worker._checkpoints import generators
-from tfx_k8s_trainer.worker._context import context
+from tfx_k8s_trainer.worker._context import context, origin
 from tfx_k8s_trainer.worker._data import positions
 
 _NOTES_VERSION = 1
-_ENDLESS = -1  # as tf.data's cardinality
+_GENERATORS_OF_INPUT = ("python", "numpy")
 
 
 def callback_for(model: Any, keeper: saves.Saves) -> Any:
@@ -47,6 +48,7 @@ class _Hooks:
 
     epoch = 0  # at which to begin `fit`, also after a restart
     params: dict[str, Any]
+    _input: Input  # of the latest fit
 
     def __init__(
         self, keras: Any, model: Any, variables: JaxVariables | TensorFlowVariables, keeper: saves.Saves
@@ -59,30 +61,47 @@ class _Hooks:
         self._saves = keeper
         self._peers = Peers(keras, self)
         self._callbacks: Any = None  # fit's list
-        self._data: Any = None  # fit's x
+        self._is_jax = isinstance(variables, JaxVariables)
+        self._was_step_read = False
+        self._first_batches: dict[int, Fingerprint] = {}  # of each fit
+        self._does_input_draw = False
         self._fits = 0
         self._epoch = 0
         self._first_batch = 0
         self._replay: Replay | None = None
-        self._reads_again = True
         self._steps_replayed = 0
-        self._generators_before_replay: dict[str, bytes] = {}
+        self._generators_before_fit: dict[str, bytes] = {}
         self._saved_logs: dict[str, Any] = {}  # until the resumed epoch has logs of its own
         self._saved_metrics: list[list[Any]] = []  # until the model has made their variables
         self._first_start = len(positions.training.starts)
 
         # The data is yet to be made and read again, and may take its seeds from the global generators.
-        at_first = generators.capture()
+        self._generators_at_first = generators.capture()
         state: dict[str, Any] = {"variables": variables.to_save(), "notes": b""}
         keeper.format_1_state = variables.format_1_state
-        state, self.step = keeper.restore(state)
+        state, self._step = keeper.restore(state)
         self._saved: dict[str, Any] | None = None  # until `fit` has come that far
         is_format_1 = "position" in state
         if is_format_1 or state["notes"]:
             self._saved = _notes_of_format_1(state["position"]) if is_format_1 else pickle.loads(state["notes"])
             self._saved_values = variables.hold(state["variables"])
             self._saved_generators = {} if is_format_1 else generators.capture()
-            _set_generators(at_first)
+            self._take_up_input(self._saved)
+
+    @property
+    def step(self) -> int:
+        """The batches that have been trained on."""
+        self._was_step_read = True
+        return self._step
+
+    def _take_up_input(self, saved: dict[str, Any]) -> None:
+        self._first_batches = {fit: Fingerprint(*parts) for fit, parts in saved.get("first_batches", {}).items()}
+        if saved.get("group") == _group():
+            self._generators_at_first = saved["generators_at_first"]
+        _set_generators(self._generators_at_first)
+        # Input that draws has read ahead by chance, so only reading it all again puts its generators right.
+        self._does_input_draw = _on_any_rank("input draws", saved.get("does_input_draw", False))
+        positions.training.ignores_start_step = self._does_input_draw
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._trained.optimizer is not self._optimizer:
@@ -92,24 +111,28 @@ class _Hooks:
             )
         self._fits += 1
         # Keras gives a callback no way to act before or after all the others, so we take hold of their list.
-        self._callbacks = _variables_of_caller(self._keras.callbacks.CallbackList)["self"]
-        self._data = _variables_of_caller(self._keras.Model).get("x")
+        self._callbacks = saves.variables_of_caller(self._keras.callbacks.CallbackList)["self"]
+        self._input = Input(self._trained, saves.variables_of_caller(self._keras.Model), is_jax=self._is_jax)
+        self._generators_before_fit = generators.capture()
         self._callbacks.on_epoch_begin = self._before_epoch
         self._callbacks.on_train_batch_end = self._around_batch_end
         self._callbacks.on_epoch_end = self._before_epoch_end
         if self._saved:
             self._begin_replay()
+        else:
+            self._input.show_next_batch(self._note_first_batch)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._first_batch = batch
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.step += batch + 1 - self._first_batch
+        self._step += batch + 1 - self._first_batch
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         saves.report(logs)
 
     def on_train_end(self, logs: Any = None) -> None:
+        self._input.end()
         if self._replay:
             self._replay.end()
             self._replay = None
@@ -131,7 +154,7 @@ class _Hooks:
         if self._saved_metrics:
             self._restore_metrics(has_counted=True)
         type(self._callbacks).on_train_batch_end(self._callbacks, batch, logs)
-        is_wanted = self._saves.wants_one(self.step)
+        is_wanted = self._saves.wants_one(self._step)
         saves.report(logs)
         if is_wanted:
             self._save(batch + 1, logs or {})
@@ -151,56 +174,83 @@ class _Hooks:
             "logs": {name: array if array.ndim else array.item() for name, array in arrays.items()},
             "metrics": for_keras_variables.values_of(self._variables.metrics()),
             "peers": self._peers.changes(),
-            "skips": skips_in(self._data),
+            "group": _group(),
+            "generators_at_first": self._generators_at_first,
+            "first_batches": {fit: tuple(first) for fit, first in self._first_batches.items()},
+            "does_input_draw": self._does_input_draw or self._has_input_drawn(),
         }
-        self._saves.save(self.step, {"variables": self._variables.to_save(), "notes": pickle.dumps(notes)})
+        self._saves.save(self._step, {"variables": self._variables.to_save(), "notes": pickle.dumps(notes)})
+
+    def _note_first_batch(self, batch: Any) -> None:
+        self._first_batches[self._fits] = self._input.fingerprint(batch)
+
+    def _has_input_drawn(self) -> bool:
+        if not self._drawn_in_fit().isdisjoint(_GENERATORS_OF_INPUT):
+            return True
+        if self._is_jax:
+            return False
+        from tfx_k8s_trainer.worker._checkpoints import for_tensorflow_draws
+
+        return for_tensorflow_draws.any_dataset_draws()
+
+    def _drawn_in_fit(self) -> set[str]:
+        now = generators.capture()
+        return {name for name, state in now.items() if state != self._generators_before_fit.get(name, state)}
 
     def _begin_replay(self) -> None:
         starts = positions.training.starts[self._first_start :]
         for start in starts:
-            if start.step != self.step:
+            if start.step != self._step:
                 raise ValueError(
-                    f"Training resumes at step {self.step:,}, but its data was given start_step={start.step}. "
+                    f"Training resumes at step {self._step:,}, but its data was given start_step={start.step}. "
                     "Give it callback.step, or no start_step."
                 )
         # Without a number of steps, each epoch is a new pass over the data, and only the first may leave any out.
         has_several_passes = self.params.get("steps") is None and self.params["epochs"] > 1
-        self._reads_again = not starts or (has_several_passes and not starts[-1].is_endless)
-        if self._skips_done_batches():
-            self._reads_again = False
-        positions.training.ignores_start_step = self._reads_again
-        self._generators_before_replay = generators.capture()
-        is_jax = isinstance(self._variables, JaxVariables)
+        reads_again = not starts or self._does_input_draw or (has_several_passes and not starts[-1].is_endless)
+        positions.training.ignores_start_step = reads_again
+        self._was_step_read = _on_any_rank("step read", self._was_step_read) and not starts
         self._replay = Replay(
-            self._trained, self._callbacks, is_jax=is_jax, reads=self._reads_again, on_batch=self._after_replayed_batch
+            self._trained,
+            self._callbacks,
+            is_jax=self._is_jax,
+            reads=reads_again,
+            is_from_start=self._is_from_start,
+            on_batch=self._after_replayed_batch,
         )
 
-    def _skips_done_batches(self) -> bool:
-        """Whether the program has moved its tf.data to the checkpoint by itself: it skips more than it did then."""
+    def _is_from_start(self, batch: Any) -> bool:
+        """False if the program has moved its data to the checkpoint. Only one that has asked for `step` can have."""
         assert self._saved
-        skips = skips_in(self._data)
-        skipped_then = self._saved.get("skips", [0 if count == self.step else count for count in skips])
-        if self._saved["position"][0] not in (None, self._fits) or skips == skipped_then:
+        first = self._input.fingerprint(batch)
+        first_then = self._first_batches.get(self._fits)
+        if first_then and first.has_rows_of(first_then):
+            return True
+        if self._was_step_read and self._saved["position"][0] in (None, self._fits):
+            self._input.allow_for_left_out(self._step - self._steps_replayed)
             return False
-        if int(self._data.cardinality()) != _ENDLESS:
+        if first_then and self._saved["group"] == _group():
             raise ValueError(
-                "The dataset skips other batches than before the restart, so its epochs would change. "
-                "Leave out skip(callback.step): the callback takes fit to the right batch."
+                f"Training resumes at step {self._step:,}, but its data begins with another batch than before the "
+                "restart, so rows would be repeated and skipped. Give every shuffle and split a fixed seed, and "
+                "go on with resume_from."
             )
+        self._first_batches[self._fits] = first
         return True
 
     def _after_replayed_batch(self, epoch: int, before: int, after: int) -> None:
         assert self._saved
+        assert self._replay
         self._steps_replayed += after - before
         saved_fit, *within_fit = self._saved["position"]
         if saved_fit is None:  # format 1: the step tells which call of fit it was
-            if self._steps_replayed < self.step:
+            if self._steps_replayed < self._step:
                 return
             self._saved["position"] = (self._fits, *within_fit)
         position = (self._fits, epoch, after)
         if position < self._saved["position"]:
             return
-        if position > self._saved["position"] or (self._reads_again and self._steps_replayed != self.step):
+        if position > self._saved["position"] or (self._replay.reads and self._steps_replayed != self._step):
             raise self._missed()
         self._resume(epoch, self._saved)
         self._saved = None
@@ -208,10 +258,11 @@ class _Hooks:
     def _resume(self, epoch: int, saved: dict[str, Any]) -> None:
         assert self._replay
         self._replay.end()
+        if self._replay.unused:
+            self._input.give_back(*self._replay.unused)
         self._replay = None
         # A generator that the data has drawn from again is where it was, and a thread may be drawing from it now.
-        now = generators.capture()
-        drawn = {name for name, state in now.items() if state != self._generators_before_replay.get(name, state)}
+        drawn = self._drawn_in_fit()
 
         # The others need to see the epoch begin. What they then change, such as the rate, the checkpoint has already.
         self._before_epoch(epoch)
@@ -241,7 +292,7 @@ class _Hooks:
         assert self._saved
         _, epoch, batches = self._saved["position"]
         return ValueError(
-            f"There is a checkpoint of step {self.step:,}, and training has not resumed from it: that was batch "
+            f"There is a checkpoint of step {self._step:,}, and training has not resumed from it: that was batch "
             f"{batches:,} of epoch {epoch + 1:,}. Call fit with the data, epochs, initial_epoch and steps_per_epoch "
             "that it had then."
         )
@@ -257,11 +308,10 @@ def _set_generators(captured: dict[str, bytes]) -> None:
     generators.restore([captured] * context().world_size)
 
 
-def _variables_of_caller(kind: type) -> dict[str, Any]:
-    """Those of the nearest caller that is a method of this class."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(frame.f_locals.get("self"), kind):
-            return dict(frame.f_locals)
-        frame = frame.f_back
-    raise TypeError("worker.keras_callback works only among the callbacks of fit.")
+def _group() -> tuple[str, int]:
+    """Another run, or a group of another size, may rightly read other batches."""
+    return origin().run_name, context().world_size
+
+
+def _on_any_rank(question: str, is_true: bool) -> bool:
+    return not _session.all_reduce_min(question, not is_true)

@@ -1,7 +1,7 @@
 """Takes a resumed `fit` through the batches that were done, without training and unseen by the other callbacks.
 
 Keras's input depends on all that was read before: a shuffle's epoch, a generator's place. So the batches are read
-again, unless the data was given `start_step` and begins at the right one.
+again, unless the data begins at the right one: it was given `start_step`, or the program has moved it.
 """
 
 from __future__ import annotations
@@ -26,9 +26,22 @@ class Replay:
     """Stands in for the model's steps and for the hooks of fit's list of callbacks, until `end`."""
 
     def __init__(
-        self, model: Any, callbacks: Any, *, is_jax: bool, reads: bool, on_batch: Callable[[int, int, int], None]
+        self,
+        model: Any,
+        callbacks: Any,
+        *,
+        is_jax: bool,
+        reads: bool,
+        is_from_start: Callable[[Any], bool],
+        on_batch: Callable[[int, int, int], None],
     ) -> None:
-        """`on_batch` gets the epoch, and how many of its batches were done before and after each call of the step."""
+        """`is_from_start` gets the first batch that is read. If it says no, no more are, and that one is `unused`.
+
+        `on_batch` gets the epoch, and how many of its batches were done before and after each call of the step.
+        """
+        self.reads = reads
+        self.unused: tuple[Any, Any] | None = None  # a batch, with its iterator
+        self._is_from_start: Callable[[Any], bool] | None = is_from_start
         self._model = model
         self._callbacks = callbacks
         self._is_jax = is_jax
@@ -36,7 +49,7 @@ class Replay:
         self._epoch = 0
         self._batches = 0
         self._functions = (model.train_function, model.test_function)
-        model.train_function = self._read if reads else self._idle
+        model.train_function = self._train
         model.test_function = self._read  # for the validation data to be where it was, too
         hooks: dict[str, Any] = dict.fromkeys(_SILENCED, _ignore)
         hooks.update(on_epoch_begin=self._begin_epoch, on_train_batch_end=self._end_batch)
@@ -59,9 +72,24 @@ class Replay:
         self._batches = batch + 1
         self._on_batch(self._epoch, before, self._batches)
 
-    def _read(self, *arguments: Any) -> Any:
+    def _train(self, *arguments: Any) -> Any:
+        if not self.reads:
+            return self._idle(*arguments)
         batches = arguments[-1]
-        next(batches)
+        batch = next(batches)
+        if self._is_from_start and not self._is_from_start(batch):
+            self.reads = False
+            self.unused = (batch, batches)
+            return self._idle(*arguments)
+        self._is_from_start = None
+        return self._read_the_rest(*arguments)
+
+    def _read(self, *arguments: Any) -> Any:
+        next(arguments[-1])
+        return self._read_the_rest(*arguments)
+
+    def _read_the_rest(self, *arguments: Any) -> Any:
+        batches = arguments[-1]
         with contextlib.suppress(StopIteration):
             for _ in range(self._batches_in_a_call() - 1):
                 next(batches)
@@ -73,15 +101,9 @@ class Replay:
 
     def _batches_in_a_call(self) -> int:
         steps = self._model.steps_per_execution
-        return 1 if self._is_jax or steps is None else int(steps)  # JAX's come stacked
-
-
-def skips_in(data: Any) -> list[int]:
-    """The count of each `skip` in a tf.data pipeline. Other data has none."""
-    if not hasattr(data, "_variant_tensor"):
-        return []
-    own = [int(data._count)] if type(data).__name__ == "_SkipDataset" else []
-    return own + [count for source in data._inputs() for count in skips_in(source)]
+        if self._is_jax or steps is None:  # JAX's come stacked
+            return 1
+        return steps if isinstance(steps, int) else int(steps.numpy())
 
 
 def _ignore(*arguments: Any, **keywords: Any) -> None:

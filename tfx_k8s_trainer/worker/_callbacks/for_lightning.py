@@ -11,18 +11,16 @@ release: Lightning resumes in its own way, the data begins at its `start_step`, 
 from __future__ import annotations
 
 import copy
-import glob
 import importlib
 import inspect
 import os
-import pickle
 import signal
 import sys
 import tempfile
 from typing import Any
 
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._callbacks import for_lightning_epoch, saves
+from tfx_k8s_trainer.worker._callbacks import for_lightning_epoch, loader_draws, saves
 from tfx_k8s_trainer.worker._checkpoints import generators
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._data import positions
@@ -31,7 +29,6 @@ from tfx_k8s_trainer.worker._data import positions
 _HAS_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
 _lightning: Any = importlib.import_module("pytorch_lightning" if _HAS_OLD_NAME else "lightning.pytorch")
 _FILE = "last.ckpt"
-_NOTES = "notes-{}.pickle"  # of each rank
 _NOTES_VERSION = 1
 
 
@@ -48,11 +45,15 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         self._is_saving = False
         self._at_fit_start: dict[str, bytes] = {}  # the generators
         self._at_epoch_start: dict[str, Any] = {}
-        self._saved = _read_notes(folder) if folder else []  # by rank, until training has come that far
+        self._saved = saves.read_notes(folder) if folder else []  # by rank, until training has come that far
         self._lacks_notes = bool(folder) and not self._saved  # until the resumed epoch ends
         self._loaded: dict[str, Any] = {}  # what Lightning restored, and the start of an epoch may change
         self._logged: dict[str, Any] = {}  # the epoch's sums, until the module logs their names again
         self._pinned: list[Any] = []  # the loaders, until the resumed pass has given a batch
+        self._before_last_read: dict[str, bytes] = {}  # the generators, if Lightning reads a batch ahead
+        loader_draws.watch()
+        if any(notes["draws"] for notes in self._saved):
+            loader_draws.note_draw()
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         positions.training.ignores_start_step = not self._lacks_notes
@@ -129,6 +130,8 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         loop = self._trainer.fit_loop.epoch_loop
         is_begun = self._trainer.current_epoch == 0  # as the loaders were set up
         loaders = fetcher.combined_loader.flattened
+        if not is_begun:
+            loader_draws.renew_workers(loaders)
         if self._lacks_notes:
             for_lightning_epoch.check_start_step(loaders, self.step)
             _count_epoch_as_begun(self._trainer.fit_loop)
@@ -137,8 +140,8 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             return
         if self._saved:
             generators.restore([notes["at_epoch_start"]["generators"] for notes in self._saved])
-            epochs = self._own_notes()["at_epoch_start"]["epochs"]
-            states = self._own_notes()["at_epoch_start"]["loaders"]
+            epochs = saves.own_notes(self._saved)["at_epoch_start"]["epochs"]
+            states = saves.own_notes(self._saved)["at_epoch_start"]["loaders"]
             for_lightning_epoch.set_loader_states(loaders, states, is_pass_begun=is_begun)
         else:
             epochs = for_lightning_epoch.epochs_of(loaders, is_pass_begun=is_begun)
@@ -152,17 +155,27 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             return
         loop.restarting = True  # so that it leaves the pass to us
         type(loop).on_run_start(loop, fetcher)
-        for_lightning_epoch.begin_at(fetcher, epochs, self._loaded["batches"], is_pass_begun=is_begun)
+        for_lightning_epoch.begin_at(
+            fetcher,
+            epochs,
+            self._loaded["batches"],
+            is_pass_begun=is_begun,
+            before_last=lambda: generators.restore([notes["before_last_read"] for notes in self._saved]),
+        )
         self._pinned = loaders
         self._resume()
 
     def _resume(self) -> None:
         trainer = self._trainer
-        if epochs := self._own_notes()["validation_epochs"]:
+        notes = saves.own_notes(self._saved)
+        if notes["validation_epochs"] or any(notes["kept_validations"]):
             trainer.validating = True
             trainer.fit_loop.epoch_loop.val_loop.setup_data()
             trainer.training = True
-            for_lightning_epoch.set_epochs(_validation_loaders(trainer), epochs)
+            for loader, was_kept in zip(_validation_loaders(trainer), notes["kept_validations"]):
+                if was_kept:
+                    loader_draws.start_workers(loader)
+            for_lightning_epoch.set_epochs(_validation_loaders(trainer), notes["validation_epochs"])
         trainer.fit_loop.epoch_loop.load_state_dict(self._loaded["loop"])
         _forget_restart(trainer.fit_loop)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
@@ -171,9 +184,9 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         for config, state in zip(trainer.lr_scheduler_configs, self._loaded["schedulers"]):
             config.scheduler.load_state_dict(state)
         if context().rank < len(self._saved):
-            for_lightning_epoch.restore_metrics(trainer, self._own_notes()["metrics"])
-            self._logged = self._own_notes()["metrics"]["logged"]
-        generators.restore([notes["generators"] for notes in self._saved])
+            for_lightning_epoch.restore_metrics(trainer, notes["metrics"])
+            self._logged = notes["metrics"]["logged"]
+        generators.restore([each["generators"] for each in self._saved])
         self._saved = []
         self._loaded = {}
 
@@ -186,6 +199,8 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             if self._saves.wants_one(step):
                 self._save(step)
             self._saves.stop_if_asked()
+        if fetcher.length is None:
+            self._before_last_read = generators.capture()
         type(loop).advance(loop, fetcher)
 
     def _save(self, step: int) -> None:
@@ -195,8 +210,7 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         draft = trainer.strategy.broadcast(tempfile.mkdtemp() if trainer.is_global_zero else None)
         os.makedirs(draft, mode=0o700, exist_ok=True)
         if notes:
-            with open(os.path.join(draft, _NOTES.format(context().rank)), "wb") as file:
-                pickle.dump(notes, file)
+            saves.write_notes(draft, notes)
             self._is_saving = True
         try:
             trainer.save_checkpoint(os.path.join(draft, _FILE))
@@ -209,23 +223,13 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             "version": _NOTES_VERSION,
             "at_fit_start": self._at_fit_start,
             "at_epoch_start": self._at_epoch_start,
+            "before_last_read": self._before_last_read,
+            "draws": loader_draws.may_draw([]),
             "generators": generators.capture(),
             "validation_epochs": for_lightning_epoch.epochs_of(_validation_loaders(self._trainer)),
+            "kept_validations": [loader_draws.has_kept_workers(it) for it in _validation_loaders(self._trainer)],
             "metrics": for_lightning_epoch.metrics_so_far(self._trainer),
         }
-
-    def _own_notes(self) -> dict[str, Any]:
-        """A rank that is new to the group takes the chief's."""
-        rank = context().rank
-        return self._saved[rank if rank < len(self._saved) else 0]
-
-
-def _read_notes(folder: str) -> list[dict[str, Any]]:
-    notes = []
-    for rank in range(len(glob.glob(os.path.join(glob.escape(folder), _NOTES.format("*"))))):
-        with open(os.path.join(folder, _NOTES.format(rank)), "rb") as file:
-            notes.append(pickle.load(file))
-    return notes
 
 
 def _validation_loaders(trainer: Any) -> list[Any]:

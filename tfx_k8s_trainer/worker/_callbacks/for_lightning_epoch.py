@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,8 +41,13 @@ def set_epochs(loaders: list[Any], epochs: list[int]) -> None:
         dataset.set_epoch(epoch)
 
 
-def begin_at(fetcher: Any, epochs: list[int], batches_done: int, *, is_pass_begun: bool) -> None:
-    """Begins a pass, and takes it past the batches that were done. Our dataset need not read those."""
+def begin_at(
+    fetcher: Any, epochs: list[int], batches_done: int, *, is_pass_begun: bool, before_last: Callable[[], None]
+) -> None:
+    """Begins a pass, and takes it past the batches that were done. Our dataset need not read those.
+
+    Without a length, taking the last of them reads the next one ahead. `before_last` sets the generators for that.
+    """
     loaders = fetcher.combined_loader.flattened
     datasets = _our_datasets(loaders)
     can_leave_out = len(loaders) == len(datasets) == 1 and datasets[0].is_batched_by(loaders[0])
@@ -54,6 +59,8 @@ def begin_at(fetcher: Any, epochs: list[int], batches_done: int, *, is_pass_begu
         fetcher.fetched += batches_done
         return
     for done in range(batches_done):
+        if done == batches_done - 1 and fetcher.length is None:
+            before_last()
         if next(fetcher, None) is None:
             raise ValueError(
                 f"Training resumes after batch {batches_done:,} of its epoch, but the loader ends after {done:,}. "

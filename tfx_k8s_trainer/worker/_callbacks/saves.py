@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import functools
+import glob
+import inspect
+import os
+import pickle
 import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +19,9 @@ from tfx_k8s_trainer.worker._checkpoints.api import Checkpoints, Format
 from tfx_k8s_trainer.worker._context import context
 
 _State = TypeVar("_State")
+_NOTES = "notes-{}.pickle"  # of each rank
+
+Notes = dict[str, Any]  # what a library's own checkpoint lacks
 
 
 class Draft(NamedTuple):
@@ -99,10 +106,47 @@ class _Drafts:
     def restore(self, folder: str, state: Draft) -> Draft:
         return Draft(folder)
 
+    def check(self, state: Draft) -> None:
+        pass
+
+    def note_step(self) -> None:
+        pass
+
     def weights(self, state: Draft) -> replicas.Weights:
         from tfx_k8s_trainer.worker._checkpoints.for_torch import weights_of
 
         return replicas.Weights({}) if state.model is None else weights_of(state.model, [])
+
+
+def write_notes(folder: str, notes: Notes) -> None:
+    os.makedirs(folder, exist_ok=True)
+    with open(os.path.join(folder, _NOTES.format(context().rank)), "wb") as file:
+        pickle.dump(notes, file)
+
+
+def read_notes(folder: str) -> list[Notes]:
+    """By rank. Empty for a checkpoint of release 0.1.0."""
+    notes = []
+    for rank in range(len(glob.glob(os.path.join(glob.escape(folder), _NOTES.format("*"))))):
+        with open(os.path.join(folder, _NOTES.format(rank)), "rb") as file:
+            notes.append(pickle.load(file))
+    return notes
+
+
+def own_notes(by_rank: list[Notes]) -> Notes:
+    """A rank that is new to the group takes the chief's."""
+    rank = context().rank
+    return by_rank[rank if rank < len(by_rank) else 0]
+
+
+def variables_of_caller(kind: type) -> dict[str, Any]:
+    """Those of the nearest caller that is a method of this class."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(frame.f_locals.get("self"), kind):
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    raise TypeError(f"This callback works only among those that a {kind.__name__} trains with.")
 
 
 def report(metrics: Mapping[str, Any] | None) -> None:

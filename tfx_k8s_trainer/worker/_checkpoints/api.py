@@ -36,6 +36,12 @@ class Format(Protocol):
     def restore(self, folder: str, state: Any) -> Any:
         """Raises store.MisfitError if it was saved from another model."""
 
+    def check(self, state: Any) -> None:
+        """Raises TypeError if a restart could not restore it."""
+
+    def note_step(self) -> None:
+        """Raises ValueError if the step did what a restart could not repeat."""
+
     def weights(self, state: Any) -> replicas.Weights:
         """Samples of what should be the same on all ranks."""
 
@@ -102,7 +108,7 @@ class Checkpoints:
         if self._poll(step := operator.index(step)):
             self.save(step, state)
         else:
-            self._format_of(state)
+            self._format_of(state).check(state)
         self._stop_if_asked()
 
     def save(self, step: int, state: Any) -> None:
@@ -138,6 +144,8 @@ class Checkpoints:
         if not self._is_stepped:
             self._is_stepped = True
             generators.stepped_series().add(self._series.root)
+        if self._format:
+            self._format.note_step()
         self._is_stopping = _session.preempted()
         _session.report(step)
         if self._saving and self._saving.error:

@@ -69,8 +69,12 @@ class BackgroundSave(threading.Thread):
     def _try(self) -> None:
         if self._gives_up_at < math.inf:
             self._on_all_ranks("cleared", lambda: self._series.clear(self._folder))
-        self._on_all_ranks("written", self._write)
+        self._on_all_ranks("written", self._write_all)
         self._on_all_ranks("committed", lambda: self._series.commit(self._folder, self._step))
+
+    def _write_all(self) -> None:
+        self._write()
+        _session.store_working_files()
 
     def _on_all_ranks(self, question: str, action: Callable[[], object]) -> None:
         """Returns only if it succeeded on all, so that `wait` means the same on every rank."""

@@ -25,7 +25,19 @@ class FrameworkFormat(abc.ABC):
     def __init__(self, state: Any) -> None:
         """Takes the state of the first call. Raises TypeError if it could not come back exactly."""
         self.layout = self.layout_class(state)
+        self._outline: object = None  # of the last state that was checked
         self._begin(self.layout.split(state))
+
+    def check(self, state: Any) -> None:
+        """Refuses now what the next save would. It looks at the first state, and when the top level has changed."""
+        outline = [(key, type(part)) for key, part in (self.layout.children(state) or {}).items()]
+        if outline != self._outline:
+            for place, value in self.layout.split(state).values.items():
+                self.layout.dumps(value, place)
+            self._outline = outline
+
+    def note_step(self) -> None:  # noqa: B027
+        """Raises ValueError if the step did what a restart could not repeat."""
 
     def save(self, folder: str, state: Any) -> Callable[[], object]:
         parts = self.layout.split(state)

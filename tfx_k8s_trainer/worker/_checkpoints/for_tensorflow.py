@@ -10,7 +10,10 @@ from tensorflow.python.trackable.base import Trackable
 
 from tfx_k8s_trainer.worker._checkpoints import for_tensorflow_bundle, layout, replicas, store, tree
 from tfx_k8s_trainer.worker._checkpoints.base import FrameworkFormat, Record
+from tfx_k8s_trainer.worker._checkpoints.for_tensorflow_draws import StepWatch
+from tfx_k8s_trainer.worker._checkpoints.for_tensorflow_pending import Pending
 from tfx_k8s_trainer.worker._checkpoints.tree import Place
+from tfx_k8s_trainer.worker._context import context
 
 
 class _TensorFlowLayout(layout.StateLayout):
@@ -21,6 +24,16 @@ class _TensorFlowLayout(layout.StateLayout):
 class Format(FrameworkFormat):
     name = "tensorflow"
     layout_class = _TensorFlowLayout
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
+        self._pending: list[Pending] = []
+        # With parameter servers no two runs are alike anyway.
+        self._draws = None if for_tensorflow_bundle.has_parameter_servers() else StepWatch()
+
+    def note_step(self) -> None:
+        if self._draws:
+            self._draws.end_step()
 
     def weights(self, state: Any) -> replicas.Weights:
         """The trainable variables. A bare scalar is trainable by default, and is more often a count or a score."""
@@ -56,7 +69,18 @@ class Format(FrameworkFormat):
             "counts_at_first": self._counts_at_first,
         }
         write = for_tensorflow_bundle.snapshot(folder, _root(_trackables(parts)))
-        return lambda: {**record, "own": write()}
+        waiting = {pending: pending.tensors() for pending in self._pending}
+        self._pending = [pending for pending, tensors in waiting.items() if tensors]
+
+        def write_all() -> Record:
+            own = write()
+            names = [
+                for_tensorflow_bundle.store_bundle(folder, f"pending-{context().rank}-{number}", tensors)
+                for number, tensors in enumerate(filter(None, waiting.values()))
+            ]
+            return {**record, "own": own, "pending": names}
+
+        return write_all
 
     def _load(self, folder: str, parts: layout.Parts, record: Record) -> dict[Place, Any]:
         trackables = _trackables(parts)
@@ -66,7 +90,12 @@ class Format(FrameworkFormat):
             given = _count_variables(trackables[name]) if name in trackables else 0
             if given < count:
                 raise store.MisfitError(f"{name} has {count} variables, not {given}")
-        _read(_root(trackables), for_tensorflow_bundle.prefix_to_read(folder, record["own"]))
+        root = _root(trackables)
+        # Of two values for one variable, TensorFlow takes the one that was read last.
+        older = [for_tensorflow_bundle.prefix_to_read(folder, name) for name in record.get("pending", [])]
+        statuses = [root.read(prefix).expect_partial() for prefix in older]
+        statuses.append(_read(root, for_tensorflow_bundle.prefix_to_read(folder, record["own"])))
+        self._pending = [Pending(status) for status in statuses]
         for place, content in record["objects"].items():
             if content is not None:
                 parts.objects[place].load_state_dict(layout.loads(content))
@@ -109,9 +138,9 @@ def _count_variables(part: Any) -> int:
     )
 
 
-def _read(root: Any, prefix: str) -> None:
+def _read(root: Any, prefix: str) -> Any:
     try:
-        root.read(prefix).expect_partial().assert_existing_objects_matched()
+        return root.read(prefix).expect_partial().assert_existing_objects_matched()
     except (AssertionError, ValueError, tf.errors.InvalidArgumentError) as error:
         raise store.MisfitError(str(error)[:500].rstrip(".")) from None
 

@@ -25,9 +25,13 @@ from tfx_k8s_trainer.worker._context import context
 _WHOLE = "state"
 
 
+def has_parameter_servers() -> bool:
+    return '"ps"' in os.environ.get("TF_CONFIG", "")
+
+
 def snapshot(folder: str, root: Any) -> Callable[[], str | None]:
     """All ranks must call it, as reading a variable may be a collective. The result names this rank's own bundle."""
-    if '"ps"' in os.environ.get("TF_CONFIG", ""):
+    if has_parameter_servers():
         return _write_from_servers(folder, root)
     me = context()
     draft = tempfile.TemporaryDirectory()  # it goes with the function that is returned
@@ -71,9 +75,20 @@ def prefix_to_read(folder: str, own: str | None) -> str:
         folder = local_copies.fetch(folder)
     if own is None or not own.startswith("differing-"):
         return f"{folder}/{own or _WHOLE}"
-    merged = f"{_temporary_folder()}/{_WHOLE}"
-    _write(merged, {**_read_bundle(f"{folder}/{_WHOLE}"), **_read_bundle(f"{folder}/{own}")})
-    return merged
+    return write_temporary({**read_bundle(f"{folder}/{_WHOLE}"), **read_bundle(f"{folder}/{own}")})
+
+
+def write_temporary(tensors: Mapping[str, Any]) -> str:
+    """The prefix of a bundle that stays until the process ends."""
+    prefix = f"{_temporary_folder()}/{_WHOLE}"
+    _write(prefix, tensors)
+    return prefix
+
+
+def store_bundle(folder: str, name: str, tensors: Mapping[str, Any]) -> str:
+    with tempfile.TemporaryDirectory() as draft:
+        _write(f"{draft}/{name}", tensors)
+        return _upload(draft, folder, name)
 
 
 def _read_to_host(root: Any) -> dict[str, Any] | None:
@@ -113,8 +128,10 @@ def _write(prefix: str, tensors: Mapping[str, Any]) -> None:
         )
 
 
-def _read_bundle(prefix: str) -> dict[str, Any]:
+def read_bundle(prefix: str, keys: list[str] | None = None) -> dict[str, Any]:
     dtypes = tf.train.load_checkpoint(prefix).get_variable_to_dtype_map()
+    if keys is not None:
+        dtypes = {key: dtypes[key] for key in keys}
     with tf.device("CPU:0"):
         tensors = tf.raw_ops.RestoreV2(
             prefix=prefix, tensor_names=list(dtypes), shape_and_slices=[""] * len(dtypes), dtypes=[*dtypes.values()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import pickle
 import random
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tfx_k8s_trainer._frameworks.tensorflow import program
 from tfx_k8s_trainer.worker._checkpoints import ranks
 from tfx_k8s_trainer.worker._context import context
 
@@ -100,6 +102,9 @@ def _global_generators() -> dict[str, Access]:
         found["tensorflow operations"] = operation_seeds
     if generator := getattr(sys.modules.get(_TENSORFLOW_RANDOM), "global_generator", None):
         found["tensorflow"] = Access(generator.state.numpy, generator.reset, generator.reset_from_seed)
+    if program.has_begun():
+        for name, seeds in (("main line", program.current().main_line_seeds), ("steps", program.current().step_seeds)):
+            found[f"seeds of the {name}"] = Access(seeds.getstate, seeds.setstate, seeds.seed)
     keras = sys.modules.get(_KERAS_GLOBALS)
     if keras and (generator := keras.get_global_attribute("global_seed_generator")):
         found["keras"] = _keras(generator.state)
@@ -132,10 +137,15 @@ def _numpy(bits: Any) -> Access:
 def _torch(generator: Any) -> Access:
     torch = sys.modules["torch"]
     return Access(
-        lambda: bytes(generator.get_state().tolist()),
+        lambda: _bytes_of(generator.get_state()),
         lambda state: generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu")),
         generator.manual_seed,
     )
+
+
+def _bytes_of(tensor: Any) -> bytes:
+    """Quickly, as a callback may ask at each step."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def _keras(variable: Any) -> Access:

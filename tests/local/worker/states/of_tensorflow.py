@@ -80,6 +80,56 @@ def updates_during_the_write_do_not_reach_the_checkpoint():
     assert not np.any(sparse.numpy())
 
 
+def a_value_outlasts_saves_before_its_variable_is_made():
+    def module(**variables):
+        made = tf.Module()
+        for name, value in variables.items():
+            setattr(made, name, tf.Variable(value))
+        return made
+
+    first = module(early=1.0)
+    checkpoints = first_call([first])
+    first.late = tf.Variable(2.0)
+    first.later = tf.Variable(3.0)
+    checkpoints.save(1, [first])
+    checkpoints.wait()
+    for steps, name, value in (((2, 3), "late", 2), ((5, 6), "later", 3), ((8, 9), "late", 12)):
+        restart()
+        checkpoints = worker.Checkpoints(keep=1)
+        [model], _ = checkpoints.restore([module(early=0.0)])
+        for step in steps:
+            checkpoints.save(step, [model])
+        checkpoints.wait()
+        setattr(model, name, tf.Variable(0.0))
+        assert [model.early.numpy(), getattr(model, name).numpy()] == [1, value]
+        getattr(model, name).assign_add(10)
+        checkpoints.save(steps[-1] + 1, [model])
+        checkpoints.wait()
+
+
+def seeded_draws_in_a_function_are_refused_and_others_are_not():
+    def three_steps(draw, seed=1):
+        tf.random.set_seed(seed)
+        weight = tf.Variable(0.0)
+        learn = tf.function(lambda: tf.cond(weight < 99, lambda: weight.assign_add(draw()), weight.read_value))
+        checkpoints = first_call([weight])
+        for step in (1, 2, 3):
+            learn()
+            checkpoints.step(step, [weight])
+
+    generator = tf.random.Generator.from_seed(1)
+    assert "TensorFlow cannot save" in error_of(three_steps, lambda: tf.random.normal([]))
+    assert error_of(three_steps, lambda: generator.normal([])) == "no error"
+    assert error_of(three_steps, lambda: tf.random.normal([]), None) == "no error"
+
+
+def an_object_that_joins_the_state_is_refused_at_the_next_step():
+    state = {"weight": tf.Variable(0.0)}
+    checkpoints = first_call(state)
+    checkpoints.step(1, state)
+    assert "could not restore average" in error_of(checkpoints.step, 2, {**state, "average": tf.Variable(0.0)})
+
+
 def format_1_restores():
     folder = new_folder()
     tf.train.Checkpoint(variables=[tf.Variable(1.0), tf.Variable(2.0)]).write(f"{folder}/state")

@@ -1,0 +1,89 @@
+"""Finds TensorFlow's seeded random operations in the functions that have run.
+
+Such an operation counts its draws inside its kernel, where nothing can save the count. After a restart it would draw
+the numbers of the first steps again. One without a seed draws new numbers, as it would have anyway.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context as eager
+
+from tfx_k8s_trainer._frameworks.tensorflow import program
+
+_DATASET_FUNCTION = "__inference_Dataset_"
+
+
+class StepWatch:
+    """Refuses a function that draws so in two steps in a row. One that runs once may only have made a variable."""
+
+    def __init__(self) -> None:
+        self.called: set[bytes] = set()
+        self._called_in_last_step: set[bytes] = set()
+        _note_calls()
+        _watches.add(self)
+
+    def end_step(self) -> None:
+        called = self.called
+        self.called = set()
+        repeated = called & self._called_in_last_step
+        self._called_in_last_step = called
+        for name in repeated:
+            if operation := _seeded_draw_in(name.decode()):
+                raise ValueError(
+                    f"The operation {operation} in a tf.function draws from a generator that TensorFlow cannot save, "
+                    "so a resumed run would draw other numbers. Draw from a tf.random.Generator that is part of the "
+                    "state or the model, or use tf.random.stateless_*. For tf_keras's layers, first call "
+                    "tf_keras.backend.experimental.enable_tf_random_generator()."
+                )
+
+
+_watches: weakref.WeakSet[StepWatch] = weakref.WeakSet()
+
+
+def any_dataset_draws() -> bool:
+    names = eager.context().list_function_names()
+    return any(_seeded_draw_in(name) for name in names if name.startswith(_DATASET_FUNCTION))
+
+
+@functools.cache
+def _note_calls() -> None:
+    stock = eager.Context.call_function
+
+    def call_function(context: Any, name: bytes, *args: Any, **kwargs: Any) -> Any:
+        for watch in list(_watches):
+            watch.called.add(name)
+        return stock(context, name, *args, **kwargs)
+
+    eager.Context.call_function = call_function
+
+
+@functools.lru_cache(maxsize=4096)
+def _seeded_draw_in(function: str) -> str | None:
+    """The name of the first, also in the functions that it calls."""
+    try:
+        nodes = eager.get_function_def(function).node_def
+    except tf.errors.NotFoundError:  # the program has dropped it
+        return None
+    ours = program.current().seeds_in_functions if program.has_begun() else set()
+    for node in nodes:
+        if "seed2" in node.attr:
+            seeds = (node.attr["seed"].i, node.attr["seed2"].i)
+            if any(seeds) and seeds not in ours:
+                return str(node.name)
+        for called in _functions_of(node):
+            if found := _seeded_draw_in(called):
+                return found
+    return None
+
+
+def _functions_of(node: Any) -> Iterator[str]:
+    for value in node.attr.values():
+        if value.HasField("func"):
+            yield value.func.name
+        yield from (function.name for function in value.list.func)
