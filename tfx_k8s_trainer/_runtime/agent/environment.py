@@ -14,6 +14,8 @@ from tfx_k8s_trainer._runtime.shared import devices
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE, Context, Origin, folder_variables
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+# Once the user's own gcsfs has started grpc.aio, a forked child, such as a DataLoader's, hangs or crashes.
+_GCSFS_WITHOUT_GRPC = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
 
 
 def for_rank(
@@ -25,6 +27,7 @@ def for_rank(
     ours.update(_tpu(job_spec, members.worker_of(rank)))
     variables = {name: value for name, value in ours.items() if name not in job_spec.user_variables}
     defaults = {**_threads(job_spec, inherited), **({CACHE_VARIABLE: job_spec.cache_dir} if job_spec.cache_dir else {})}
+    defaults.update(_GCSFS_WITHOUT_GRPC)
     variables.update({name: value for name, value in defaults.items() if name not in inherited})
     if gpus is not None:
         share = len(gpus) // job_spec.ranks_per_worker
