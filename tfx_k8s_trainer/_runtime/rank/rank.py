@@ -23,6 +23,7 @@ from tfx_k8s_trainer._runtime.rank.accelerator_check import AcceleratorCheck
 from tfx_k8s_trainer._runtime.rank.rank_imports import RankImports
 from tfx_k8s_trainer._runtime.shared import background_writes, blame, processes
 from tfx_k8s_trainer.worker import _context, _session
+from tfx_k8s_trainer.worker._data import calls
 
 SLOT_VARIABLE = "TFX_K8S_TRAINER_SLOT"
 MAX_VALUE_BYTES = 1 << 20
@@ -43,6 +44,7 @@ class Files(NamedTuple):
     import_log: str
     compile_cache: str
     scratch: str
+    data_calls: str
 
     @classmethod
     def of(cls, variables: Mapping[str, str]) -> Files:
@@ -58,6 +60,7 @@ class Files(NamedTuple):
             import_log=os.path.join(folder, f"imports-{slot}"),
             compile_cache=os.path.join(folder, f"compiled-{slot}"),
             scratch=os.path.join(folder, f"rank-{slot}"),
+            data_calls=os.path.join(folder, f"reads-{slot}"),
         )
 
 
@@ -92,6 +95,7 @@ class Rank:
         self._trial_failure: messages.TrialFailure | None = None
         self._sending_progress = threading.Lock()
         self._batch_sizes: set[int] = set()
+        self._data_calls: calls.Calls | None = None
         self._in_task = self._has_failed = False
 
     def run(self) -> NoReturn:
@@ -175,6 +179,7 @@ class Rank:
         self._group_check = group_check.GroupCheck(self._framework, self._fail_and_wait)
         self._group_check.start()
         self._session.holds_a_replica = not self._members.num_ps
+        self._data_calls = calls.Calls(self._files.data_calls, self._rank)
 
     def _on_first_step(self) -> None:
         self._accelerator_check.check()
@@ -283,7 +288,10 @@ class Rank:
 
     def _send_progress(self) -> None:
         with self._sending_progress:
-            if progress := self._session.take_progress(self._rank):
+            progress = self._session.take_progress(self._rank)
+            for call in self._data_calls.take_new() if self._data_calls else ():  # before the steps that follow it
+                self._link.send(call)
+            if progress:
                 self._link.send(progress)
 
 
