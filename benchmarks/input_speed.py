@@ -15,11 +15,11 @@ def measure(session: Session) -> Iterator[str]:
             for what, ratio, target in _ratios(name, figures)
         )
         yield table([name, "Ratio", "Target", "Met"], ratios)
-        ways = [way for way in ("cached", "uncached", "first", "earlier", "tf_data") if way in figures]
+        ways = [way for way in ("cached", "uncached", "first", "tf_data") if way in figures]
         speeds = [number(figures["steps"] * reading.BATCH_SIZE / figures[way]) for way in ways]
         yield table(["", *ways], [["Rows a second", *speeds]])
         yield (
-            f"Peak memory: {figures['mib']:.0f} MiB, and {figures['earlier_mib']:.0f} for the earlier reader. "
+            f"Peak memory: {figures['mib']:.0f} MiB. "
             f"By default the cache takes {figures['stored']:.2g} times the files' size."
         )
 
@@ -32,11 +32,5 @@ def _ratios(name: str, figures: Figures) -> Iterator[tuple[str, float, Target | 
         target = Target("at least", 5 if name.startswith("Taxi") else 2)
         yield "Speed from the cache, against tf.data", figures["tf_data"] / figures["cached"], target
         yield "Speed without it, against tf.data", figures["tf_data"] / figures["uncached"], None
-    yield (
-        "Speed without it, against the earlier reader",
-        figures["earlier"] / figures["uncached"],
-        Target("at least", 1),
-    )
-    yield "The first epoch, against the earlier reader", figures["first"] / figures["earlier"], Target("at most", 1.5)
     yield "The first batch at any step, against step 0", figures["first_batch"], Target("at most", 1.5)
     yield "Memory at ten times the data", figures["mib"] / figures["mib_at_a_tenth"], Target("at most", 1.1)

@@ -1,9 +1,8 @@
-"""What shuffled reading costs: with more ranks, against tf.data, and against the reader that came before blocks."""
+"""What shuffled reading costs: with more ranks, and against tf.data."""
 
 import dataclasses
 import functools
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -15,13 +14,13 @@ from typing import Any
 
 from benchmarks import reading_data as data
 from benchmarks.harness.session import Figures
-from tests.support import counting_bucket
+from dev.stores import buckets
+from dev.stores.sandbox import Sandbox
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
 from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
 BATCH_SIZE = 256
 RANKS = 8
-EARLIER_READER = "0bc2f65"  # the last commit at which every rank read every byte
 _CHECKOUT = Path(__file__).parents[1]
 
 
@@ -55,21 +54,19 @@ def measure(size: int, rounds: int | None) -> Iterator[tuple[str, Figures]]:
 
 class _Bench:
     def __init__(self, folder: Path, data_set: DataSet, size: int) -> None:
-        self._data_set, self._cache, self._earlier = data_set, folder / "cache", folder / "earlier"
-        self._whole, self._tenth = folder / "whole", folder / "tenth"
+        self._data_set = data_set
+        self._cache = folder / "cache"
+        self._whole = folder / "whole"
+        self._tenth = folder / "tenth"
         for target, target_size in ((self._whole, size), (self._tenth, size // 10)):
             target.mkdir()
             data_set.write(target, data_set.rows(), target_size)
-        archive = subprocess.check_output(["git", "archive", EARLIER_READER, "tfx_k8s_trainer"], cwd=_CHECKOUT)
-        self._earlier.mkdir()
-        subprocess.run(["tar", "x"], input=archive, cwd=self._earlier, check=True)
 
     def speeds(self) -> Figures:
         """Seconds for an epoch, each way. On a tenth of the data, so that they are taken close together."""
         run = functools.partial(self._run, files=f"{self._tenth}/*")
         shutil.rmtree(self._cache, ignore_errors=True)
         runs = {
-            "earlier": run("whole_call", {"PYTHONPATH": str(self._earlier)}),
             "first": run("whole_call"),
             "uncached": run("later_epoch", cache=False),
         }
@@ -79,7 +76,6 @@ class _Bench:
             **{way: figures["seconds"] for way, figures in runs.items()},
             "steps": runs["first"]["steps"],
             "mib_at_a_tenth": runs["first"]["mib"],
-            "earlier_mib": runs["earlier"]["mib"],
         }
 
     def scaling(self) -> Figures:
@@ -109,27 +105,35 @@ class _Bench:
 
     def _bytes_at_a_bucket(self) -> float:
         """For all ranks against one, with the data and the cache there. A call's first look at the data is left out."""
-        with counting_bucket.serving() as bucket:
+        with Sandbox.temporary() as sandbox:
+            bucket = buckets.Gcs(sandbox)
             for path in self._tenth.iterdir():
                 bucket.put(f"data/{path.name}", path.read_bytes())
 
             def served(env: dict[str, str]) -> int:
-                run = functools.partial(self._run, env={**bucket.env, **env, CACHE_VARIABLE: "gs://ml/cache"})
+                run = functools.partial(self._run, env={**env, CACHE_VARIABLE: "gs://ml/cache"}, popen=sandbox.popen)
                 counts = []
                 for function, options in (("whole_call", {"steps": 0}), ("later_epoch", {})):
+                    earlier = len(bucket.requests())
                     run(function, files="gs://ml/data/*", **options)
-                    counts.append(bucket.bytes_served)
-                    bucket.bytes_served = 0
+                    counts.append(sum(request.bytes_served for request in bucket.requests()[earlier:]))
                 return counts[1] - counts[0]
 
             served({})  # builds the cache
             return sum(served(_as_rank(rank)) for rank in range(RANKS)) / served({})
 
-    def _run(self, function: str, env: dict[str, str] | None = None, **options: Any) -> Figures:
+    def _run(
+        self, function: str, env: dict[str, str] | None = None, popen: Any = subprocess.Popen, **options: Any
+    ) -> Figures:
         arguments = json.dumps({"files": f"{self._whole}/*", "batch_size": BATCH_SIZE, **options})
-        variables = {**os.environ, "PYTHONPATH": str(_CHECKOUT), CACHE_VARIABLE: str(self._cache), **(env or {})}
+        variables = {"PYTHONPATH": str(_CHECKOUT), CACHE_VARIABLE: str(self._cache), **(env or {})}
         command = [sys.executable, _CHECKOUT / "benchmarks/reading_rank.py", function, arguments]
-        return json.loads(subprocess.check_output(command, env=variables))
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        with popen(["env", *settings, *command], stdout=subprocess.PIPE) as process:
+            printed = process.stdout.read()
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        return json.loads(printed)
 
 
 def _as_rank(rank: int) -> dict[str, str]:

@@ -14,8 +14,8 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import counting_bucket
-from tests.support.records import every_row, ids, write, write_numbered
+from dev.stores import buckets
+from tests.support.records import every_row, global_batches, ids, write, write_numbered
 from tfx_k8s_trainer import worker
 from tfx_k8s_trainer.worker._data.options import CACHE_VARIABLE
 
@@ -222,32 +222,26 @@ def test_transformers_does_not_shard_the_shares_again_and_predicts_each_row_once
         assert predictions == [list(range(26))] * 6 + [list(range(25))] * 2
 
 
-def test_on_an_object_store_requests_are_few_and_ranks_fetch_only_their_share(tmp_path):
-    script = """
-        import json, sys
-        from tests.support.records import global_batches, ids
-
-        ranks, options = json.loads(sys.argv[1])
-        print(json.dumps(ids(global_batches(ranks, "gs://ml/data/*", 64, **options))))
-    """
+def test_on_an_object_store_requests_are_few_and_ranks_fetch_only_their_share(tmp_path, sandbox):
     options = {"features": {"id": 1, "blob": 1}, "shuffle": True, "shuffle_buffer_mb": 4}
     numbers = random.Random(0)
     rows = [{"id": [number], "blob": [numbers.randbytes(1000) + bytes(3000)]} for number in range(10_000)]
     content = Path(write(tmp_path / "data.gz", rows, "gzip")).read_bytes()
-    with counting_bucket.serving() as bucket:
-        bucket.put("data/data.gz", content)
+    bucket = buckets.Gcs(sandbox)
+    bucket.put("data/data.gz", content)
+    sandbox.env[CACHE_VARIABLE] = "gs://ml/cache"
 
-        def run(ranks):
-            bucket.bytes_served = 0
-            env = {**bucket.env, CACHE_VARIABLE: "gs://ml/cache", "PYTHONPATH": str(Path(__file__).parents[3])}
-            return printed_by(tmp_path, script, json.dumps([ranks, options]), **env), bucket.bytes_served
+    def run(ranks):
+        earlier = len(bucket.requests())
+        steps = sandbox.call(lambda: ids(global_batches(ranks, "gs://ml/data/*", 64, **options)))
+        return steps, sum(request.bytes_served for request in bucket.requests()[earlier:])
 
-        steps, _ = run(1)
-        assert len(content) > 10e6
-        assert 0 < sum("data.gz?" in address for address in bucket.downloads) <= 6
-        alone, by_two = run(1), run(2)
-        assert alone[0] == by_two[0] == steps == ids(worker.batches(tmp_path / "data.gz", 64, cache=False, **options))
-        assert 40e6 < alone[1] < by_two[1] < 1.25 * alone[1]
+    steps, _ = run(1)
+    assert len(content) > 10e6
+    assert 0 < sum("data.gz?" in request.path and "alt=media" in request.path for request in bucket.requests()) <= 6
+    alone, by_two = run(1), run(2)
+    assert alone[0] == by_two[0] == steps == ids(worker.batches(tmp_path / "data.gz", 64, cache=False, **options))
+    assert 40e6 < alone[1] < by_two[1] < 1.25 * alone[1]
 
 
 def test_tfxs_own_parquet_file():
