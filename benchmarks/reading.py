@@ -125,7 +125,7 @@ class _Bench:
     def _run(
         self, function: str, env: dict[str, str] | None = None, popen: Any = subprocess.Popen, **options: Any
     ) -> Figures:
-        arguments = json.dumps({"files": f"{self._whole}/*", "batch_size": BATCH_SIZE, **options})
+        arguments = json.dumps({"files": f"{self._whole}/*", "batch_size": BATCH_SIZE, "fill": 0, **options})
         variables = {"PYTHONPATH": str(_CHECKOUT), CACHE_VARIABLE: str(self._cache), **(env or {})}
         command = [sys.executable, _CHECKOUT / "benchmarks/reading_rank.py", function, arguments]
         settings = [f"{name}={value}" for name, value in variables.items()]

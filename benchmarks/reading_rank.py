@@ -1,4 +1,4 @@
-"""One rank that reads, on one core, and prints what that cost. It is a script, so that it can run on any version."""
+"""One rank that reads, on one core, and prints what that cost."""
 
 import itertools
 import json
@@ -50,7 +50,7 @@ def later_epoch(files: str, batch_size: int, **options: Any) -> dict[str, float]
     return cost(lambda: reader.share(place.rank, place.world_size, second_epoch))
 
 
-def tf_data(files: str, batch_size: int) -> dict[str, float]:
+def tf_data(files: str, batch_size: int, fill: int) -> dict[str, float]:
     """Its quick way to the same dense arrays: batch first, then parse. It shuffles as much data at a time."""
     import tensorflow as tf
 
@@ -61,7 +61,8 @@ def tf_data(files: str, batch_size: int) -> dict[str, float]:
     for name, feature in itertools.chain.from_iterable(example.features.feature.items() for example in first):
         if kind := feature.WhichOneof("kind"):
             shape = [width] if (width := len(getattr(feature, kind).value)) > 1 else []
-            features[name] = tf.io.FixedLenFeature(shape, dtypes[kind], tf.zeros(shape, dtypes[kind]))
+            default = tf.constant(b"" if kind == "bytes_list" else fill, dtypes[kind], shape)
+            features[name] = tf.io.FixedLenFeature(shape, dtypes[kind], default)
     row_bytes = sum(example.ByteSize() for example in first) // len(first)
     batches = records.shuffle(SHUFFLE_BYTES // row_bytes).batch(batch_size, drop_remainder=True)
     return cost(lambda: batches.map(lambda batch: tf.io.parse_example(batch, features)).prefetch(2))
