@@ -197,12 +197,12 @@ class Controller:
         return "they run, but have not reported. Check that the pipeline root answers in the pods."
 
     def _vacancies(self) -> list[PodState]:
-        """The lost pods to replace. Those of a suspended Job are left out, as it makes its own again."""
+        """The lost pods to replace. Those of a Job that waits in a queue are left out, as it makes its own again."""
         state = self._state
         ended = (
             pod for pod in state.current.values() if pod.status.phase == "ended" and pod.status.pod in state.losses
         )
-        return [pod for pod in ended if state.losses[pod.status.pod].failure.cause != "suspended"]
+        return [pod for pod in ended if state.losses[pod.status.pod].failure.cause not in ("suspended", "quota")]
 
     def _replace(self, now: float) -> list[Replace]:
         state, wanted = self._state, []

@@ -18,6 +18,8 @@ from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus
 KUBELET_SECONDS = 15.0  # to say how a pod died: usually one, but guessing would charge the wrong budget
 _JOB_WATCH_LAG = 5.0  # the pods' watch may be quicker than the Job's
 _SUSPENDED = Failure("suspended", "The Job was suspended by its queue.")
+# The last pods may get their nodes just as the run lets go. That is our own doing, and so costs no budget.
+_MADE_WAY = Failure("quota", "The workers made way for an older run.")
 LEASE_EXPIRED = Failure(
     "preempted",
     "The workers' lease ran out, as it could not be renewed.",
@@ -104,7 +106,7 @@ class LaunchState:
                     status = self.pods[pod].status
                     is_replaced = self.current[status.worker].status.pod != pod  # so its Job still wanted pods
                     if now - loss.at < _JOB_WATCH_LAG and _looks_deleted(loss.failure, status) and not is_replaced:
-                        loss.failure = _SUSPENDED
+                        loss.failure = _loss_by(event)
             self.queued = event
         elif isinstance(event, Refused):
             self.refusal, self.refused_at = event, self.refused_at if self.refusal else now
@@ -163,9 +165,7 @@ class LaunchState:
             loss = None
         if self._ended_with_the_lease(failure.pod):
             failure = LEASE_EXPIRED._replace(pod=failure.pod)
-        elif (
-            loss and loss.failure.cause != "lost" and (failure.cause == "lost" or loss.failure.category == "preemption")
-        ):
+        elif loss and loss.failure.cause != "lost" and (failure.cause == "lost" or _is_imposed(loss.failure)):
             failure = loss.failure
         elif failure.cause == "lost" and self.seconds_since(attempt_result, now) >= KUBELET_SECONDS:
             failure = (loss.failure if loss else failure)._replace(cause="preempted")
@@ -241,10 +241,19 @@ class LaunchState:
         # The first way in which a pod ended is the true one: an evicted pod also exits, and a dead one is deleted.
         if status.failure and status.pod not in self.losses and not had_ended:
             failure = status.failure._replace(pod=status.pod)
-            failure = _SUSPENDED if self.queued.waiting and _looks_deleted(failure, status) else failure
+            if self.queued.waiting and _looks_deleted(failure, status):
+                failure = _loss_by(self.queued)
             self.losses[status.pod] = Loss(
                 failure, now, self.attempt, was_training, self.is_stopping, status.node, status.deleted_at
             )
+
+
+def _loss_by(queued: Queued) -> Failure:
+    return _MADE_WAY if queued.behind else _SUSPENDED
+
+
+def _is_imposed(failure: Failure) -> bool:
+    return failure.category in ("preemption", "free")
 
 
 def _looks_deleted(failure: Failure, status: PodStatus) -> bool:

@@ -124,6 +124,8 @@ class GangQueue:
             own = min(self._tracker.jobs.values(), key=_oldest_then_first)
             own = merge(own, {"metadata": {"annotations": {labels.SHORT_OF_ROOM: "" if is_short else None}}})
             behind = goes_first(own, self._api.list("jobs", labels.selector()), self._api.now()) or ""
+            if behind and not self._behind and self._tracker.placements()[0] >= self._needed:
+                return  # the last pods got their nodes while the Jobs were listed
             is_in_gang_queue = self._is_in_gang_queue or bool(placed or behind)
             self._declare(is_in_gang_queue, is_in_gang_queue and is_short, behind)
 

@@ -1,10 +1,19 @@
-"""Which runs are rivals for nodes."""
+"""Which runs are rivals for nodes, and what it costs to yield."""
+
+import itertools
 
 import pytest
 
 from tests.support import plans
+from tfx_k8s_trainer._backends.events import PodStatus, Queued
 from tfx_k8s_trainer._backends.kubernetes import gang_queue, labels, preflight
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
+from tfx_k8s_trainer._driver.controller import Clocks, Controller, Limits
+from tfx_k8s_trainer._driver.launch_state import LaunchState
+from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import LaunchToken
+from tfx_k8s_trainer._protocol.group_status import AttemptResult, GroupStatus
+from tfx_k8s_trainer._protocol.policy import Budgets
 
 CPU = {}
 GPU = {"num_gpus_per_worker": 1}
@@ -61,3 +70,18 @@ def test_a_run_yields_only_to_one_that_needs_what_it_holds(own, older, is_older_
 def test_the_schedulers_words_say_whether_a_node_has_devices_and_no_room(reasons, only_devices):
     said = f"0/5 nodes are available: {reasons}. preemption: 0/5 nodes are available: 1 a, 4 No preemption victims."
     assert gang_queue.lacks_only_devices(said) == only_devices
+
+
+def test_an_attempt_that_begins_just_as_its_run_yields_costs_no_preemption():
+    signalled = AttemptResult(1, Failure("preempted", "received SIGTERM", 0, pod="pod-0"), 1, 0.5, (0,))
+    events = [
+        Queued(True, behind="older"),
+        PodStatus(0, "pod-0", "ended", "node", Failure("preempted", "lost its pod, which was deleted", 0)),
+        GroupStatus("ab12", 1, 9, "ended", 2, "pod-0", attempt_results=(signalled,)),
+    ]
+    for order in itertools.permutations(events):
+        state = LaunchState(LaunchToken("ab12"), 1)
+        for event in (PodStatus(0, "pod-0", "running", "node"), *order):
+            state.observe(event, 1)
+        assert [result.failure.category for result in state.history(3)] == ["free"]
+        assert Controller(state, Limits(Budgets(0, 0), startup=60), Clocks(), 1).decide(3) == []
