@@ -1,6 +1,7 @@
 """This package as a runnable zip, so that workers need not have it and never differ from the driver.
 
-The bundle travels in a Secret, which holds 1 MiB. So it has only what a worker itself runs, compressed as one piece.
+The bundle travels in a Secret, which holds 1 MiB. So it has only what a worker needs to start and to check itself,
+compressed as one piece. The rest goes with the user's code, through storage.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import importlib.machinery
 import importlib.util
 import io
 import marshal
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +32,7 @@ if __name__ == "__main__":
 
     main()
 """
-# What it takes to define a pipeline. A user's module file may do that too, in an image that lacks this package.
+# What only the user's code asks for. A module file may also define a pipeline, in an image that lacks this package.
 _SENT_WITH_THE_CODE = (
     "_backends",
     "_components",
@@ -39,9 +41,12 @@ _SENT_WITH_THE_CODE = (
     "_history",
     "_kubeflow",
     "_packaging",
+    "_runtime/tasks/prediction",
+    "_runtime/tasks/tuning",
     "_tfx",
     "executor.py",
     "kubeflow.py",
+    "worker",
 )
 _NEVER_IN_A_POD = (
     "__main__.py",
@@ -54,48 +59,19 @@ _NEVER_IN_A_POD = (
     "_kubeflow/step.py",
     "_kubeflow/tfx_compiler.py",
 )
-# These also go as bytecode, which doubles their size and shortens each worker's start.
-_LOADED_BY_EVERY_WORKER = (
-    "__init__.py",
-    "_debug.py",
-    "_durations.py",
-    "_errors.py",
-    "_frameworks",
-    "_import_hooks.py",
-    "_protocol",
-    "_runtime",
-    "_storage",
-    "_triton.py",
-    "worker",
+# These and all that they import are in the bundle, as bytecode too, which shortens each worker's start.
+_LOADED_AT_THE_START = (
+    "_frameworks/jax/__init__.py",
+    "_frameworks/pytorch/__init__.py",
+    "_frameworks/tensorflow/__init__.py",
+    "_runtime/agent/lifetime.py",
+    "_runtime/coordinator/coordinator.py",
+    "_runtime/main.py",
+    "_runtime/tasks/function.py",
+    "_runtime/tasks/script.py",
+    "_runtime/tasks/trainer.py",
 )
-_LOADED_LATE = (
-    "_frameworks/tensorflow",
-    "_runtime/tasks/accelerators.py",
-    "_runtime/tasks/all_reduce.py",
-    "_runtime/tasks/cuda.py",
-    "_runtime/tasks/meeting.py",
-    "_runtime/tasks/prediction",
-    "_runtime/tasks/probe.py",
-    "_runtime/tasks/tuning",
-    "worker/_callbacks",
-    "worker/_checkpoints",
-    "worker/_data",
-)
-_LOADED_WITH_THE_API = (
-    "__init__",
-    "api",
-    "generators",
-    "installation",
-    "options",
-    "patching",
-    "positions",
-    "program",
-    "ranks",
-    "saves",
-    "series",
-    "store",
-    "tree",
-)
+_TOP_LEVEL_IMPORT = re.compile(r"(?m)^from tfx_k8s_trainer([\w.]*) import (\([^)]*\)|.*)")
 _UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
@@ -111,7 +87,7 @@ def build() -> bytes:
 
 
 @functools.cache
-def build_driver_part() -> bytes:
+def build_rest() -> bytes:
     """The part of this package that goes in the code archive, through storage."""
     return _importable_zip(with_the_code=True)
 
@@ -124,14 +100,15 @@ def _importable_zip(with_the_code: bool) -> bytes:
             name = path.relative_to(_PACKAGE.parent).as_posix()
             source = path.read_bytes()
             archive.writestr(name, source)
-            if _is_among(path, _LOADED_BY_EVERY_WORKER) and not _is_loaded_late(path):
+            if path in _start_up_files():
                 archive.writestr(f"{name}c", _bytecode(path, source))
     return content.getvalue()
 
 
 def _sources(with_the_code: bool) -> Iterator[Path]:
     for path in sorted(_PACKAGE.rglob("*.py")):
-        if not _is_among(path, _NEVER_IN_A_POD) and _is_among(path, _SENT_WITH_THE_CODE) == with_the_code:
+        goes_with_the_code = _is_among(path, _SENT_WITH_THE_CODE) and path not in _start_up_files()
+        if goes_with_the_code == with_the_code and not _is_among(path, _NEVER_IN_A_POD):
             yield path
 
 
@@ -139,8 +116,26 @@ def _is_among(path: Path, parts: tuple[str, ...]) -> bool:
     return f"{path}/".startswith(tuple(f"{_PACKAGE}/{part}/" for part in parts))
 
 
-def _is_loaded_late(path: Path) -> bool:
-    return _is_among(path, _LOADED_LATE) and path.stem not in _LOADED_WITH_THE_API
+@functools.cache
+def _start_up_files() -> set[Path]:
+    found = set()
+    pending = [_PACKAGE / name for name in _LOADED_AT_THE_START]
+    while pending:
+        path = pending.pop()
+        if path not in found and path.is_file():
+            found.add(path)
+            pending += _imported_by(path)
+    return found
+
+
+def _imported_by(path: Path) -> list[Path]:
+    """The packages above the module, and the files of ours that its top level may import."""
+    files = [path.parent / "__init__.py", path.parent.parent / "__init__.py"]
+    for package, members in _TOP_LEVEL_IMPORT.findall(path.read_text(encoding="utf-8")):
+        source = _PACKAGE.joinpath(*package.split("."))
+        for module in (source, *(source / name for name in re.findall(r"\w+", members) if name.islower())):
+            files += [module.with_suffix(".py"), module / "__init__.py"]
+    return files
 
 
 def _bytecode(path: Path, source: bytes) -> bytes:

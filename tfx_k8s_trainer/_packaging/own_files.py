@@ -33,7 +33,7 @@ class OwnModule(NamedTuple):
     build: str = ""  # the digest of a compiled one that is installed; it is not sent
 
 
-class Finder:
+class OwnFiles:
     def __init__(self, root: str, search_first: str | None) -> None:
         """`root` holds runs, and is left out wherever it lies."""
         self._root = self._root_as_given = os.path.abspath(root)

@@ -50,7 +50,7 @@ class Packer:
 
     def __init__(self, root: str, include: Iterable[str] = (), search_first: str | None = None) -> None:
         """`root` holds runs, and is left out if it lies within a package."""
-        self._finder = own_files.Finder(root, search_first)
+        self._own_files = own_files.OwnFiles(root, search_first)
         self._include = include
         self._archive = Archive()
         self._modules: dict[str, bytes] = {}  # those that the entry can reach
@@ -125,7 +125,7 @@ class Packer:
         places = {(part, base) for part, base in (*folders, (WORKING, Path.cwd())) if location.is_relative_to(base)}
         if location.is_dir() or location.suffix == ".py":
             places.add((PROJECT, location.parent))
-        for path in self._finder.walk(location):
+        for path in self._own_files.walk(location):
             for part, base in sorted(places) or [(WORKING, location.parent)]:
                 name = f"{part}/{path.relative_to(base).as_posix()}"
                 is_named = path == location
@@ -184,7 +184,7 @@ class Packer:
         """The Python files of a top-level module or package of the user's, which are added if need be."""
         if f"{BESIDE}/{name}.py" in self._archive:
             return [self._source_beside(name, is_entry)]
-        found = self._finder.find(name)
+        found = self._own_files.find(name)
         if found.build:
             self._builds[name] = found.build
         sources = {}
@@ -201,7 +201,7 @@ class Packer:
     def _source_beside(self, module: str, is_entry: bool) -> bytes:
         name = f"{BESIDE}/{module}.py"
         source = self._modules[module] = self._archive[name]
-        homes = [path for path in self._finder.own_locations(module) if path.suffix == ".py"]
+        homes = [path for path in self._own_files.own_locations(module) if path.suffix == ".py"]
         for path in homes:
             if path.read_bytes() == source:
                 self._homes[name] = path

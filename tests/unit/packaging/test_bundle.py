@@ -23,8 +23,10 @@ IMPORTS_ALL_OF_THE_RUNTIME = """
 import pkgutil
 import tfx_k8s_trainer._runtime as runtime
 import tfx_k8s_trainer.worker
+from tfx_k8s_trainer._runtime.tasks import prediction, tuning
 
-for module in pkgutil.walk_packages(runtime.__path__, f"{runtime.__name__}."):
+packages = (runtime, prediction, tuning)
+for module in [it for each in packages for it in pkgutil.walk_packages(each.__path__, f"{each.__name__}.")]:
     if not module.name.endswith((".job", ".predictor", ".of_tuner_fn", ".oracle")):
         __import__(module.name)
 """
@@ -57,8 +59,11 @@ def names():
     return [name.removeprefix("tfx_k8s_trainer/") for name in zipfile.ZipFile(io.BytesIO(runtime)).namelist()]
 
 
-def run_from_the_archive(folder, source, libraries):
+def run_from_the_archive(folder, source, libraries, with_the_code=True):
     """Without `site`, the installed package cannot stand in for a file that the archive lacks."""
+    if with_the_code:
+        (folder / "code").mkdir()
+        (folder / "code" / bundle_loader.REST_FILE).write_bytes(bundle.build_rest())
     (folder / "agent.zip").write_bytes(bundle.build())
     first = f"import sys; sys.path[:0] = ['agent.zip']; sys.path += {libraries!r}"
     last = "print(sys.modules['tfx_k8s_trainer'].__file__)"
@@ -72,9 +77,18 @@ def test_the_shipped_code_imports_with_the_standard_library_alone(tmp_path):
     run_from_the_archive(tmp_path, IMPORTS_ALL_OF_THE_RUNTIME, libraries=[])
 
 
+def test_a_worker_starts_from_bytecode_and_checks_itself_without_the_users_code(tmp_path):
+    source = """
+import tfx_k8s_trainer._runtime.main, tfx_k8s_trainer._runtime.agent.lifetime
+import tfx_k8s_trainer._runtime.coordinator.coordinator, tfx_k8s_trainer._runtime.tasks.trainer
+ours = [module.__file__ for name, module in sys.modules.items() if name.startswith("tfx_k8s_trainer.")]
+assert not [file for file in ours if not file.endswith(".pyc")], ours
+import tfx_k8s_trainer._runtime.tasks.probe, tfx_k8s_trainer._runtime.tasks.accelerators
+"""
+    run_from_the_archive(tmp_path, source, libraries=[], with_the_code=False)
+
+
 def test_a_module_that_also_defines_the_pipeline_imports_in_an_image_without_this_package(tmp_path):
-    (tmp_path / "code").mkdir()
-    (tmp_path / "code" / bundle_loader.DRIVER_FILE).write_bytes(bundle.build_driver_part())
     run_from_the_archive(tmp_path, DEFINES_A_PIPELINE, libraries=[sysconfig.get_path("purelib")])
 
 
@@ -82,9 +96,7 @@ def test_what_only_the_driver_runs_stays_behind():
     assert [name for name in names() if name.startswith(DRIVER_ONLY)] == []
 
 
-@pytest.mark.parametrize(
-    "parts", [bundle._NEVER_IN_A_POD, bundle._SENT_WITH_THE_CODE, bundle._LOADED_BY_EVERY_WORKER, bundle._LOADED_LATE]
-)
+@pytest.mark.parametrize("parts", [bundle._NEVER_IN_A_POD, bundle._SENT_WITH_THE_CODE, bundle._LOADED_AT_THE_START])
 def test_its_lists_name_only_what_exists(parts):
     assert [part for part in parts if not (bundle._PACKAGE / part).exists()] == []
 
