@@ -99,7 +99,7 @@ def _do(trial: Trial, args: dict[str, Any], output: Path) -> int:
     }
     args = {**args, "framework": trial.framework, "num_workers": trial.workers}
     properties = predicting.properties(
-        str(trial.code / f"{trial.workload}.py"), args, predicting.BATCH_SIZE, None, None
+        str(trial.code / f"{trial.workload}.py"), args, predicting.BATCH_SIZE, None, None, fill=0
     )
     bulk_inferrer.BulkInferrerExecutor().Do(inputs, {"output_examples": [artifact("Examples", output)]}, properties)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -122,7 +122,9 @@ def create_pipeline(
         name = example.title().replace("_", "") + "Evaluator"  # examples can share a root, but not their models
         baseline = _latest_blessed_by(name) if compare else None
         evaluator = tfx_k8s_trainer.Evaluator(
-            **on_workers,
+            module_file=training_module,
+            training_args=training_args,
+            examples=trips.outputs["examples"],  # raw, so that each model gets them through its own transform graph
             model=trainer.outputs["model"],
             baseline_model=baseline.outputs["model"] if baseline else None,
             eval_config=_eval_config("big_tip", "day"),

@@ -37,7 +37,7 @@ class GenericExecutor(stock.GenericExecutor):  # type: ignore[misc]
         module = step.pack(exec_properties, "run_fn")
         examples = input_dict[keys.EXAMPLES_KEY]
         with finished(planning.training(step, module, exec_properties, fn_args, examples)) as done:
-            artifacts.publish_model(done, model, model_run)
+            artifacts.publish_model(done, model, model_run, module, examples, fn_args.transform_graph_path)
 
 
 # Compiled pipelines name these. Each lies beside its component, and loads on first use.

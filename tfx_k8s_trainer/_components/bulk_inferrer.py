@@ -18,14 +18,13 @@ from tfx.proto import example_gen_pb2
 from tfx.proto.bulk_inferrer_pb2 import DataSpec, OutputExampleSpec
 from tfx.types import Artifact, BaseChannel, Channel, artifact_utils, standard_artifacts
 from tfx.types import standard_component_specs as keys
-from tfx.types.component_spec import ExecutionParameter
+from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import proto_utils
 
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._runtime.tasks.prediction import Model
 from tfx_k8s_trainer._tfx import artifacts, definition, predicting
-from tfx_k8s_trainer.worker._data.options import Features
+from tfx_k8s_trainer.worker._data.options import Features, Fill
 
 _log = logging.getLogger(__name__)
 
@@ -48,26 +47,30 @@ class BulkInferrerExecutor(BaseExecutor):  # type: ignore[misc]
         naming = proto_utils.json_to_proto(
             exec_properties.get(keys.OUTPUT_EXAMPLE_SPEC_KEY) or "{}", OutputExampleSpec()
         )
-        model = Model(predicting.model_folder(input_dict[keys.MODEL_KEY]), _outputs(naming))
-        asked = predicting.request(input_dict[keys.EXAMPLES_KEY], data_spec.example_splits, [model], exec_properties)
-        with predicting.predicted(asked, exec_properties, output.uri, self._context) as done:
+        step = predicting.PredictionStep(
+            input_dict, exec_properties, data_spec.example_splits, output.uri, self._context
+        )
+        with step.predicted(step.model, step.request(step.model, _outputs(naming), step.columns)) as done:
             done.copy_output(output.uri)
-            output.split_names = artifact_utils.encode_split_names(list(asked.splits))
+            output.split_names = artifact_utils.encode_split_names(list(step.splits))
             examples_utils.set_payload_format(output, example_gen_pb2.FORMAT_TF_EXAMPLE)
             output.set_int_custom_property("num_rows", done.value["rows"])
             done.conclude()
             artifacts.describe(output, done.record)
+        step.remove_transformed()
 
 
 class BulkInferrerSpec(keys.BulkInferrerSpec):  # type: ignore[misc]
     PARAMETERS: ClassVar[dict[str, ExecutionParameter]] = {**keys.BulkInferrerSpec.PARAMETERS, **predicting.PARAMETERS}
+    INPUTS: ClassVar[dict[str, ChannelParameter]] = {**keys.BulkInferrerSpec.INPUTS, **predicting.INPUTS}
 
 
-class BulkInferrer(BaseComponent):  # type: ignore[misc]
+class BulkInferrer(definition.WithCacheKey, BaseComponent):  # type: ignore[misc]
     """Runs `predict_fn` on a group of workers. Its output `output_examples` has a row for each row of `examples`.
 
     Args:
         module_file: Defines `predict_fn(model_dir)`, which returns a function from a batch to its predictions.
+            A model that was trained with another version of this module predicts with that version.
         model_blessing: If it is given and does not bless the model, the output is left empty.
         training_args: As for the Trainer.
         data_spec: Names the splits; by default all.
@@ -75,6 +78,9 @@ class BulkInferrer(BaseComponent):  # type: ignore[misc]
         batch_size: The rows in one call, on one rank.
         features: What a batch holds, as for `worker.batches`; by default all.
         columns: What is copied from each row to the output; by default all.
+        fill: What a missing value in a batch becomes, as for `worker.batches`.
+        transform_graph: For a model that has no record of the graph that it was trained with.
+        examples_are_raw: Needed only where that cannot be told from the examples.
 
     Raises:
         ConfigError: An argument is wrong.
@@ -98,6 +104,9 @@ class BulkInferrer(BaseComponent):  # type: ignore[misc]
         batch_size: int = predicting.BATCH_SIZE,
         features: Features = None,
         columns: Sequence[str] | None = None,
+        fill: Fill = None,
+        transform_graph: BaseChannel | None = None,
+        examples_are_raw: bool | None = None,
     ) -> None:
         if isinstance(output_example_spec, OutputExampleSpec):
             _outputs(output_example_spec)
@@ -105,10 +114,11 @@ class BulkInferrer(BaseComponent):  # type: ignore[misc]
             examples=examples,
             model=model,
             model_blessing=model_blessing,
+            transform_graph=transform_graph,
             data_spec=data_spec or DataSpec(),
             output_example_spec=output_example_spec,
             output_examples=Channel(type=standard_artifacts.Examples),
-            **predicting.properties(module_file, training_args, batch_size, features, columns),
+            **predicting.properties(module_file, training_args, batch_size, features, columns, fill, examples_are_raw),
         )
         super().__init__(spec=spec)
         definition.package_user_module(self)

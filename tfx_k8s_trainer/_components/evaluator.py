@@ -1,11 +1,11 @@
 """An Evaluator for a model of any framework, and the executor that TFX calls for it.
 
-The workers predict, through `_tfx.predicting`. TFX's own Evaluator then scores the stored predictions.
+The workers predict, through `_tfx.evaluating`. TFX's own Evaluator then scores the stored predictions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import tensorflow_model_analysis as tfma
@@ -18,17 +18,13 @@ from tfx.orchestration.data_types import RuntimeParameter
 from tfx.proto import example_gen_pb2
 from tfx.types import Artifact, BaseChannel, Channel, artifact_utils, standard_artifacts
 from tfx.types import standard_component_specs as keys
-from tfx.types.component_spec import ExecutionParameter
+from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import json_utils, proto_utils
 
-from tfx_k8s_trainer._config import values
 from tfx_k8s_trainer._config.args import TrainingArgs
-from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
-from tfx_k8s_trainer._runtime.tasks.prediction import Model, Request
-from tfx_k8s_trainer._tfx import artifacts, definition, predicting, scoring
-from tfx_k8s_trainer.worker._data import table
-from tfx_k8s_trainer.worker._data.options import Features
+from tfx_k8s_trainer._tfx import artifacts, definition, evaluating, models, predicting, scoring
+from tfx_k8s_trainer.worker._data.options import Features, Fill
 
 
 class EvaluatorExecutor(stock.Executor):  # type: ignore[misc]
@@ -42,19 +38,19 @@ class EvaluatorExecutor(stock.Executor):  # type: ignore[misc]
     ) -> None:
         config = proto_utils.json_to_proto(exec_properties[keys.EVAL_CONFIG_KEY], tfma.EvalConfig())
         plan = scoring.plan(config, has_baseline=bool(input_dict.get(keys.BASELINE_MODEL_KEY)))
-        asked = _request(plan, input_dict, exec_properties)
-        _check_labels(asked)
         evaluation = artifact_utils.get_single_instance(output_dict[keys.EVALUATION_KEY])
-        with predicting.predicted(asked, exec_properties, evaluation.uri, self._context) as done:
+        splits = json_utils.loads(exec_properties.get(keys.EXAMPLE_SPLITS_KEY) or "null") or ["eval"]
+        step = predicting.PredictionStep(input_dict, exec_properties, splits, evaluation.uri, self._context)
+        with evaluating.predicted(step, plan) as done:
             predictions = standard_artifacts.Examples()
             predictions.uri = done.output_dir
-            predictions.split_names = artifact_utils.encode_split_names(list(asked.splits))
+            predictions.split_names = artifact_utils.encode_split_names(list(step.splits))
             examples_utils.set_payload_format(predictions, example_gen_pb2.FORMAT_TF_EXAMPLE)
             inputs = {**input_dict, keys.EXAMPLES_KEY: [predictions]}
             inputs.pop(keys.SCHEMA_KEY, None)  # it lacks the predictions, which would then not be read
             properties = {  # without the module, whose framework need not be installed here
                 keys.EVAL_CONFIG_KEY: proto_utils.proto_to_json(plan.config),
-                keys.EXAMPLE_SPLITS_KEY: json_utils.dumps(list(asked.splits)),
+                keys.EXAMPLE_SPLITS_KEY: json_utils.dumps(list(step.splits)),
             }
             try:
                 super().Do(inputs, output_dict, properties)
@@ -65,22 +61,39 @@ class EvaluatorExecutor(stock.Executor):  # type: ignore[misc]
                 ) from error
             done.conclude()
             artifacts.describe(evaluation, done.record)
+        step.remove_transformed()
 
 
 class EvaluatorSpec(keys.EvaluatorSpec):  # type: ignore[misc]
-    PARAMETERS: ClassVar[dict[str, ExecutionParameter]] = {**keys.EvaluatorSpec.PARAMETERS, **predicting.PARAMETERS}
+    PARAMETERS: ClassVar[dict[str, ExecutionParameter]] = {
+        **keys.EvaluatorSpec.PARAMETERS,
+        **predicting.PARAMETERS,
+        models.BASELINE_FILE_KEY: ExecutionParameter(type=str, optional=True),
+        models.BASELINE_PATH_KEY: ExecutionParameter(type=str, optional=True),
+    }
+    INPUTS: ClassVar[dict[str, ChannelParameter]] = {
+        **keys.EvaluatorSpec.INPUTS,
+        **predicting.INPUTS,
+        models.BASELINE_GRAPH_KEY: ChannelParameter(type=standard_artifacts.TransformGraph, optional=True),
+    }
 
 
-class Evaluator(TfxEvaluator):  # type: ignore[misc]
+class Evaluator(definition.WithCacheKey, TfxEvaluator):  # type: ignore[misc]
     """Runs `predict_fn` on a group of workers, and scores the result. It has the outputs of TFX's Evaluator.
 
     Args:
         module_file: Defines `predict_fn(model_dir)`, which returns a function from a batch to its predictions.
+            A model that was trained with another version of this module predicts with that version.
         training_args: As for the Trainer.
         example_splits: Those to score; by default "eval".
         batch_size: The rows in one call, on one rank.
         features: What a batch holds, as for `worker.batches`; by default all.
         columns: What metrics and SQL slices read besides the labels, weights and slices that `eval_config` names.
+        fill: What a missing value in a batch becomes, as for `worker.batches`.
+        transform_graph: For a model that has no record of the graph that it was trained with.
+        examples_are_raw: Needed only where that cannot be told from the examples.
+        baseline_module_file: Defines the `predict_fn` of a baseline that has no record of its own.
+        baseline_transform_graph: For a baseline that has no record of the graph that it was trained with.
 
     Raises:
         ConfigError: An argument is wrong.
@@ -105,6 +118,11 @@ class Evaluator(TfxEvaluator):  # type: ignore[misc]
         batch_size: int = predicting.BATCH_SIZE,
         features: Features = None,
         columns: Sequence[str] | None = None,
+        fill: Fill = None,
+        transform_graph: BaseChannel | None = None,
+        examples_are_raw: bool | None = None,
+        baseline_module_file: str | None = None,
+        baseline_transform_graph: BaseChannel | None = None,
     ) -> None:
         if not isinstance(eval_config, tfma.EvalConfig):
             raise ConfigError(f"eval_config must be a tfma.EvalConfig, not a {type(eval_config).__name__}.")
@@ -114,42 +132,19 @@ class Evaluator(TfxEvaluator):  # type: ignore[misc]
             model=model,
             baseline_model=baseline_model,
             schema=schema,
+            transform_graph=transform_graph,
+            baseline_transform_graph=baseline_transform_graph,
+            baseline_module_file=baseline_module_file,
             eval_config=eval_config,
             example_splits=predicting.names_as_json("example_splits", example_splits),
             evaluation=Channel(type=standard_artifacts.ModelEvaluation),
             blessing=Channel(type=standard_artifacts.ModelBlessing),
-            **predicting.properties(module_file, training_args, batch_size, features, columns),
+            **predicting.properties(module_file, training_args, batch_size, features, columns, fill, examples_are_raw),
         )
         BaseBeamComponent.__init__(self, spec=spec)  # TFX's Evaluator would build a spec without our properties
         definition.package_user_module(self)
-
-
-def _request(plan: scoring.Scoring, inputs: Mapping[str, list[Artifact]], properties: Mapping[str, Any]) -> Request:
-    models = [
-        Model(predicting.model_folder(inputs[keys.BASELINE_MODEL_KEY if spec.is_baseline else keys.MODEL_KEY]), outputs)
-        for spec, outputs in zip(plan.config.model_specs, plan.outputs, strict=True)
-    ]
-    splits = json_utils.loads(properties.get(keys.EXAMPLE_SPLITS_KEY) or "null") or ["eval"]
-    asked = predicting.request(inputs[keys.EXAMPLES_KEY], splits, models, properties)
-    columns = (
-        None if asked.columns is None and plan.may_need_others else sorted({*plan.columns, *(asked.columns or ())})
-    )
-    return asked._replace(columns=columns, required=plan.required)
-
-
-def _check_labels(asked: Request) -> None:
-    """Before any worker exists. The workers check every row, and name whatever else is wrong with the files."""
-    for split, patterns in asked.splits.items():
-        found: Collection[str] = asked.required
-        with swallowed(OSError, ValueError):
-            found = table.first_features(patterns)
-        for name in asked.required:
-            if name not in found:
-                hint = values.suggestion(name, found) or f". They have {', '.join(sorted(found)[:50])}."
-                raise ConfigError(
-                    f"eval_config names {name!r} as a label or a weight, and the first rows of the split {split!r} "
-                    f"have no such feature{hint}"
-                )
+        if baseline_module_file:
+            definition.package_user_module(self, models.BASELINE_FILE_KEY, models.BASELINE_PATH_KEY)
 
 
 def _gist(error: Exception) -> str:

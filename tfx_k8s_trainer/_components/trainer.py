@@ -29,7 +29,7 @@ class TrainerSpec(standard_component_specs.TrainerSpec):  # type: ignore[misc]
     }
 
 
-class Trainer(TfxTrainer):  # type: ignore[misc]
+class Trainer(definition.WithCacheKey, TfxTrainer):  # type: ignore[misc]
     """Trains on a group of workers. Takes the arguments of TFX's Trainer and has the same outputs.
 
     Args:

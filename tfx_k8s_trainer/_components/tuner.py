@@ -5,7 +5,6 @@ It checks its arguments when the pipeline is defined.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,11 +19,10 @@ from tfx.types import Artifact, BaseChannel, Channel, artifact_utils, standard_a
 from tfx.types import standard_component_specs as keys
 from tfx.types.component_spec import ExecutionParameter
 
-from tfx_k8s_trainer._config.args import MAX_WORKERS, TrainingArgs, parse
+from tfx_k8s_trainer._config.args import MAX_WORKERS, TrainingArgs
 from tfx_k8s_trainer._driver.run import finished
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._tfx import definition, planning, tuning
-from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 from tfx_k8s_trainer._tfx.search_space import describe
 
 if TYPE_CHECKING:
@@ -57,7 +55,7 @@ class TunerSpec(keys.TunerSpec):  # type: ignore[misc]
     }
 
 
-class Tuner(TfxTuner):  # type: ignore[misc]
+class Tuner(definition.WithCacheKey, TfxTuner):  # type: ignore[misc]
     """Runs `num_parallel_trials` at a time, each on a worker. Takes the arguments of TFX's Tuner and has its outputs.
 
     It runs the module's `tuner_fn`. With a `search_space` it tunes the module's `run_fn` instead.
@@ -149,8 +147,7 @@ def _check_workers(properties: Mapping[str, Any], tune_args: object) -> None:
     trials = tune_args.num_parallel_trials if isinstance(tune_args, TuneArgs) else 0
     if not 0 <= trials <= MAX_WORKERS:
         raise ConfigError(f"num_parallel_trials must be from 1 to {MAX_WORKERS:,}, not {trials:,}.")
-    config = properties["custom_config"]
-    args = parse(json.loads(config)[TRAINING_ARGS_KEY] if isinstance(config, str) else {})
+    args = definition.fixed_arguments(properties)
     tuning.check_fit(args, trials)
     has_own_count = "num_workers" in properties or ("num_workers" in args.given() and args.num_workers != trials)
     if trials and has_own_count:

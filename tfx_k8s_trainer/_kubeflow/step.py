@@ -50,13 +50,14 @@ def main(argv: list[str]) -> None:
 
 
 def _check_user_module(message: dict[str, Any]) -> None:
-    module_path = message.get("inputs", {}).get("parameterValues", {}).get("module_path", "")
-    wheel = module_path.partition("@")[2]
-    if wheel and not fileio.exists(wheel):
-        raise ConfigError(
-            f"{wheel} is missing. TFX wrote it on the machine that compiled the pipeline: compile where the "
-            "pipeline root is mounted, or copy that machine's _wheels folder into the root."
-        )
+    parameters = message.get("inputs", {}).get("parameterValues", {})
+    for name in ("module_path", "baseline_module_path"):
+        wheel = parameters.get(name, "").partition("@")[2]
+        if wheel and not fileio.exists(wheel):
+            raise ConfigError(
+                f"{wheel} is missing. TFX wrote it on the machine that compiled the pipeline: compile where the "
+                "pipeline root is mounted, or copy that machine's _wheels folder into the root."
+            )
 
 
 def _start_afresh(message: dict[str, Any]) -> None:

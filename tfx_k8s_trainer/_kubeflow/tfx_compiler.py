@@ -12,6 +12,7 @@ from tfx.orchestration.pipeline import Pipeline
 from tfx_k8s_trainer._config.args import parse
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._tfx import secret_arguments
 from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 from tfx_k8s_trainer._tfx.definition import refuse_nested_parameters
 
@@ -45,4 +46,4 @@ def _check_property(text: str, where: str) -> None:
         value = json.loads(text)
     refuse_nested_parameters(value, where)
     if isinstance(value, dict) and value.get(TRAINING_ARGS_KEY) is not None:
-        parse(value[TRAINING_ARGS_KEY])
+        secret_arguments.refuse(parse(value[TRAINING_ARGS_KEY]))

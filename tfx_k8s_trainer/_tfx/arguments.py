@@ -11,6 +11,7 @@ from tfx_k8s_trainer._config import site, values
 from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._tfx import secret_arguments
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +29,10 @@ def read(properties: Mapping[str, Any]) -> TrainingArgs:
             "The training arguments hold a RuntimeParameter, which TFX does not substitute inside custom_config. "
             "Use tfx_k8s_trainer.Trainer, whose training_args take one, or make all of custom_config one parameter."
         )
-    return resolve(parse({"resume": True}), site.read_site_file(), *map(parse, layers))
+    of_step = [parse(layer) for layer in layers]
+    for args in of_step:
+        secret_arguments.refuse(args)
+    return resolve(parse({"resume": True}), site.read_site_file(), *of_step)
 
 
 def _from_custom_config(config: dict[str, Any]) -> Any:

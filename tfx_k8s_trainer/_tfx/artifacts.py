@@ -12,12 +12,21 @@ from tfx_k8s_trainer._backends.plan import is_within
 from tfx_k8s_trainer._driver.run import Finished
 from tfx_k8s_trainer._history.run_record import RunRecord
 from tfx_k8s_trainer._runtime.tasks.trainer import SERVING_FOLDER
+from tfx_k8s_trainer._tfx import model_origin
+from tfx_k8s_trainer._tfx.planning import Module
 
 
-def publish_model(done: Finished, model: Any, model_run: Any) -> None:
+def publish_model(
+    done: Finished, model: Any, model_run: Any, module: Module, examples: list[Any], transform_graph: str | None
+) -> None:
+    """The last three arguments are what the model was trained with."""
     if not any(size for name, size in done.files.items() if is_within(name, SERVING_FOLDER)):
         done.reject("run_fn returned without saving a model. Save it to fn_args.serving_model_dir, on rank 0 at least.")
+    if any(is_within(name, model_origin.FOLDER) for name in done.files):
+        done.reject(f"run_fn wrote {model_origin.FOLDER} beside serving_model_dir. That name is taken: choose another.")
     done.copy_output(model.uri)
+    has_predict_fn = done.value is None or done.value["has_predict_fn"]  # rank 0 may have been told to stop
+    model_origin.write(model.uri, module, has_predict_fn, examples, transform_graph)
     done.copy_evidence(model_run.uri)
     for artifact in (model, model_run):
         describe(artifact, done.record)

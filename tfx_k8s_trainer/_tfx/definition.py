@@ -18,6 +18,7 @@ from tfx.utils import json_utils
 
 from tfx_k8s_trainer._config.args import TrainingArgs, parse
 from tfx_k8s_trainer._errors import ConfigError
+from tfx_k8s_trainer._tfx import cache_key, secret_arguments
 from tfx_k8s_trainer._tfx.arguments import TRAINING_ARGS_KEY
 
 # For a component's spec. TFX substitutes only whole execution properties, so what a run may choose is one of its own.
@@ -25,6 +26,7 @@ PARAMETERS = {
     keys.CUSTOM_CONFIG_KEY: ExecutionParameter(type=str, optional=True),
     "training_args": ExecutionParameter(type=str, optional=True),
     "num_workers": ExecutionParameter(type=(int, str), optional=True),
+    cache_key.PROPERTY: ExecutionParameter(type=str, optional=True),
 }
 
 
@@ -50,10 +52,35 @@ def properties(training_args: object, custom_config: object = None) -> dict[str,
     return {"custom_config": json_utils.dumps({**config, TRAINING_ARGS_KEY: fixed}), **chosen}
 
 
-def package_user_module(component: Any) -> None:
-    """Has TFX replace module_file by a wheel in the pipeline root, when it compiles the pipeline."""
+def fixed_arguments(properties: Mapping[str, Any]) -> TrainingArgs:
+    """Those in a component's execution properties that are known before a run starts."""
+    config = properties[keys.CUSTOM_CONFIG_KEY]
+    if isinstance(config, str):
+        return parse(json.loads(config)[TRAINING_ARGS_KEY])
+    given = properties.get("training_args")
+    return parse(json.loads(given) if isinstance(given, str) else {})
+
+
+def package_user_module(
+    component: Any, file_key: str = keys.MODULE_FILE_KEY, path_key: str = keys.MODULE_PATH_KEY
+) -> None:
+    """Has TFX replace the file by a wheel in the pipeline root, when it compiles the pipeline."""
     if udf_utils.should_package_user_modules():
-        udf_utils.add_user_module_dependency(component, keys.MODULE_FILE_KEY, keys.MODULE_PATH_KEY)
+        udf_utils.add_user_module_dependency(component, file_key, path_key)
+
+
+class WithCacheKey:
+    """A base of our components, which keeps `cache_key`'s property up to date."""
+
+    id: str
+    exec_properties: dict[str, Any]
+
+    def _resolve_pip_dependencies(self, pipeline_root: str) -> None:
+        """The one call that each of TFX's runners makes on a component just before it compiles it."""
+        super()._resolve_pip_dependencies(pipeline_root)  # type: ignore[misc]
+        self.exec_properties.pop(cache_key.PROPERTY, None)
+        if digest := cache_key.digest(fixed_arguments(self.exec_properties), salt=f"{pipeline_root} {self.id}"):
+            self.exec_properties[cache_key.PROPERTY] = digest
 
 
 def refuse_nested_parameters(value: object, where: str) -> None:
@@ -95,7 +122,9 @@ def _split(training_args: object) -> tuple[dict[str, Any], dict[str, Any]]:
         if workers.default is not None:
             parse({"num_workers": workers.default})
     refuse_nested_parameters(fixed, "training_args")
-    return parse(fixed).given(), chosen
+    args = parse(fixed)
+    secret_arguments.refuse(args)
+    return args.given(), chosen
 
 
 def _check_whole_parameter(parameter: RuntimeParameter) -> None:
@@ -112,4 +141,4 @@ def _check_whole_parameter(parameter: RuntimeParameter) -> None:
             f"The default of the RuntimeParameter {parameter.name!r} must be a JSON object, "
             """such as '{"num_workers": 2}'."""
         )
-    parse(default)
+    secret_arguments.refuse(parse(default))

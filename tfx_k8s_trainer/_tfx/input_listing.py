@@ -13,8 +13,7 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._backends.plan import is_within
 from tfx_k8s_trainer._debug import passed_over
 from tfx_k8s_trainer._errors import ConfigError
-from tfx_k8s_trainer._runtime.shared.input_files import LISTING, Input, copy_name
-from tfx_k8s_trainer._storage.retrying import retry
+from tfx_k8s_trainer._runtime.shared.input_files import LISTING, Input, copy_name, path_of
 
 MAX_COPY_BYTES = 8 << 20
 _LISTING_SECONDS = 10.0
@@ -74,7 +73,7 @@ def _listed(pattern: str) -> Input:
         return {file.removeprefix(f"{path}/"): _storage.size(file) for file in _storage.glob(pattern)}
 
     try:
-        found = retry(find, _LISTING_SECONDS)
+        found = _storage.retry(find, _LISTING_SECONDS)
     except (OSError, ConfigError) as error:  # it may be that only the workers can read it
         passed_over(error)
         found = {}
@@ -85,10 +84,10 @@ def _listed(pattern: str) -> Input:
 
 def _copied(listed: Input, packed: zipfile.ZipFile) -> Input:
     try:
-        contents = {name: _storage.read(os.path.join(listed.path, name).rstrip("/")) for name in listed.sizes}
+        contents = {name: _storage.read(path_of(listed.path, name)) for name in listed.sizes}
     except OSError as error:
         passed_over(error)
         return listed
     for name, content in contents.items():
-        packed.writestr(f"{copy_name(listed.path)}/{name}".rstrip("/"), content)
+        packed.writestr(path_of(copy_name(listed.path), name), content)
     return listed._replace(has_copy=True)

@@ -66,7 +66,7 @@ class Step:
                 raise ConfigError(
                     f"{function} is in __main__, which a worker cannot import. Name its file as module_file."
                 )
-            return Module(packer.finish(self.args.framework, module, function), module, function)
+            return Module(packer.pack(module, function), module, function)
         except OSError as error:
             raise ConfigError(f"Cannot read the training module: {error}. Check module_file.") from error
 

@@ -5,30 +5,47 @@ It also tells the Evaluator which predictions and columns the workers must store
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tensorflow_model_analysis as tfma
 
 from tfx_k8s_trainer._errors import ConfigError
 
+# These give the same value however the classes are numbered.
+_IGNORE_NUMBERING = frozenset(
+    {
+        "Accuracy",
+        "BinaryAccuracy",
+        "BinaryCrossentropy",
+        "CategoricalAccuracy",
+        "CategoricalCrossentropy",
+        "ExampleCount",
+        "SparseCategoricalAccuracy",
+        "SparseCategoricalCrossentropy",
+        "SparseTopKCategoricalAccuracy",
+        "TopKCategoricalAccuracy",
+        "WeightedExampleCount",
+    }
+)
+
 
 class Scoring(NamedTuple):
     config: Any
-    outputs: list[dict[str, str]]  # for each of the config's model specs, as in the task's `Model`
-    required: tuple[str, ...]  # labels and weights
-    columns: list[str]  # all that the config names
+    outputs: list[dict[str, str]]  # for each of the config's model specs, as in the task's `Request`
+    columns: list[str]  # those that slices and queries name
     may_need_others: bool
+    compares: bool  # a threshold is on the change from the baseline
+    ignores_numbering: bool  # all such thresholds are on metrics that do
 
 
 def plan(given: Any, has_baseline: bool) -> Scoring:
     config = _completed(given, has_baseline)
     output_names = {name for metrics in config.metrics_specs for name in metrics.output_names if name}
-    outputs, required = [], set[str]()
+    outputs = []
     for spec in config.model_specs:
         if not spec.label_key and not spec.label_keys:
             raise ConfigError('eval_config names no label. Give it model_specs=[tfma.ModelSpec(label_key="...")].')
-        required |= {spec.label_key, *spec.label_keys.values()}
-        required |= {spec.example_weight_key, *spec.example_weight_keys.values()}
         outputs.append(_redirect(spec, output_names | set(spec.label_keys)))
 
     crossed = [it for each in config.cross_slicing_specs for it in (each.baseline_spec, *each.slicing_specs)]
@@ -41,7 +58,46 @@ def plan(given: Any, has_baseline: bool) -> Scoring:
         for metrics in config.metrics_specs
         for metric in metrics.metrics
     )
-    return Scoring(config, outputs, tuple(sorted(required - {""})), sorted((named | required) - {""}), may_need_others)
+    compared = _compared_metrics(config)
+    return Scoring(
+        config, outputs, sorted(named - {""}), may_need_others, bool(compared), compared <= _IGNORE_NUMBERING
+    )
+
+
+def labels_and_weights(spec: Any) -> dict[str, str]:
+    """The column for each role in a ModelSpec, such as "label" or "weight of price"."""
+    columns = {"label": spec.label_key, "weight": spec.example_weight_key}
+    columns.update({f"label of {output}": name for output, name in spec.label_keys.items()})
+    columns.update({f"weight of {output}": name for output, name in spec.example_weight_keys.items()})
+    return {role: name for role, name in columns.items() if name}
+
+
+def rename_labels_and_weights(spec: Any, renamed: Mapping[str, str]) -> None:
+    for field in ("label_key", "example_weight_key"):
+        if (name := getattr(spec, field)) in renamed:
+            setattr(spec, field, renamed[name])
+    for columns in (spec.label_keys, spec.example_weight_keys):
+        columns.update({output: renamed[name] for output, name in columns.items() if name in renamed})
+
+
+def _compared_metrics(config: Any) -> set[str]:
+    """The classes of those that have a change threshold. "" stands for one of some classes only, or of unknown kind."""
+
+    def has_change_threshold(metrics_spec: Any) -> bool:
+        return bool(tfma.utils.has_change_threshold(tfma.EvalConfig(metrics_specs=[metrics_spec])))
+
+    compared = set()
+    for spec in config.metrics_specs:
+        is_of_some_classes = spec.HasField("binarize") or spec.HasField("aggregate")
+        for metric in spec.metrics:
+            if has_change_threshold(tfma.MetricsSpec(metrics=[metric])):
+                compared.add("" if is_of_some_classes else metric.class_name)
+        by_name = tfma.MetricsSpec()
+        by_name.CopyFrom(spec)
+        by_name.ClearField("metrics")
+        if has_change_threshold(by_name):
+            compared.add("")
+    return compared
 
 
 def _completed(given: Any, has_baseline: bool) -> Any:

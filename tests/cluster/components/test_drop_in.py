@@ -89,7 +89,9 @@ def test_run_fn_gets_what_the_stock_executor_gives_it_and_leaves_the_same_layout
     def contents(artifact):
         return {path.relative_to(artifact.uri): path.read_text() for path in Path(artifact.uri).rglob("*.json")}
 
-    assert contents(actual[0]) == contents(expected[0])
+    model_files = contents(actual[0])
+    assert json.loads(model_files.pop(Path("Origin/origin.json")))["module"] == "describe"
+    assert model_files == contents(expected[0])
     assert contents(expected[1]).items() <= contents(actual[1]).items()
     seen = json.loads(Path(actual[0].uri, "Format-Serving/seen.json").read_text())
     assert (seen["rows"], seen["num_examples"]["held"], seen["hyperparameters"]) == ([0, 1], 12, {"rate": 0.1})
@@ -172,6 +174,7 @@ def test_the_users_own_packages_travel_with_the_job(namespace, tmp_path, monkeyp
         """,
     )
     monkeypatch.syspath_prepend(tmp_path)
+    (namespace.root / "examples").mkdir()
     model, _ = direct.do(namespace.root, namespace.args, **properties)
     assert saved(model) == {"names": ["fare"], "words": "cash card"}
     assert "acme" not in sys.modules, "the driver may lack what the module imports"

@@ -11,12 +11,10 @@ import tensorflow_model_analysis as tfma
 from google.protobuf import text_format
 from tfx import v1 as tfx
 from tfx.components.statistics_gen import stats_artifact_utils
-from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.types import Channel, standard_artifacts
-from tfx.utils import proto_utils
 
 from pipelines.taxi import BEAM_ARGS
-from tests.support import records
+from tests.support import records, steps
 from tests.support.direct import artifact
 from tests.support.kubeflow.servers import OpenSource
 from tfx_k8s_trainer import BulkInferrer, ConfigError, Evaluator, TrainingError
@@ -84,18 +82,11 @@ class Project:
 
     def do(self, kind, formula="x", inputs=(), **arguments):
         """Returns the outputs."""
-        node = define(kind, module_file=self.module, training_args=LOCAL, **arguments)
         examples = artifact("Examples", self.root / "examples", split_names='["eval", "new"]')
         given = {"examples": [examples], "model": [self.model("model", formula)], **dict(inputs)}
-        made = {key: artifact(it.type_name, self.root / node.id / key / "1") for key, it in node.outputs.items()}
-        properties = {
-            key: value if isinstance(value, str | int) else proto_utils.proto_to_json(value)
-            for key, value in node.exec_properties.items()
-            if value is not None
-        }
-        executor = node.executor_spec.executor_class(BaseBeamExecutor.Context(beam_pipeline_args=list(BEAM_ARGS)))
-        executor.Do(given, {key: [each] for key, each in made.items()}, properties)
-        return made
+        if kind is Evaluator:
+            arguments.setdefault("eval_config", config())
+        return steps.do(kind, self.root, given, module_file=self.module, training_args=LOCAL, **arguments)
 
     def runs(self):
         return [json.loads(path.read_text()) for path in self.root.glob("*/runs/*/run.json")]
@@ -181,7 +172,7 @@ def test_a_model_worse_than_its_baseline_is_not_blessed_and_predicts_nothing(pro
     specs = 'model_specs { name: "mine" label_key: "y" example_weight_key: "weight" }'
     sliced = config(specs + ' slicing_specs { feature_keys: "city" }', metrics='model_names: "mine"')
     baseline = {"baseline_model": [project.model("baseline", "x")]}
-    made = project.do(Evaluator, "x / 1.5", baseline, eval_config=sliced)
+    made = project.do(Evaluator, "x / 1.5", baseline, eval_config=sliced, baseline_module_file=project.module)
 
     cities = {(city,): [row for row in ROWS if row.get("city") == [city.encode()]] for city in ("Oslo", "Lima")}
     for name, above in {"candidate": 0.75, "baseline": 0.5}.items():
@@ -192,7 +183,7 @@ def test_a_model_worse_than_its_baseline_is_not_blessed_and_predicts_nothing(pro
     assert [blessing.get_custom_property(f"{name}_model_id") for name in ("current", "baseline")] == [5, 8]
 
     output = project.do(BulkInferrer, inputs={"model_blessing": [blessing]})["output_examples"]
-    assert (output.split_names, Path(output.uri).exists(), len(project.runs())) == ("", False, 1)
+    assert (output.split_names, Path(output.uri).exists(), len(project.runs())) == ("", False, 2)  # one for each model
 
 
 def test_predictions_outlast_a_config_that_cannot_be_scored_and_outputs_are_scored_by_name(project):
@@ -219,6 +210,10 @@ def test_predictions_outlast_a_config_that_cannot_be_scored_and_outputs_are_scor
         ({"eval_config": config('model_specs { label_key: "y" example_weight_key: "weigth" }')}, "mean 'weight'"),
         ({"example_splits": ["test"]}, r"no split 'test'.*\['eval', 'new'\]"),
         ({"inputs": {"model": []}}, "takes one model, and was given 0"),
+        (
+            {"inputs": {"baseline_model": [artifact("Model", "/imported")]}},
+            "no record of the code.*baseline_module_file",
+        ),
     ],
 )
 def test_a_missing_label_split_or_model_is_named_before_any_worker_exists(project, arguments, words):
@@ -242,6 +237,10 @@ def test_predictions_of_the_wrong_length_end_the_step(project):
         (Evaluator, {"example_splits": "eval"}, "example_splits must be a list"),
         (Evaluator, {"training_args": {"num_wrokers": 2}}, "num_workers"),
         (BulkInferrer, {"module_file": ""}, "predict_fn"),
+        (BulkInferrer, {"fill": "none"}, "fill is wrong"),
+        (BulkInferrer, {"examples_are_raw": "yes"}, "True, False or None"),
+        (BulkInferrer, {"training_args": {"tpu": {"type": "v5e", "topology": "4x4"}}}, "single host"),
+        (Evaluator, {"training_args": {"tpu": {"type": "v4", "topology": "2x2x2"}}}, "single host"),
         (BulkInferrer, {"batch_size": 0}, "batch_size"),
         (BulkInferrer, {"features": {"x": 0}}, "width of 'x'"),
         (BulkInferrer, {"features": [1]}, "features must be a list"),
@@ -267,4 +266,4 @@ def test_a_mistake_is_named_when_the_pipeline_is_defined(kind, arguments, words)
 )
 def test_only_the_named_columns_are_stored_unless_a_slice_or_a_metric_may_read_others(more, metrics, columns):
     plan = scoring.plan(config('model_specs { label_key: "y" } ' + more, metrics=metrics), has_baseline=True)
-    assert (None if plan.may_need_others else plan.columns) == columns
+    assert (None if plan.may_need_others else [*plan.columns, "y"]) == columns

@@ -54,8 +54,9 @@ def by_value(tuning, name):
     return {trial["hyperparameters"][name]: trial for trial in tuning.record()["search"]["trials"]}
 
 
-def test_each_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(tmp_path):
-    args = {**LOCAL, "stall_timeout": 2, "env": {"STORE_TOKEN": SECRET}}
+def test_each_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("STORE_TOKEN", SECRET)
+    args = {**LOCAL, "stall_timeout": 2}
     space = choices(way=[*CAUSES, "ok", "good"])
     tuning = Tuning(tmp_path, args, FAILS_IN_EVERY_WAY, search_space=space, minimize="loss")
     tuning.run()
@@ -192,7 +193,9 @@ def test_compiled_for_kubeflow_one_run_fn_serves_the_tuner_and_then_the_trainer(
     assert server.metadata("Tuner", "tuner_results")["num_workers"] == 3
 
 
-def test_a_tuner_fn_retries_and_refuses_trials_as_kerastuner_does_and_hyperband_shares_its_weights(tmp_path):
+def test_a_tuner_fn_retries_and_refuses_trials_as_kerastuner_does_and_hyperband_shares_its_weights(
+    tmp_path, monkeypatch
+):
     source = """
     import os, pathlib, types
     import keras_tuner
@@ -221,7 +224,8 @@ def test_a_tuner_fn_retries_and_refuses_trials_as_kerastuner_does_and_hyperband_
         tuner = Tuner(oracle, directory=fn_args.working_dir, overwrite=True)
         return types.SimpleNamespace(tuner=tuner, fit_kwargs={"control": fn_args.custom_config["control"]})
     """
-    tuning = Tuning(tmp_path, {**LOCAL, "framework": "tensorflow", "env": {"STORE_TOKEN": SECRET}}, source)
+    monkeypatch.setenv("STORE_TOKEN", SECRET)
+    tuning = Tuning(tmp_path, {**LOCAL, "framework": "tensorflow"}, source)
     tuning.run()
     trials = tuning.record()["search"]["trials"]
     failures = [trial["cause"].split(".")[-1] for trial in trials if trial["cause"]]

@@ -51,8 +51,10 @@ def view(browser, tmp_path):
         context.close()
 
 
-def test_the_report_of_a_real_run_that_failed(view, tmp_path):
-    args = {"backend": "local", "framework": "pytorch", "num_workers": 2, "env": {"MY_TOKEN": "hunter2-hunter2"}}
+def test_the_report_of_a_real_run_that_failed(view, tmp_path, monkeypatch):
+    (tmp_path / "site.yaml").write_text("env: {MY_TOKEN: hunter2-hunter2}")
+    monkeypatch.setenv("TFX_K8S_TRAINER_CONFIG", str(tmp_path / "site.yaml"))
+    args = {"backend": "local", "framework": "pytorch", "num_workers": 2}
     training = Training(tmp_path, args).start()
     training.started(rank=1)
     source = f"print({MARKUP!r}, os.environ['MY_TOKEN']); worker.report(**{{{MARKUP!r}: 1}}); time.sleep(2); 1 / 0"

@@ -18,7 +18,6 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.job_spec import REPLACEMENT_VARIABLE, SCRATCH_VARIABLE, JobSpec
 from tfx_k8s_trainer._runtime.shared import bootstrap
-from tfx_k8s_trainer._storage.retrying import retry
 
 LISTING = "inputs-1.json"  # in the code archive, with its format's version
 _COPIES = "inputs"
@@ -36,6 +35,11 @@ class Input(NamedTuple):
 def copy_name(path: str) -> str:
     """Where an input's copy lies, in the code archive and in a worker's scratch folder."""
     return f"{_COPIES}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}/{os.path.basename(path)}"
+
+
+def path_of(input_path: str, name: str) -> str:
+    """For a name in an input's `sizes`."""
+    return _storage.join(input_path, name) if name else input_path
 
 
 def usable_path(path: str) -> str:
@@ -58,17 +62,22 @@ def prove_reading(job_spec: JobSpec, worker: int, code_folder: str, say: bootstr
 
 
 def _check(listed: Input, worker: int, workers: int, code_folder: str) -> None:
+    copy = os.path.join(code_folder, copy_name(listed.path))
+
     def look() -> None:
         if problem := find_problem(listed, worker, workers):
             raise FileNotFoundError(problem)
+        # The image may have a file of its own there, of the same size.
+        for name in listed.sizes if listed.has_copy else ():
+            if _storage.read(path_of(listed.path, name)) != _storage.read(path_of(copy, name)):
+                raise FileNotFoundError(name)
 
     timeout = _OUTAGE_SECONDS if REPLACEMENT_VARIABLE in os.environ else _LAG_SECONDS
     try:
-        retry(look, 0 if listed.has_copy else timeout)
+        _storage.retry(look, 0 if listed.has_copy else timeout)
     except (FileNotFoundError, PermissionError) as error:
         if listed.has_copy:
-            name = copy_name(listed.path)
-            os.renames(os.path.join(code_folder, name), os.path.join(os.environ[SCRATCH_VARIABLE], name))
+            os.renames(copy, os.path.join(os.environ[SCRATCH_VARIABLE], copy_name(listed.path)))
         elif isinstance(error, PermissionError):
             raise
         else:
@@ -76,6 +85,7 @@ def _check(listed: Input, worker: int, workers: int, code_folder: str) -> None:
             raise TaskError("setup", f"cannot see all of the input {listed.path}: {error}", cure) from None
 
 
+@_storage.bounded
 def find_problem(listed: Input, worker: int, workers: int) -> str | None:
     """Every worker looks for every name, with one listing of each folder.
 
@@ -84,31 +94,30 @@ def find_problem(listed: Input, worker: int, workers: int) -> str | None:
     """
     if _storage.is_uri(listed.path):
         return _problem_of_uri(listed)
-    if not os.path.exists(listed.path):
+    if not _storage.exists(listed.path):
         return "it does not exist here"
-    paths = {_storage.join(listed.path, name) if name else listed.path: size for name, size in listed.sizes.items()}
+    paths = {path_of(listed.path, name): size for name, size in listed.sizes.items()}
     names = {folder: _names_in(folder) for folder in set(map(os.path.dirname, paths))}
     missing = [path for path in paths if os.path.basename(path) not in names[os.path.dirname(path)]]
     if missing:
         return f"it lacks {len(missing):,} of {len(paths):,} file(s), such as {missing[0]}"
     shares = max(1, min(workers, -(-len(paths) // _FILES_FOR_ONE_WORKER)))
-    problems: list[str] = []
 
-    def examine(path: str) -> None:
-        if not os.path.exists(path):
-            problems.append(f"{path} is a link to {os.path.realpath(path)}, which does not exist here")
-        elif (size := os.path.getsize(path)) != paths[path]:
-            problems.append(_other_size(path, size, paths[path]))
-        elif not os.access(path, os.R_OK):
-            open(path, "rb").close()  # it raises the reason
+    def examine(path: str) -> str | None:
+        if not _storage.exists(path):
+            return f"{path} is a link to {os.path.realpath(path)}, which does not exist here"
+        if (size := _storage.size(path)) != paths[path]:
+            return _other_size(path, size, paths[path])
+        if not os.access(path, os.R_OK):
+            _storage.open_file(path).close()  # it raises the reason
+        return None
 
-    _storage.for_each(examine, sorted(paths)[worker % shares :: shares])
-    return min(problems, default=None)
+    return next(filter(None, _storage.for_each(examine, sorted(paths)[worker % shares :: shares])), None)
 
 
 def _names_in(folder: str) -> set[str]:
     try:
-        return set(os.listdir(folder))
+        return set(_storage.names(folder))
     except (FileNotFoundError, NotADirectoryError):
         return set()
 

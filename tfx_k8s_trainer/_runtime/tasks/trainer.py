@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfx_k8s_trainer import _frameworks, _storage
+from tfx_k8s_trainer._protocol.causes import TaskError
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._runtime.shared import input_files
 from tfx_k8s_trainer._runtime.tasks import Place, model_folder, user_module
@@ -41,10 +42,11 @@ class FnArgs:
         return f"FnArgs({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if name[0] != '_')})"
 
 
-def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
+def load(data: dict[str, Any], place: Place) -> Callable[[], dict[str, bool]]:
     run_fn = user_module.function(data, place)
+    has_predict_fn = _defines_predict_fn(data["module"], place)
 
-    def call() -> None:
+    def call() -> dict[str, bool]:
         me = context()
         keeps_model = me.is_chief or _frameworks.load(place.job_spec.framework).shares_model_dir
         run, scratch = RunFolder(place.job_spec.run_dir), place.scratch
@@ -53,8 +55,18 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], None]:
         run_fn(make_fn_args(data, me.output_dir if keeps_model else scratch, run.notes))
         if place.job_spec.has_small_disk and not keeps_model:
             atexit.register(_storage.remove, scratch)  # after the threads that may still write there
+        return {"has_predict_fn": has_predict_fn}
 
     return call
+
+
+def _defines_predict_fn(module: str, place: Place) -> bool:
+    """For the Model's record of its origin. The driver cannot import the module."""
+    try:
+        user_module.function({"module": module, "function": "predict_fn"}, place)
+    except TaskError:
+        return False
+    return True
 
 
 def make_fn_args(data: dict[str, Any], model_dir: str, model_run_dir: str) -> Any:

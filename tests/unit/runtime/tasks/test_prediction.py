@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -16,7 +17,7 @@ from pyarrow import parquet
 
 from tests.support import records
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime.tasks.prediction import Model, Request, job, shards
+from tfx_k8s_trainer._runtime.tasks.prediction import Joined, Request, job, shards
 from tfx_k8s_trainer._runtime.tasks.prediction.predictor import Predictor
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._context import CONTEXT_VARIABLE
@@ -39,7 +40,7 @@ def decoded(record):
     return row
 
 
-class Rendezvous:
+class Group:
     def __init__(self, folder):
         self.folder, self.seen, self._attempts = folder, [], itertools.count(1)
 
@@ -56,7 +57,7 @@ class Rendezvous:
     def run(self, ranks=1, predict=None, **options):
         """One attempt. Returns its output."""
         output = self.folder / f"output-{next(self._attempts)}"
-        request = Request({"eval": [f"{self.folder}/data-*"]}, [Model("folder")], 8)._replace(**options)
+        request = Request({"eval": [f"{self.folder}/data-*"]}, "folder", 8, fill=0)._replace(**options)
         shards_at_start = job._storage.list_files(str(self.folder / "shards"))
         for rank in range(ranks):
             place = {"rank": rank, "world_size": ranks, "local_rank": 0, "attempt": 1, "checkpoint_dir": ""}
@@ -73,7 +74,7 @@ class Rendezvous:
 
 @pytest.fixture
 def group(tmp_path):
-    return Rendezvous(tmp_path)
+    return Group(tmp_path)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 20])
@@ -160,9 +161,9 @@ def test_a_rank_at_its_own_pace_stops_without_catching_up():
         ({"predict": lambda batch: {"x": batch["x"]}}, "named 'x', as is a column.*leave that column out"),
         ({"predict": lambda batch: np.full(8, 1 << 63, np.uint64)}, "more than a tf.Example's int64"),
         ({"predict": "a model"}, "got a str from predict_fn"),
-        ({"predict": dict, "models": [Model("", {"p": ""})]}, "'id', 'odd', 'tags', 'x'.*prediction_key"),
-        ({"predict": dict, "models": [Model("", {"p": "y"})]}, "and not 'y'"),
-        ({"models": [Model("", {"p": "a", "q": "b"})]}, "'prediction', and not 'a'"),
+        ({"predict": dict, "outputs": {"p": ""}}, "'id', 'odd', 'tags', 'x'.*prediction_key"),
+        ({"predict": dict, "outputs": {"p": "y"}}, "and not 'y'"),
+        ({"outputs": {"p": "a", "q": "b"}}, "'prediction', and not 'a'"),
         ({"required": ("odd",)}, "no 'odd' in row 1 of .*data-0"),
         ({"columns": ["tag"]}, "Did you mean 'tags'"),
     ],
@@ -196,13 +197,62 @@ def test_lists_of_lists_can_reach_the_model_but_not_the_output(group):
     assert output == [{"prediction": [1, 0, 2, 3]}, {"prediction": [4, 0, 0, 0]}]
 
 
-def test_one_model_cannot_change_the_batch_of_the_other(group):
+def test_a_model_that_changes_its_batch_does_not_change_the_copied_columns(group):
     def add_one(batch):
         batch["x"] += 1
         return batch["x"]
 
-    output = group.write().run(predict=add_one, models=[Model("", {"a": ""}), Model("", {"b": ""})], columns=["x"])
-    assert output[4] == {"x": [1.0], "a": [2.0], "b": [2.0]}
+    output = group.write().run(predict=add_one, outputs={"a": ""}, columns=["x"])
+    assert output[4] == {"x": [1.0], "a": [2.0]}
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e300])
+def test_a_prediction_that_is_not_finite_names_its_row(group, value):
+    def predict(batch):
+        return np.stack([batch["x"], np.where(batch["id"] == 90, value, 0.5)], axis=1)
+
+    with pytest.raises(TaskError, match=r"got (nan|-?inf) as 'prediction' for row 54 of .*data-2"):
+        group.write().run(predict=predict)
+
+
+def test_a_label_that_is_nan_is_missing(group):
+    group.write([{**row, "x": [np.nan]} if row["id"] == [90] else row for row in ROWS])
+    with pytest.raises(TaskError, match=r"nan as 'x' in row 54 of .*data-2"):
+        group.run(required=("x",))
+
+
+def test_a_missing_integer_reaches_the_model_only_as_fill_and_is_copied_as_missing(group):
+    with pytest.raises(ValueError, match=r"(?s)data-0.*'odd'.*fill"):
+        group.write().run(fill=None)
+    output = group.run(predict=lambda batch: batch["odd"], fill={"odd": 7}, columns=["odd"])
+    assert output[:2] == [{"prediction": [7]}, {"odd": [-1], "prediction": [-1]}]
+
+
+@pytest.mark.parametrize("value", [20260003.0, 1767225601.0, 0.1, 1e300])
+def test_a_double_is_copied_exactly_or_refused(group, value):
+    parquet.write_table(pa.table({"id": [1, 2], "key": [2.0**30, None]}), group.folder / "data-0")
+    assert [row.get("key") for row in group.run()] == [[2.0**30], None]
+    parquet.write_table(pa.table({"id": [3, 4], "key": [0.5, value]}), group.folder / "data-1")
+    with pytest.raises(TaskError, match=rf"cannot copy {re.escape(repr(value))}, the 'key' of row 2 of .*data-1"):
+        group.run()
+    assert len(group.run(columns=["id"])) == 4
+
+
+def test_transformed_and_joined_rows_meet_their_raw_rows_however_their_files_are_cut(group):
+    transformed = [{"id": [-n], "label": [n % 3]} for n in range(100)]
+    records.write(group.folder / "transformed-0", transformed[:5], "gzip")
+    records.write(group.folder / "transformed-1", transformed[5:], "gzip")
+    splits = {"eval": [f"{group.folder}/transformed-*"]}
+    options = {"transformed": splits, "joined": (Joined(splits, {"own label": "label"}),), "required": ("own label",)}
+    output = group.write().run(3, columns=["id"], **options)
+    assert output == [{"id": [n], "own label": [n % 3], "prediction": [-2 * n]} for n in range(100)]
+
+    shutil.rmtree(group.folder / "shards")
+    with pytest.raises(TaskError, match=r"for row 54 of .*data-2"):
+        group.run(predict=lambda batch: np.where(batch["id"] == -90, np.nan, 0), columns=[], **options)
+    records.write(group.folder / "transformed-1", transformed[6:], "gzip")
+    with pytest.raises(TaskError, match="has changed during the step"):
+        group.run(**options)
 
 
 def test_tensors_of_each_framework_and_text_become_columns():
@@ -216,7 +266,7 @@ def test_tensors_of_each_framework_and_text_become_columns():
         "text": ["naïve", "ends\0"],
         "array of text": np.array([["a", "b"], ["c", ""]]),
     }
-    columns = Predictor(lambda _: lambda _: returned, Model(""))({}, 2)
+    columns = Predictor(lambda _: lambda _: returned, "", None)({}, 2)
     assert [decoded(example_encoding.example(row)) for row in example_encoding.features(columns, 2)] == [
         {"torch": [1.5], "jax": [1.5], "truth": [1], "text": ["naïve".encode()], "array of text": [b"a", b"b"]},
         {"torch": [2.0], "jax": [2.0], "truth": [0], "text": [b"ends\0"], "array of text": [b"c", b""]},

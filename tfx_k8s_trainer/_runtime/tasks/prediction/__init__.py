@@ -15,19 +15,28 @@ from tfx_k8s_trainer.worker._data.options import require, require_arrow
 STEPS = 100  # progress is reported in percent
 
 
-class Model(NamedTuple):
-    folder: str
-    # For each column, the prediction that it takes; "" for the only one. None writes all under their own names.
-    outputs: dict[str, str] | None = None
+Splits = dict[str, list[str]]  # for each split, the patterns of its files
+
+
+class Joined(NamedTuple):
+    """Further files with the same rows in the same order, such as another model's predictions."""
+
+    splits: Splits
+    columns: dict[str, str]  # for each column of the output, the one of these files that it copies
 
 
 class Request(NamedTuple):
-    splits: dict[str, list[str]]  # their files' patterns
-    models: list[Model]
+    splits: Splits
+    model_dir: str
     batch_size: int
-    features: Any = None  # as for worker.batches
-    columns: list[str] | None = None  # those that are copied to the output; None for all
-    required: tuple[str, ...] = ()  # columns in which every row must have a value
+    # For each column, the prediction that it takes; "" for the only one. None writes all under their own names.
+    outputs: dict[str, str] | None = None
+    features: Any = None  # this and fill are as for worker.batches
+    fill: Any = None
+    columns: list[str] | None = None  # those of `splits` that are copied to the output; None for all
+    required: tuple[str, ...] = ()  # columns of the output in which every row must have a value
+    transformed: Splits | None = None  # the same rows as the model takes them, if that is not as in `splits`
+    joined: tuple[Joined, ...] = ()
 
 
 def load(data: dict[str, Any], place: Place) -> Callable[[], object]:
@@ -37,5 +46,5 @@ def load(data: dict[str, Any], place: Place) -> Callable[[], object]:
     from tfx_k8s_trainer._runtime.tasks.prediction import job
 
     request = Request(*data["request"])
-    request = request._replace(models=[Model(*model) for model in request.models])
+    request = request._replace(joined=tuple(Joined(*each) for each in request.joined))
     return functools.partial(job.run, request, predict_fn, RunFolder(place.job_spec.run_dir).checkpoints)

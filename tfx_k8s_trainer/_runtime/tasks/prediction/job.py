@@ -1,4 +1,4 @@
-"""Reads one rank's shards, passes them to the predictors, and writes the results.
+"""Reads one rank's shards, passes them to the predictor, and writes the results.
 
 Each finished shard is a file in the run folder, so a later attempt does only the others.
 """
@@ -7,63 +7,59 @@ from __future__ import annotations
 
 import gzip
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime.tasks.prediction import STEPS, Request, shards
+from tfx_k8s_trainer._runtime.tasks.prediction import STEPS, Request, checks, shards
 from tfx_k8s_trainer._runtime.tasks.prediction.predictor import Predictor
+from tfx_k8s_trainer._runtime.tasks.prediction.split import Split
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._context import context
-from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.formats import example_encoding, tfrecord
-from tfx_k8s_trainer.worker._data.layout import Column, DataError
-from tfx_k8s_trainer.worker._data.table import Table
 
-_VERSION = "v1"  # of the finished shards
+_VERSION = "v2"  # of the finished shards
 
 
 class _Shard(NamedTuple):
-    split: str
-    table: Table
+    split: Split
     rows: range
 
     @property
     def kept_as(self) -> str:
         """Says exactly which rows of which files it has, so that no other can be taken for it."""
-        return f"{_VERSION}/{self.split}-{self.table.identity}/{self.rows.start}-{self.rows.stop}"
+        return f"{_VERSION}/{self.split.name}-{self.split.identity}/{self.rows.start}-{self.rows.stop}"
 
     @property
     def published_as(self) -> str:
-        return f"Split-{self.split}/rows-{self.rows.start:012}.gz"
+        return f"Split-{self.split.name}/rows-{self.rows.start:012}.gz"
 
 
 def run(request: Request, predict_fn: Callable[[str], Any], folder: str) -> dict[str, int] | None:
     """Returns what the whole group's output holds."""
     me = context()
-    tables = {split: Table(files, request.features, request.columns) for split, files in request.splits.items()}
+    splits = [Split(name, request) for name in request.splits]
     everything = [
-        _Shard(split, table, rows)
-        for split, table in tables.items()
-        for rows in shards.cut(table.rows, table.row_bytes, request.batch_size)
+        _Shard(split, rows) for split in splits for rows in shards.cut(split.rows, split.row_bytes, request.batch_size)
     ]
     stored = set(_storage.list_files(folder))
     finished = _agreed({shard.kept_as for shard in everything} & stored)
     own = shards.share([shard for shard in everything if shard.kept_as not in finished], me.rank, me.world_size)
     unfinished = [shard for shard in own if shard.kept_as not in stored]
 
-    predictors = [Predictor(predict_fn, model) for model in request.models] if unfinished else []
+    predictor = None
     for done, shard in enumerate(unfinished):
+        predictor = predictor or Predictor(predict_fn, request.model_dir, request.outputs)
         _session.report(STEPS - int(STEPS * (1 - len(finished) / len(everything)) * (1 - done / len(unfinished))))
         if _session.must_stop():
             return None
-        _storage.write(_storage.join(folder, shard.kept_as), _predict(shard, predictors, request))
+        _storage.write(_storage.join(folder, shard.kept_as), _predict(shard, predictor, request))
     _session.report(STEPS)
 
     earlier = shards.share([shard for shard in everything if shard.kept_as in finished], me.rank, me.world_size)
     _publish({shard.kept_as: shard.published_as for shard in (*earlier, *own)}, folder)
-    return {"files": len(everything), "rows": sum(table.rows for table in tables.values())}
+    return {"files": len(everything), "rows": sum(split.rows for split in splits)}
 
 
 def _agreed(finished: set[str]) -> set[str]:
@@ -87,37 +83,25 @@ def _publish(names: Mapping[str, str], folder: str) -> None:
     _storage.for_each(copy, list(names))
 
 
-def _predict(shard: _Shard, predictors: list[Predictor], request: Request) -> bytes:
-    table, copied, predicted = shard.table, [], []
-    parts, taken = table.read(shard.rows), set[str]()
-    for part in parts:
-        columns = table.columns(part)
-        _check_values(table, part, columns, request.required)
-        copied += _encoded(columns, part.stop - part.start)
-        taken.update(columns)
-    for rows, batch in table.batches(parts, request.batch_size):
-        columns = {}
-        for predictor in predictors:  # each with a batch of its own, which it may change
-            columns.update(predictor({name: array.copy() for name, array in batch.items()}, rows))
-        if clash := sorted(taken & columns.keys()):
+def _predict(shard: _Shard, predictor: Predictor, request: Request) -> bytes:
+    split = shard.split
+    copied, names, batches = split.read(shard.rows)
+    predicted: list[bytes] = []
+    for rows, batch in batches:
+        columns = predictor(batch, rows)
+        if clash := sorted(names & columns.keys()):
             cure = "Return {name: array} with another name, or leave that column out of columns."
             raise TaskError("invalid", f"got a prediction named {clash[0]!r}, as is a column of the data", cure)
-        predicted += _encoded(columns, rows)
+        first_row = shard.rows.start + len(predicted)
+        for name, column in columns.items():
+            if found := checks.first_not_finite(column):
+                summary = f"got {found.value} as {name!r} for {split.place(first_row + found.row)}"
+                cure = (
+                    f"Predictions must be finite as float32. Check whether the training of {request.model_dir} "
+                    "diverged, and whether that row lacks a value, which a batch has as NaN unless fill names another."
+                )
+                raise TaskError("invalid", summary, cure)
+        predicted += split.encoded(columns, range(first_row, first_row + rows))
         _session.note_progress()
     records = [example_encoding.example(left + right) for left, right in zip(copied, predicted)]
     return gzip.compress(tfrecord.framed(records), compresslevel=1, mtime=0)
-
-
-def _check_values(table: Table, part: Part, columns: Mapping[str, Column], required: Collection[str]) -> None:
-    for name in required:
-        if name not in columns or not columns[name].levels[0].all():
-            place = table.place(part, int(columns[name].levels[0].argmin()) if name in columns else 0)
-            cure = "Every row needs its label and its weight. Fill them in, or leave such rows out of the split."
-            raise TaskError("invalid", f"found no {name!r} in {place}", cure)
-
-
-def _encoded(columns: Mapping[str, Column], rows: int) -> list[bytes]:
-    try:
-        return example_encoding.features(columns, rows)
-    except DataError as error:
-        raise TaskError("invalid", "cannot write its Examples", str(error)) from None

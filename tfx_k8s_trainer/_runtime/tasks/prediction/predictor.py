@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime.tasks.prediction import Model
 from tfx_k8s_trainer.worker._data.layout import Arrays, Column
 
 UNNAMED = "prediction"
@@ -17,8 +16,9 @@ _CONTRACT = "Return an array, or {name: array}, with one row for each row of the
 
 
 class Predictor:
-    def __init__(self, predict_fn: Callable[[str], Any], model: Model) -> None:
-        self._predict, self._outputs = predict_fn(model.folder), model.outputs
+    def __init__(self, predict_fn: Callable[[str], Any], model_dir: str, outputs: Mapping[str, str] | None) -> None:
+        self._predict = predict_fn(model_dir)
+        self._outputs = outputs
         if not callable(self._predict):
             summary = f"got a {type(self._predict).__name__} from predict_fn"
             raise TaskError("invalid", summary, "Have it load the model, and return a function that takes a batch.")
@@ -53,6 +53,9 @@ def _column(name: str, value: Any, rows: int) -> Column:
     if array.shape[:1] != (rows,) or not array.size:
         summary = f"got predictions of shape {array.shape} for {name!r}, from a batch of {rows:,} rows"
         raise TaskError("invalid", summary, _CONTRACT)
+    if array.dtype.kind == "f":
+        with np.errstate(over="ignore"):  # the job refuses what is not finite
+            array = array.astype(np.float32, copy=False)  # a tf.Example has no other floats
     return Column(array.ravel(), (np.full(rows, array.size // rows),))
 
 

@@ -1,0 +1,48 @@
+"""Finds the first row of a column that must not be written as it is. Pure."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfx_k8s_trainer.worker._data.layout import Column
+
+
+class BadValue(NamedTuple):
+    row: int
+    value: object
+
+
+def first_not_finite(column: Column) -> BadValue | None:
+    if column.values.dtype.kind != "f":
+        return None
+    return _first(column, ~np.isfinite(column.values))
+
+
+def first_missing(column: Column | None) -> BadValue | None:
+    """NaN is how a float goes missing in many tables."""
+    if column is None:
+        return BadValue(0, None)
+    if not column.levels[0].all():
+        return BadValue(int(column.levels[0].argmin()), None)
+    return first_not_finite(column)
+
+
+def first_beyond_float32(column: Column) -> BadValue | None:
+    values = column.values
+    if values.dtype != np.float64:
+        return None
+    with np.errstate(over="ignore"):
+        return _first(column, (values.astype(np.float32) != values) & ~np.isnan(values))
+
+
+def _first(column: Column, is_bad: NDArray[Any]) -> BadValue | None:
+    if not is_bad.any():
+        return None
+    place = int(is_bad.argmax())
+    value = column.values[place].item()
+    for counts in reversed(column.levels):
+        place = int(np.cumsum(counts).searchsorted(place, "right"))
+    return BadValue(place, value)

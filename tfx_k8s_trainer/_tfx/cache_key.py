@@ -1,0 +1,67 @@
+"""Adds to TFX's cache key what changes a step's result and is in none of its arguments.
+
+That is part of the site file, and the contents of what `include` names. The components store a digest of it as an
+execution property, anew each time that a runner compiles the pipeline.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from typing import Any
+
+from tfx_k8s_trainer._config import site
+from tfx_k8s_trainer._config.args import TrainingArgs
+from tfx_k8s_trainer._debug import swallowed
+
+PROPERTY = "environment_digest"
+_SETTINGS_THAT_COUNT = ("framework", "image", "packages", "python", "independent_ranks", "resume_from", "include")
+# A variable may be a password, and ML Metadata has many readers. So a guess is made to cost time and memory.
+_SCRYPT_COST = {"n": 1 << 15, "r": 8, "p": 1, "maxmem": 64 << 20}
+
+
+def digest(own: TrainingArgs, salt: str) -> str | None:
+    """`own` are the component's arguments, which win over the site file's. None if nothing counts."""
+    of_site = site.read_site_file()
+    from_site = of_site.given().keys() - own.given().keys()
+    counted: dict[str, Any] = {name: getattr(of_site, name) for name in _SETTINGS_THAT_COUNT if name in from_site}
+    for name, value in of_site.env.items():
+        if name not in own.env:
+            counted[f"env {name}"] = value
+    if containers := _images_and_variables(of_site.pod_template):
+        counted["pod_template"] = containers
+    for path in of_site.include if "include" in from_site else own.include:
+        counted[f"include {path}"] = _versions(os.path.expanduser(path))
+    if not counted:
+        return None
+    text = json.dumps(counted, sort_keys=True)
+    return hashlib.scrypt(text.encode(), salt=salt.encode(), dklen=8, **_SCRYPT_COST).hex()
+
+
+def _images_and_variables(template: dict[str, Any]) -> list[dict[str, Any]]:
+    containers = (template.get("spec") or {}).get("containers") or ()
+    chosen = ({key: each[key] for key in ("image", "env", "envFrom") if key in each} for each in containers)
+    return [each for each in chosen if each]
+
+
+def _versions(path: str) -> dict[str, str]:
+    """By content, as a fresh checkout has new times. A path that is missing here is the executor's to name."""
+    paths = [path] if os.path.isfile(path) else []
+    seen = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        seen.add(os.path.realpath(folder))
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith((".", "__pycache__")) and os.path.realpath(os.path.join(folder, name)) not in seen
+        ]
+        paths += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+    versions = {}
+    for each in filter(os.path.isfile, paths):
+        with swallowed(OSError), open(each, "rb") as file:
+            hashed = hashlib.sha256()
+            while chunk := file.read(1 << 20):
+                hashed.update(chunk)
+            versions[os.path.relpath(each, path)] = hashed.hexdigest()
+    return versions
