@@ -107,6 +107,8 @@ class Attempt:
             self._all_reduce(message)
         elif isinstance(message, messages.ReadsData):
             self._readers.add(message)
+        elif isinstance(message, messages.PeerWaits):
+            self._pass_on_wait(message)
         elif isinstance(message, messages.Stack):
             self.watchdog.note_stack(message)
         elif isinstance(message, messages.Idle):
@@ -184,6 +186,11 @@ class Attempt:
             del self._all_reduces[request.question]
             least = map(min, zip(*(each.numbers for each in given)))
             self._tell(messages.AllReduceResult(request.question, tuple(least)))
+
+    def _pass_on_wait(self, wait: messages.PeerWaits) -> None:
+        """Unless the answer is on its way."""
+        if any(request.rank == wait.rank for request in self._all_reduces.get(wait.question, [])):
+            self._tell(wait)
 
     def _unanswerable_request(self) -> Failure | None:
         """A rank that has settled takes part in no further all-reduce."""
