@@ -81,7 +81,7 @@ class Injector:
     def processes(self) -> list[tuple[psutil.Process, int, str]]:
         """This run's agents and ranks, each with its worker and its role."""
         found = []
-        for process in psutil.Process(int(self._cluster.state.keeper_pid.read_text())).children(recursive=True):
+        for process in psutil.Process(self._cluster.keeper_pid).children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):
                 command = process.cmdline()
                 if any(word.endswith(job_spec.ARCHIVE_FILE) for word in command):

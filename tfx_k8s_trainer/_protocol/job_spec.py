@@ -48,7 +48,6 @@ class Task(NamedTuple):
     entry: str  # a module of `_runtime.tasks`
     data: str = "null"  # JSON, for that module
     imports: tuple[str, ...] = ()  # the import statements that lead the user's code, and so may run ahead of it
-    inputs: tuple[str, ...] = ()  # paths that it will probably read
     total_steps: int | None = None
     log_level: int = 30  # of the caller's root logger
     joins_group: bool = True  # otherwise the framework is not started
