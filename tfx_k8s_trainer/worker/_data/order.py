@@ -32,6 +32,7 @@ class Order:
     def __init__(self, starts: NDArray[Any], access: BlockAccess, row_bytes: int, options: Options) -> None:
         self._starts, self._access, self._options = starts, access, options
         self._rows, self._batch = int(starts[-1]), options.batch_size
+        self.drops_remainder = options.drop_remainder
         self._whole_steps, remainder = divmod(self._rows, self._batch)
         self.steps_per_epoch = self._whole_steps + bool(remainder and not options.drop_remainder)
         # One window is being fetched while another is used.

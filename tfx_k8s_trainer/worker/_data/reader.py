@@ -109,9 +109,7 @@ class Reader:
             if before_share:
                 before_share(*owner)
             cursor.batches += 1
-            if self._options.drop_remainder:
-                del share[_IS_REAL]
-            else:
+            if not self._options.drop_remainder:
                 share[MASK] = share.pop(_IS_REAL)
             yield share
 
@@ -136,7 +134,7 @@ class Reader:
         places = range(ranks.start * size, ranks.stop * size)
         chunk_rows = max(1, self._chunk_rows // len(places)) * len(places)
         fetched = ahead(self._fetched(order.selections(steps, places)))
-        keys = [*self._layout.signature(), _IS_REAL]
+        keys = [*self._layout.signature(), *([] if order.drops_remainder else [_IS_REAL])]
         for chunk in ahead(itertools.chain.from_iterable(self._arrays(*each, chunk_rows) for each in fetched)):
             for batch in zip(*(chunk[key].reshape(-1, size, *chunk[key].shape[1:]) for key in keys)):
                 note_progress()
