@@ -15,13 +15,19 @@ from tfx_k8s_trainer._config.resolve import resolve
 from tfx_k8s_trainer._driver.direct import run_script
 
 SCRIPT = """
-import os, pathlib, sys, time
+import os, pathlib, signal, sys, time
 rank, progress = os.environ["RANK"], pathlib.Path(os.environ["TFX_K8S_TRAINER_CHECKPOINT_DIR"], "resumed")
+told = []
 if not progress.exists():
     os.makedirs("tmp", exist_ok=True)
     pathlib.Path(f"tmp/early-{rank}").write_text("before the loss")
+    signal.signal(signal.SIGTERM, lambda *_: told.append(True))
     pathlib.Path(sys.argv[2], f"began-{rank}").touch()
-    time.sleep(600)
+    while not told:
+        time.sleep(0.1)
+    time.sleep(8)  # the replacement pod starts meanwhile
+    pathlib.Path(f"tmp/late-{rank}").write_text("in the grace period")
+    sys.exit()
 pathlib.Path("./model.pt").write_text(f"{rank} {open(sys.argv[1]).read()}")
 pathlib.Path(__file__).with_name("beside.txt").write_text("same")
 """
@@ -52,6 +58,8 @@ def test_a_scripts_files_outlast_a_deleted_pod_and_an_included_absolute_path_ope
     assert files_in(result.output_dir) == {
         "tmp/early-0": b"before the loss",
         "tmp/early-1": b"before the loss",
+        "tmp/late-0": b"in the grace period",
+        "tmp/late-1": b"in the grace period",
         "model.pt": b"0 words",
         "worker-1/model.pt": b"1 words",
         "beside.txt": b"same",

@@ -11,12 +11,13 @@ from tfx_k8s_trainer._protocol import messages
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.shared import bootstrap
-from tfx_k8s_trainer._runtime.shared.working_files import scan, store
+from tfx_k8s_trainer._runtime.shared.working_files import store
 
 _PERIOD_SECONDS = 5.0
 _REST_FACTOR = 4  # so that copying takes at most a fifth of the time
 _RETRY_SECONDS = 1.0
 _TELL_SECONDS = 10.0
+_TAKE_OVER_SECONDS = 10.0
 _ABORTED_SECONDS = 10.0  # the next attempt waits no longer than this
 
 Send = Callable[[object], None]
@@ -35,14 +36,15 @@ class Keeper:
         self._requested_at = self._told_at = 0.0
         self._error: OSError | None = None
         self._is_aborted = False
+        self._has_taken_over = False  # from this worker's earlier pod
 
     def start(self, say: bootstrap.Say, on_error: Callable[[Exception], None]) -> None:
         """Before any rank exists."""
         job_spec = self._job_spec
-        scope = scan.begin(job_spec, self._scratch)
+        store.begin(job_spec, self._worker, self._scratch)
 
         def restore() -> None:
-            if count := store.restore(job_spec, self._worker, self._scratch, scope):
+            if count := store.restore(job_spec, self._scratch):
                 say(f"Brought back {count:,} file(s) that this worker wrote in its working folder before.")
 
         bootstrap.retry(job_spec, "bring back the working files in", store.root_of(job_spec), restore, say)
@@ -51,6 +53,14 @@ class Keeper:
     def begin_attempt(self) -> None:
         self._request = None
         self._is_aborted = False
+        if self._has_taken_over:
+            return
+        # Kubernetes starts a replacement during the old pod's grace period, in which that goes on writing.
+        try:
+            _storage.retry(lambda: store.restore(self._job_spec, self._scratch), _TAKE_OVER_SECONDS)
+            self._has_taken_over = True
+        except OSError as error:
+            self._send(messages.Failed(Failure("lost", f"cannot bring back its working files ({error})", self._worker)))
 
     def abort(self) -> None:
         """The attempt has no output to wait for."""
@@ -58,6 +68,8 @@ class Keeper:
 
     def finish_attempt(self) -> bool:
         """The agent calls it until it returns True, as it has other things to do meanwhile."""
+        if not self._has_taken_over:
+            return True
         now = time.monotonic()
         if self._request is None:
             self._error = None
@@ -85,6 +97,8 @@ class Keeper:
         while True:
             self._wake.wait(pause)
             self._wake.clear()
+            if not self._has_taken_over:
+                continue
             request = self._request
             started = time.monotonic()
             try:

@@ -60,35 +60,42 @@ def blob_path(job_spec: JobSpec, worker: int, file: WorkingFile) -> str:
     return _storage.join(root_of(job_spec), str(worker), file.blob)
 
 
-def restore(job_spec: JobSpec, worker: int, scratch: str, scope: scan.Scope) -> int:
-    """Brings back what this worker's earlier pod has stored, and returns the number of files."""
-    manifest = folder.read(WorkingManifest, manifest_path(job_spec, worker)) or WorkingManifest(worker)
-    files = {file.name: file for file in manifest.files if file.blob or file.link}
+def begin(job_spec: JobSpec, worker: int, scratch: str) -> None:
+    _write_state(scratch, WorkingState(scan.begin(job_spec, scratch), WorkingManifest(worker)))
 
-    def bring_back(name: str) -> None:
-        file, path = files[name], scan.path_of(scope, name)
+
+def restore(job_spec: JobSpec, scratch: str) -> int:
+    """Brings back what this worker's earlier pod has stored, as far as it is not here yet. Returns how many files."""
+    state = _read_state(scratch)
+    worker = state.manifest.worker
+    manifest = folder.read(WorkingManifest, manifest_path(job_spec, worker)) or WorkingManifest(worker)
+    here = {file._replace(version=""): file for file in state.manifest.files}
+    wanted = {file._replace(version="") for file in manifest.files if file.blob or file.link}
+    for file in here.keys() - wanted:
+        _storage.remove_file(scan.path_of(state.scope, file.name))
+
+    def bring_back(file: WorkingFile) -> WorkingFile:
+        path = scan.path_of(state.scope, file.name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with swallowed(FileNotFoundError):
-            os.remove(path)
+        _storage.remove_file(path)
         if file.link and not (file.blob and os.path.isabs(file.link)):
             os.symlink(file.link, path)
         else:
             _storage.copy(blob_path(job_spec, worker, file), path)
             os.chmod(path, file.mode)
-        files[name] = file._replace(version=_version(os.lstat(path)))
+        return file._replace(version=_version(os.lstat(path)))
 
-    if files:
-        _storage.for_each(bring_back, list(files))
-    _write_state(scratch, WorkingState(scope, WorkingManifest(worker, tuple(files.values()))))
-    return len(files)
+    brought = _storage.for_each(bring_back, list(wanted - here.keys()))
+    files = sorted([*brought, *(here[file] for file in wanted & here.keys())])
+    _write_state(scratch, state._replace(manifest=WorkingManifest(worker, tuple(files))))
+    return len(brought)
 
 
 def update(job_spec: JobSpec, scratch: str, warn: Callable[[str], None]) -> None:
     """Stores what has changed. If nothing has, it does not touch the storage."""
     with open(os.path.join(scratch, f"{_STATE_FILE}.lock"), "wb") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        with open(os.path.join(scratch, _STATE_FILE), "rb") as file:
-            state = codec.decode_as(WorkingState, file.read())
+        state = _read_state(scratch)
         earlier = state.manifest
         manifest = _store_changes(job_spec, state, warn)
         if manifest != earlier:
@@ -155,6 +162,11 @@ def _remove_blobs(job_spec: JobSpec, manifest: WorkingManifest, kept: WorkingMan
         for file in manifest.files:
             if file.blob and file.blob not in needed:
                 _storage.remove_file(blob_path(job_spec, manifest.worker, file))
+
+
+def _read_state(scratch: str) -> WorkingState:
+    with open(os.path.join(scratch, _STATE_FILE), "rb") as file:
+        return codec.decode_as(WorkingState, file.read())
 
 
 def _write_state(scratch: str, state: WorkingState) -> None:
