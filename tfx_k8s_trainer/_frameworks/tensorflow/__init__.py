@@ -51,6 +51,10 @@ class _TensorFlow(Framework):
 
             program.begin(program.Program(rank, ranks, job_spec.seed, self._reporter))
             installation.patch_on_import()
+        elif ranks == 1 and not job_spec.task.runs_trials:
+            from tfx_k8s_trainer._frameworks.tensorflow import one_worker
+
+            one_worker.seed_shuffles(job_spec.seed)
 
     def after_first_use(self, action: Callable[[], None]) -> None:
         waiting = [action]
