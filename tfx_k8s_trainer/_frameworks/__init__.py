@@ -109,6 +109,10 @@ class Framework:
         """
         return None
 
+    def count_begun_collectives(self) -> int | None:
+        """The same, with those that need not block."""
+        return self.count_collectives()
+
     def cure(self, traceback: str) -> str:
         """Advice for an exception that the framework is known for."""
         return ""

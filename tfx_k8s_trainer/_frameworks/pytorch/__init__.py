@@ -113,6 +113,9 @@ class _PyTorch(Framework):
     def has_idle_group(self) -> bool:
         return ACTIVITY.has_trained() and ACTIVITY.has_idle_group()
 
+    def count_begun_collectives(self) -> int | None:
+        return ACTIVITY.count_collectives_of_all()
+
     def watch_updates(self, on_update: Callable[[], None]) -> None:
         ACTIVITY.watch(on_update)
 

@@ -64,6 +64,14 @@ class Activity:
         is_known = self._torch.distributed.is_initialized() or self._was_seen_to_leave
         return is_known and not self._has_run_a_collective
 
+    def count_collectives_of_all(self) -> int | None:
+        """Those begun in the default group. gloo also counts transfers between two ranks, so then it is not known."""
+        if not self._is_watching_groups or self.has_sent_to_a_peer:
+            return None
+        with swallowed(Exception):  # there is no group, or its backend does not count
+            return _count_operations(self._torch.distributed.group.WORLD)
+        return None
+
     def _install_hooks(self) -> None:
         torch = self._torch = sys.modules["torch"]
         with swallowed(AttributeError, ImportError):

@@ -18,7 +18,7 @@ from tfx_k8s_trainer._protocol import causes, messages, wire
 from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError
 from tfx_k8s_trainer._runtime import tasks
-from tfx_k8s_trainer._runtime.rank import group_check, imported_files
+from tfx_k8s_trainer._runtime.rank import deadlock, group_check, imported_files
 from tfx_k8s_trainer._runtime.rank.accelerator_check import AcceleratorCheck
 from tfx_k8s_trainer._runtime.rank.rank_imports import RankImports
 from tfx_k8s_trainer._runtime.shared import background_writes, blame, processes
@@ -90,6 +90,7 @@ class Rank:
         self._session.job_spec = job_spec
         self._group_check: group_check.GroupCheck | None = None
         self._returned_peer: messages.PeerReturned | None = None
+        self._deadlock = deadlock.DeadlockCheck()
         self._go, self._released = threading.Event(), threading.Event()
         self._members, self._rank = job_spec.membership(0), 0
         self._trial_failure: messages.TrialFailure | None = None
@@ -250,7 +251,9 @@ class Rank:
                 for message in self._link.receive(_SAMPLE_SECONDS):
                     self._obey(message)
                 if self._in_task and (frame := sys._current_frames().get(threading.main_thread().ident or 0)):
-                    self._session.note_sample(blame.is_waiting(frame.f_code.co_filename, self._framework))
+                    is_waiting = blame.is_waiting(frame.f_code.co_filename, self._framework)
+                    self._session.note_sample(is_waiting)
+                    self._check_deadlock(is_waiting)
                 frame = None  # it would keep the user's variables alive
                 self._check_returned_peer()
                 if time.monotonic() - sent_at >= interval:
@@ -259,6 +262,18 @@ class Rank:
         except EOFError:  # the agent has died, and nothing may outlive it
             for pid in (*processes.descendants(self._pid), -self._pid):
                 processes.kill(pid)
+
+    def _check_deadlock(self, is_waiting: bool) -> None:
+        now = time.monotonic()
+        question = self._session.open_question
+        if question and self._deadlock.should_tell(question, now):
+            count = self._framework.count_begun_collectives()
+            if count is not None:
+                self._link.send(messages.PeerWaits(self._rank, question[0], count))
+        if not self._deadlock.has_waiting_peer or self._has_failed:
+            return
+        if failure := self._deadlock.failure(self._framework.count_begun_collectives(), is_waiting, now):
+            self._fail(failure)
 
     def _check_returned_peer(self) -> None:
         if not self._returned_peer or not self._in_task or self._has_failed:
@@ -278,7 +293,10 @@ class Rank:
         elif isinstance(message, messages.StopAt):
             self._session.stop_at(message.poll)
         elif isinstance(message, messages.AllReduceResult):
+            self._deadlock.note_answer(message.question)
             self._session.note_answer(message)
+        elif isinstance(message, messages.PeerWaits):
+            self._deadlock.note_peer(message)
         elif isinstance(message, messages.PeerReturned):
             self._returned_peer = message
         elif isinstance(message, messages.Release):
