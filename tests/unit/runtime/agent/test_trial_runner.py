@@ -68,6 +68,13 @@ def test_trials_follow_each_other_without_a_coordinator_and_each_new_attempt_hea
     assert worker.to_coordinator == [said.Returned(WORKER), said.Settled(WORKER), said.Idle()] * 2
 
 
+def test_a_trial_whose_rank_must_start_cold_has_not_failed():
+    worker = TrialRunner()
+    worker.tell(said.Tally(7, 5))
+    worker.fail_attempt(Failure("stale_imports", "starts cold", WORKER, 0))
+    assert worker.to_agent[-1].trial_failure is None
+
+
 def test_a_failure_is_handed_on_until_an_attempt_has_recorded_it():
     worker = TrialRunner()
     worker.tell(said.Tally(7, 5))
