@@ -86,9 +86,6 @@ class Packer:
     def add(self, name: str, data: bytes, fingerprint: bytes | None = None) -> None:
         self._archive.add(name, data, fingerprint)
 
-    def finish(self, framework: str, module: str, function: str) -> Code:
-        return self.pack(module, function)
-
     def pack(self, module: str, function: str, source: bytes | None = None) -> Code:
         """`source` stands in for a module that is not sent as a file."""
         first = module if f"{BESIDE}/{module}.py" in self._archive else module.partition(".")[0]
