@@ -43,7 +43,7 @@ def tell_of_evaluated_rows(dataset: object, rows: int) -> None:
     loader: Any = loop.f_locals.get("dataloader") if loop else None
     shard: Any = getattr(loader, "dataset", None)
     if type(shard).__name__ == Sharder.AROUND_THE_DATASET.value and shard.dataset is dataset:
-        shard.total_length = rows
+        shard.total_dataset_length = rows
         loader.batch_sampler.num_processes = 1 if shard.split_batches else shard.num_processes
 
 
