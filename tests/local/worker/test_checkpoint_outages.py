@@ -54,6 +54,7 @@ def test_a_save_outlasts_an_outage_with_the_state_of_its_own_step_and_a_lasting_
 
         def save_while_away(step):
             checkpoints.wait()
+            _session.all_reduce_min("ready", 0)
             point_mount_at("nowhere")
             _session.all_reduce_min("away", 0)
             checkpoints.step(step, {"counter": counter})

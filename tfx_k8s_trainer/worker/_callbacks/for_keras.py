@@ -10,7 +10,7 @@ import numpy as np
 
 from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._callbacks import for_keras_variables, saves
-from tfx_k8s_trainer.worker._callbacks.for_keras_input import Fingerprint, Input
+from tfx_k8s_trainer.worker._callbacks.for_keras_input import Fingerprint, FitInput
 from tfx_k8s_trainer.worker._callbacks.for_keras_peers import Peers
 from tfx_k8s_trainer.worker._callbacks.for_keras_replay import Replay
 from tfx_k8s_trainer.worker._callbacks.for_keras_variables import JaxVariables, TensorFlowVariables
@@ -48,7 +48,7 @@ class _Hooks:
 
     epoch = 0  # at which to begin `fit`, also after a restart
     params: dict[str, Any]
-    _input: Input  # of the latest fit
+    _input: FitInput  # of the latest fit
 
     def __init__(
         self, keras: Any, model: Any, variables: JaxVariables | TensorFlowVariables, keeper: saves.Saves
@@ -112,7 +112,7 @@ class _Hooks:
         self._fits += 1
         # Keras gives a callback no way to act before or after all the others, so we take hold of their list.
         self._callbacks = saves.variables_of_caller(self._keras.callbacks.CallbackList)["self"]
-        self._input = Input(self._trained, saves.variables_of_caller(self._keras.Model), is_jax=self._is_jax)
+        self._input = FitInput(self._trained, saves.variables_of_caller(self._keras.Model), is_jax=self._is_jax)
         self._generators_before_fit = generators.capture()
         self._callbacks.on_epoch_begin = self._before_epoch
         self._callbacks.on_train_batch_end = self._around_batch_end

@@ -35,7 +35,7 @@ class _OneBatch(NamedTuple):
         return self.batch
 
 
-class Input:
+class FitInput:
     def __init__(self, model: Any, of_fit: dict[str, Any], *, is_jax: bool) -> None:
         """`of_fit` holds the local variables of `fit`."""
         self._model = model

@@ -20,7 +20,7 @@ import tempfile
 from typing import Any
 
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._callbacks import for_lightning_epoch, loader_draws, saves
+from tfx_k8s_trainer.worker._callbacks import for_lightning_epoch, for_torch_loaders, saves
 from tfx_k8s_trainer.worker._checkpoints import generators
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._data import positions
@@ -51,9 +51,9 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         self._logged: dict[str, Any] = {}  # the epoch's sums, until the module logs their names again
         self._pinned: list[Any] = []  # the loaders, until the resumed pass has given a batch
         self._before_last_read: dict[str, bytes] = {}  # the generators, if Lightning reads a batch ahead
-        loader_draws.watch()
+        for_torch_loaders.watch()
         if any(notes["draws"] for notes in self._saved):
-            loader_draws.note_draw()
+            for_torch_loaders.note_draw()
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         positions.training.ignores_start_step = not self._lacks_notes
@@ -131,7 +131,7 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
         is_begun = self._trainer.current_epoch == 0  # as the loaders were set up
         loaders = fetcher.combined_loader.flattened
         if not is_begun:
-            loader_draws.renew_workers(loaders)
+            for_torch_loaders.renew_workers(loaders)
         if self._lacks_notes:
             for_lightning_epoch.check_start_step(loaders, self.step)
             _count_epoch_as_begun(self._trainer.fit_loop)
@@ -174,7 +174,7 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             trainer.training = True
             for loader, was_kept in zip(_validation_loaders(trainer), notes["kept_validations"]):
                 if was_kept:
-                    loader_draws.start_workers(loader)
+                    for_torch_loaders.start_workers(loader)
             for_lightning_epoch.set_epochs(_validation_loaders(trainer), notes["validation_epochs"])
         trainer.fit_loop.epoch_loop.load_state_dict(self._loaded["loop"])
         _forget_restart(trainer.fit_loop)
@@ -224,10 +224,10 @@ class Callback(_lightning.Callback):  # type: ignore[misc]
             "at_fit_start": self._at_fit_start,
             "at_epoch_start": self._at_epoch_start,
             "before_last_read": self._before_last_read,
-            "draws": loader_draws.may_draw([]),
+            "draws": for_torch_loaders.may_draw([]),
             "generators": generators.capture(),
             "validation_epochs": for_lightning_epoch.epochs_of(_validation_loaders(self._trainer)),
-            "kept_validations": [loader_draws.has_kept_workers(it) for it in _validation_loaders(self._trainer)],
+            "kept_validations": [for_torch_loaders.has_kept_workers(it) for it in _validation_loaders(self._trainer)],
             "metrics": for_lightning_epoch.metrics_so_far(self._trainer),
         }
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import transformers
 
-from tfx_k8s_trainer.worker._callbacks import loader_draws, saves
-from tfx_k8s_trainer.worker._callbacks.for_transformers_input import Input
+from tfx_k8s_trainer.worker._callbacks import for_torch_loaders, saves
+from tfx_k8s_trainer.worker._callbacks.for_transformers_input import TrainerInput
 from tfx_k8s_trainer.worker._data import positions
 
 
 class Callback(transformers.TrainerCallback):  # type: ignore[misc]
-    _input: Input  # while it trains
+    _input: TrainerInput  # while it trains
 
     def __init__(self, keeper: saves.Saves) -> None:
         self._saves = keeper
@@ -22,7 +22,7 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
         self._saves_at_epoch_end = False
         self.checkpoint, self.step = keeper.latest_folder()
         self._saved = saves.read_notes(self.checkpoint) if self.checkpoint else []
-        loader_draws.watch()
+        for_torch_loaders.watch()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         saves.check_group("transformers", args.world_size, "On CPUs, give TrainingArguments use_cpu=True.")
@@ -45,7 +45,9 @@ class Callback(transformers.TrainerCallback):  # type: ignore[misc]
                 "release 0.1.0 did not save its batch. Start a new run."
             )
         positions.training.ignores_start_step = True  # the Trainer passes over the batches that were done
-        self._input = Input(saves.variables_of_caller(transformers.Trainer)["self"], train_dataloader, self._saved)
+        self._input = TrainerInput(
+            saves.variables_of_caller(transformers.Trainer)["self"], train_dataloader, self._saved
+        )
         self._saved = []
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

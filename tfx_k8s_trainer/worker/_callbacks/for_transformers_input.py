@@ -13,13 +13,13 @@ from typing import Any
 import transformers
 
 from tfx_k8s_trainer.worker import _session
-from tfx_k8s_trainer.worker._callbacks import loader_draws, saves
+from tfx_k8s_trainer.worker._callbacks import for_torch_loaders, saves
 from tfx_k8s_trainer.worker._checkpoints import generators
 
 _NOTES_VERSION = 1
 
 
-class Input:
+class TrainerInput:
     """Stands in for the Trainer's `get_batch_samples`, until `end`."""
 
     def __init__(self, trainer: Any, loader: Any, saved: list[saves.Notes]) -> None:
@@ -40,9 +40,9 @@ class Input:
         self._lacks_notes = not saved and not float(trainer.state.epoch or 0).is_integer()
         draws = any(notes["draws"] for notes in saved)
         if draws:
-            loader_draws.note_draw()
+            for_torch_loaders.note_draw()
         for name in saved[0]["kept_evaluations"] if saved else []:
-            loader_draws.start_workers(_plain(trainer.get_eval_dataloader(None if name == "eval" else name)))
+            for_torch_loaders.start_workers(_plain(trainer.get_eval_dataloader(None if name == "eval" else name)))
         is_within_pass = bool(saved) and not saved[0]["is_over"]
         self._resumes_by_itself = bool(saved) and (not self._has_length or (is_within_pass and draws))
         self._get_samples = trainer.get_batch_samples
@@ -71,7 +71,7 @@ class Input:
             "done": self._done,
             "last_count": self._last_count,
             "is_over": self._is_over,
-            "draws": loader_draws.may_draw([self._plain_loader]),
+            "draws": for_torch_loaders.may_draw([self._plain_loader]),
             "kept_evaluations": self._kept_evaluations(),
             "at_pass_start": self._at_pass_start,
             "before_last_read": self._before_last_read,
@@ -81,7 +81,7 @@ class Input:
     def _kept_evaluations(self) -> list[str]:
         """The names of the evaluation sets whose loaders have persistent workers by now."""
         kept = getattr(self._trainer, "_eval_dataloaders", {})
-        return [name for name, loader in kept.items() if loader_draws.has_kept_workers(_plain(loader))]
+        return [name for name, loader in kept.items() if for_torch_loaders.has_kept_workers(_plain(loader))]
 
     def _read(self, given: Iterator[Any], count: int, *more: Any) -> Any:
         saved = self._saved
@@ -96,8 +96,8 @@ class Input:
             self._done += samples
             self._last_count = samples
             self._before_last_read = before
-        has_kept_workers = loader_draws.has_kept_workers(self._plain_loader)
-        if saved and saved[0]["is_over"] and has_kept_workers and not loader_draws.may_draw([self._plain_loader]):
+        has_kept_workers = for_torch_loaders.has_kept_workers(self._plain_loader)
+        if saved and saved[0]["is_over"] and has_kept_workers and not for_torch_loaders.may_draw([self._plain_loader]):
             _restore(saved, "generators")  # starting the workers drew a seed, and the undisturbed run still had its own
         return result
 
@@ -108,7 +108,7 @@ class Input:
         self._is_over = False
         self._batches = given
         self._done = 0
-        loader_draws.renew_workers([self._plain_loader])
+        for_torch_loaders.renew_workers([self._plain_loader])
         if own and self._resumes_by_itself:
             _restore(saved, "at_pass_start" if is_within_pass else "generators")
         if (not self._has_length or (own and self._resumes_by_itself)) and hasattr(self._loader, "set_epoch"):

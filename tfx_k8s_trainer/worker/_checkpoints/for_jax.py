@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from jax._src.lax.lax import _convert_element_type
 
 from tfx_k8s_trainer import _storage

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer.worker import _session

@@ -58,6 +58,7 @@ class Series:
                 _session.warn(f"The checkpoint {saved.folder} is passed over: {flaw}.")
             if _session.all_reduce_min("whole", not flaw):
                 self._warn_of_damaged_manifests(found)
+                self._patiently(functools.partial(store.check_visible, saved))
                 return saved
             self._damaged.add(saved.folder)
             flaws.append(f"in {saved.folder}, {flaw or 'another rank found damage'}")

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 8 << 20
 _SERIES_PREFIX = "series-"
 _FOLDER = re.compile(r"step-(-?\d+)-[0-9a-f]{8}")
 _MANIFEST = re.compile(rf"{_FOLDER.pattern}\.json")
-_MANIFEST_DRAFT = re.compile(rf"{_MANIFEST.pattern}\.\d+-\d+\.tmp")
+_MANIFEST_DRAFT = re.compile(rf"{_MANIFEST.pattern}\.[0-9a-f-]+\.tmp")
 
 
 class MisfitError(Exception):
@@ -134,6 +134,14 @@ def flaw(saved: Saved, rank: int, world_size: int) -> str:
                 raise
             return f"{name} is missing"
     return ""
+
+
+def check_visible(saved: Saved) -> None:
+    """Raises while a mount remembers a file as missing, as it does if a saver looked before another rank wrote."""
+    if not _storage.is_uri(saved.folder):
+        _storage.refresh(saved.folder)
+        for name in saved.files:
+            _storage.size(_storage.join(saved.folder, name))
 
 
 def checksum(path: str, limit: float = math.inf) -> int:

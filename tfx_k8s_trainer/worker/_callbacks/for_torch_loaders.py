@@ -62,7 +62,7 @@ def _is_unseen(loader: Any) -> bool:
     if not getattr(loader, "num_workers", 0) or _is_ours(loader.dataset):
         return False
     starter = loader.multiprocessing_context or multiprocessing
-    return starter.get_start_method() != "fork"
+    return bool(starter.get_start_method() != "fork")
 
 
 def _is_ours(dataset: Any) -> bool:
