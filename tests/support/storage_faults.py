@@ -11,7 +11,7 @@ import traceback
 
 from tests.support import direct
 from tfx_k8s_trainer import ConfigError, TrainingError, _storage
-from tfx_k8s_trainer._driver import description, run_store
+from tfx_k8s_trainer._driver import description, run, run_store
 
 OPERATIONS = "open_file read write create size exists glob sizes make_folder copy link_or_copy remove_file remove"
 
@@ -20,6 +20,7 @@ def execute(root, folder, fault, at):
     """Operations count from when the result is stored. The file `landed` in `folder` says where the fault struck."""
     count, run_store.TIMEOUT_SECONDS = itertools.count(), 0
     description.LISTING_SECONDS = 0
+    run._CLAIM_SECONDS = 0
     of_the_driver = contextvars.ContextVar("of the driver")  # the threads that make its calls inherit this
     of_the_driver.set(True)
     noting = threading.Lock()  # files are copied in threads, and one must not kill another halfway through the note

@@ -104,7 +104,10 @@ class _RunDriver:
     def __init__(self, work: Work, shown: display.Display, resources: contextlib.ExitStack) -> None:
         self._work, self._index, self._resources = work, Index(work), resources
         claim: Ownership | None = None
+        self._ownership: Ownership | None = None
+        self._mount_point = ""
         try:
+            self._mount_point = self._retry(lambda: _storage.mount_point(work.root))
             while claim is None:
                 self._retry(self._choose)
                 self.recorder = RunRecorder(self.plan, shown)
@@ -112,10 +115,8 @@ class _RunDriver:
                 if self._result is None:
                     self._prepare()
                 claim = self._retry(self._claim)
-            resources.callback(claim.release)
             if self._result is None:
                 self._retry(self._settle_sharing)
-            self._ownership = claim
             self._run_store = FolderRunStore(self.plan, claim)
             self.recorder.may_write = claim.holds
             if not self._choice.is_new:
@@ -124,8 +125,14 @@ class _RunDriver:
             raise ConfigError(f"Cannot use {work.root}: {error}. Check the path, and your access to it.") from error
 
     def _retry(self, action: Callable[[], _Value]) -> _Value:
+        def while_mounted() -> _Value:
+            _storage.require_mounted(self._mount_point)
+            result = action()
+            _storage.require_mounted(self._mount_point)
+            return result
+
         timeout = min(_CLAIM_SECONDS, run_store.start_timeout(self._work.args))
-        return _storage.retry(action, timeout, run_store.tell_of_wait(f"use {self._work.root}"))
+        return _storage.retry(while_mounted, timeout, run_store.tell_of_wait(f"use {self._work.root}"))
 
     def _choose(self) -> None:
         self._choice = self._index.choose()
@@ -135,9 +142,14 @@ class _RunDriver:
         self._result = None if self._choice.is_new else folder.read(RunResult, plan.folder.result)
 
     def _claim(self) -> Ownership | None:
+        if self._ownership:  # of a try during which the storage was unmounted
+            self._ownership.release()
         if self._result is None and not self._backend.workers_are_this_user:
             access.make_way(posixpath.dirname(self.plan.run_dir), self._sharing)
-        return self._index.claim(self._choice)
+        self._ownership = self._index.claim(self._choice)
+        if self._ownership:
+            self._resources.callback(self._ownership.release)
+        return self._ownership
 
     def _settle_sharing(self) -> None:
         settled = access.settle(self.plan.run_dir, self._sharing, self._backend.workers_are_this_user)
@@ -186,6 +198,7 @@ class _RunDriver:
         But before the run is let go, or another caller could take the result for its own.
         """
         publishing.optionally("mark the result as published", lambda: self._index.note_published(self._choice))
+        assert self._ownership
         self._ownership.release()
 
 

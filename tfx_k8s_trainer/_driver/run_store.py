@@ -76,10 +76,21 @@ class FolderRunStore:
 
     def retry(self, what: str, action: Callable[[], _Value]) -> _Value:
         """The storage layer's retry, for what must be done before workers start."""
+
+        def as_the_owner() -> _Value:
+            self._require_ownership()
+            result = action()
+            self._require_ownership()  # or it may have gone to the bare folder below a mount point
+            return result
+
         try:
-            return _storage.retry(action, self._retry_timeout, tell_of_wait(what))
+            return _storage.retry(as_the_owner, self._retry_timeout, tell_of_wait(what))
         except OSError as error:
             raise TrainingError(f"Cannot {what}: {error}. Run again when that works.") from None
+
+    def _require_ownership(self) -> None:
+        if not self._ownership.holds():
+            raise TrainingError(SUPERSEDED.summary)
 
     def launch_token(self) -> LaunchToken | None:
         path = self._folder.launch_token
@@ -87,8 +98,6 @@ class FolderRunStore:
 
     def issue(self, launch_token: LaunchToken) -> None:
         def write() -> None:
-            if not self._ownership.holds():
-                raise TrainingError(SUPERSEDED.summary)
             numbered = launch_token._replace(serial=self._next_serial())
             for path in (self._folder.launch_token_of(launch_token.launch), self._folder.launch_token):
                 folder.write(path, numbered, group_reads=self._group_reads)

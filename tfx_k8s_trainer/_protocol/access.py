@@ -22,7 +22,7 @@ _OUTAGES = (errno.ETIMEDOUT, errno.ESTALE, errno.ENOTCONN, errno.EIO)
 def denied(verb: str, path: str, error: OSError, local: bool) -> TaskError:
     if _storage.is_uri(path):
         cure = "Give the workers access to the bucket, through service_account or env."
-    elif error.errno in _OUTAGES:
+    elif error.errno in _OUTAGES or (local and _storage.may_pass(error)):
         cure = "Check the mount and its server."
     elif local:
         cure = "Check the folder's permissions."

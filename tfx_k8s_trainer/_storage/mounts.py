@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer._storage.locations import is_uri
+from tfx_k8s_trainer._storage.locations import is_uri, join
 from tfx_k8s_trainer._storage.watching import bounded
 
 _O_PATH = getattr(os, "O_PATH", os.O_RDONLY)  # opening and closing with it ask nothing of the file system
@@ -94,15 +96,49 @@ def _mount_of(descriptor: int) -> str:
 @bounded
 def is_fuse(folder: str) -> bool:
     """Whether the folder is on FUSE, as a mounted bucket is. There each call costs requests, so polls are rare."""
-    if is_uri(folder) or not os.path.exists("/proc/self/mountinfo"):
+    if is_uri(folder):
         return False
     descriptor = os.open(folder, _O_PATH)
     try:
         mount = _mount_of(descriptor)
     finally:
         os.close(descriptor)
-    with open("/proc/self/mountinfo", errors="replace") as table:
-        return any(line.startswith(f"{mount} ") and re.search(r" - fuse[. ]", line) for line in table)
+    return any(each.id == mount and each.kind.partition(".")[0] == "fuse" for each in _mount_table())
+
+
+@bounded
+def mount_point(path: str) -> str:
+    """Where the file system that holds the path is mounted. Empty for a URI, and outside Linux."""
+    if is_uri(path):
+        return ""
+    inside = join(os.path.realpath(path), "")
+    return max((each.point for each in _mount_table() if inside.startswith(join(each.point, ""))), key=len, default="")
+
+
+def require_mounted(point: str) -> None:
+    """Without its mount, writing would succeed, in the bare folder below it."""
+    if point and not any(each.point == point for each in _mount_table()):
+        raise OSError(errno.ENOTCONN, f"the storage at {point} has been unmounted")
+
+
+class _MountEntry(NamedTuple):
+    id: str
+    point: str
+    kind: str
+
+
+def _mount_table() -> list[_MountEntry]:
+    try:
+        with open("/proc/self/mountinfo", "rb") as table:
+            lines = [line.split(b" ") for line in table]
+    except FileNotFoundError:
+        return []
+    entries = []
+    for fields in lines:
+        point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), fields[4])
+        kind = fields[fields.index(b"-") + 1]
+        entries.append(_MountEntry(fields[0].decode(), os.fsdecode(point), os.fsdecode(kind)))
+    return entries
 
 
 class Shortcuts:

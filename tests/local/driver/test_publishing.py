@@ -1,10 +1,12 @@
 """A storage fault between the last rank's return and the end of the step never loses a model."""
 
+import io
 import itertools
 import json
 import os
 import shutil
 import signal
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,8 @@ def assert_whole_and_trained_once(folder):
     model, weights = folder / "root/Trainer/model/1", (folder / "trained").read_bytes()
     found = {str(path.relative_to(model)): path.read_bytes() for path in model.rglob("*") if path.is_file()}
     assert len(weights) == 100_000
+    assert json.loads(found.pop("Origin/origin.json"))["module"] == "module"
+    assert "beside/module.py" in zipfile.ZipFile(io.BytesIO(found.pop("Origin/code.zip"))).namelist()
     assert found == {"Format-Serving/graph": weights, "Format-Serving/variables/data": weights}
 
 

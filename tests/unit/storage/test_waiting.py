@@ -178,3 +178,12 @@ def test_a_hung_log_holds_up_no_rank_and_says_what_it_has_lost(hung, monkeypatch
     thaw(f"{hung}.old")
     expected = b"123456789\n" * 10 + b"\n[200 bytes are lost here, as the storage was away]\n"
     wait_for(lambda: b"".join(logfile.read(hung)) == expected, "the log")
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/mountinfo"), reason="needs Linux")
+def test_a_path_is_traced_to_its_mount_and_a_bare_folder_is_no_mount(tmp_path):
+    (tmp_path / "link").symlink_to("/proc")
+    assert _storage.mount_point(f"{tmp_path}/link/not/made/yet") == "/proc"
+    _storage.require_mounted("/proc")
+    with pytest.raises(OSError, match="has been unmounted"):
+        _storage.require_mounted(str(tmp_path))
