@@ -78,8 +78,8 @@ class ParquetSource:
     def survey(self, least_rows: int) -> Survey:
         """Also looks into each file that is the first to have some feature."""
         survey = Survey(self._widths(), least_rows)
-        for file, contents in enumerate(self._contents):
-            samples = self._samples(file)
+        for number, contents in enumerate(self._contents):
+            samples = self._samples(number)
             while not (survey.has_enough() and survey.has_seen(contents.types)) and (sample := next(samples, None)):
                 note_progress()
                 survey.add(sample)
