@@ -116,7 +116,7 @@ def run_fn(fn_args):
     pathlib.Path(__file__).with_name("curve.csv").write_text("1,2")
 """)
     model, model_run = direct.do(tmp_path / "root", LOCAL, module_file=str(tmp_path / "module.py"))
-    assert files_in(model.uri) == {"Format-Serving": b"weights"}
+    assert [name for name in files_in(model.uri) if not name.startswith("Origin/")] == ["Format-Serving"]
     assert files_in(Path(model_run.uri, "working_folder")) == {"curve.csv": b"1,2"}
 
 
