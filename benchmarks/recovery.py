@@ -17,7 +17,7 @@ from dev.cluster.waiting import wait_for
 from tests.support import pods
 
 FRAMEWORKS = ("pytorch", "jax", "tensorflow")
-_LAYERS = {"jax": 48, "pytorch": 8}  # enough to compile for 10 s or more
+_LAYERS = {"jax": 96, "pytorch": 8}  # enough to compile for 10 s or more
 
 
 def _trial(parent: Path, framework: str, plot: str, **config: object) -> Trial:
