@@ -27,7 +27,7 @@ from tfx_k8s_trainer._runtime.tasks import prediction, tuning
 
 packages = (runtime, prediction, tuning)
 for module in [it for each in packages for it in pkgutil.walk_packages(each.__path__, f"{each.__name__}.")]:
-    if not module.name.endswith((".job", ".predictor", ".of_tuner_fn", ".oracle")):
+    if not module.name.endswith((".checks", ".job", ".predictor", ".split", ".of_tuner_fn", ".oracle")):
         __import__(module.name)
 """
 
