@@ -15,7 +15,7 @@ FIRST_PART_IN_PODS = "_runtime"
 NEED_A_LIBRARY = re.compile(
     r"worker\.(_callbacks|_checkpoints)\.for_\w+"
     r"|worker\._data\.(?!api$|calls$|options$|positions$).+"
-    r"|.*tasks\.prediction\.(job|predictor)"
+    r"|.*tasks\.prediction\.(checks|job|predictor|split)"
     r"|.*tasks\.tuning\.(of_tuner_fn|oracle)"
     r"|_frameworks\.tensorflow\.(?!installation$|patching$|program$).+"
 )
