@@ -138,10 +138,11 @@ def _parquet(numbers, folder):
         table = pa.table({"id": range(first, first + size), **arrays})
         options = {"use_deprecated_int96_timestamps": as_int96, "write_statistics": numbers.random() < 0.5}
         pq.write_table(table, folder / f"part-{file}", row_group_size=numbers.randint(2, 12), **options)
-        if not as_int96:  # there pyarrow's own reader wraps around or cuts, so what was written counts
-            table = pq.read_table(folder / f"part-{file}")
-        for name in arrays:
-            for row, scalar in enumerate(table[name], first):
+        by_pyarrow = pq.read_table(folder / f"part-{file}")
+        for name, array in arrays.items():
+            # pyarrow's own reader lets INT96 wrap around, so there it is what was written that counts.
+            is_int96 = as_int96 and "timestamp" in str(array.type)
+            for row, scalar in enumerate(array if is_int96 else by_pyarrow[name], first):
                 for leaf in _leaf_names(name, scalar.type):
                     stored.setdefault(leaf, [None] * sum(sizes))[row] = _plain(scalar, leaf.split(".")[1:])
     return Drawn(str(folder), stored, {name for name in stored if columns[name.partition(".")[0]][1]})
@@ -174,8 +175,9 @@ def _storable(arrays, kind, wrappers, size):
     """None unless this pyarrow can make the array, write it as Parquet, and read it again."""
     try:
         array = arrays.wrapped(kind, wrappers, size)
-        pq.write_table(pa.table({"x": array}), content := io.BytesIO(), row_group_size=1)
-        pq.read_table(content)
+        for group_rows in (1, size):
+            pq.write_table(pa.table({"x": array}), content := io.BytesIO(), row_group_size=group_rows)
+            pq.read_table(content)
     except (pa.ArrowException, OSError, AttributeError, TypeError):
         return None
     return array

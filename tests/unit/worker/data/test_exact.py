@@ -106,6 +106,13 @@ def test_a_tensor_keeps_its_shape(tmp_path, shape):
     assert x_of(put(tmp_path / "data", x=column)) == tensors.tolist()
 
 
+def test_empty_lists_of_an_extension_type(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[1, 2]]))
+    column = pa.ListArray.from_arrays([0, 0, 1], tensors)
+    pq.write_table(pa.table({"x": column}), tmp_path / "data", row_group_size=1)
+    assert x_of(tmp_path / "data") == [[[0, 0]], [[1, 2]]]
+
+
 def test_a_tensor_whose_order_or_shape_is_not_known_is_refused(tmp_path):
     storage = pa.FixedSizeListArray.from_arrays(np.arange(6), 6)
     permuted = pa.fixed_shape_tensor(pa.int64(), (2, 3), permutation=(1, 0))

@@ -130,7 +130,9 @@ def _taken_apart(name: str, array: Any, levels: tuple[Any, ...] = ()) -> Iterato
             yield from _taken_apart(f"{name}.{field.name}", child, levels)
     elif _is_list(kind):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        yield from _taken_apart(name, array.flatten(), (*levels, lengths))
+        # pyarrow cannot flatten empty lists of an extension type.
+        items = array.flatten() if lengths.any() else array.values.slice(0, 0)
+        yield from _taken_apart(name, items, (*levels, lengths))
     else:
         yield name, levels, array
 
