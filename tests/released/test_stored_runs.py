@@ -47,7 +47,8 @@ def lost(stored, read, where=""):
 def test_every_stored_message_is_read_whole():
     for path in ENCODED_FILES:
         again = codec.encode(codec.decode(path.read_bytes()))
-        assert lost(json.loads(path.read_bytes()), json.loads(again)) == [], path
+        retired = ["[].signature"] if path.name == "result.json" else []  # results are no longer signed
+        assert lost(json.loads(path.read_bytes()), json.loads(again)) == retired, path
     everything = b"".join(path.read_bytes() for path in ENCODED_FILES).decode()
     kinds = "Details Ending Failure Outcome Owner Pace Proposal Result Snapshot Steps Ticket Trial"
     assert [kind for kind in kinds.split() if f'"@":"{kind}"' not in everything] == []

@@ -26,7 +26,7 @@ DEAD_SECONDS = 20.0  # without a heartbeat
 _LONG_DEAD_SECONDS = 600.0  # by two machines' clocks, which may differ
 _RELEASED = ".released"
 
-_DIRECT = _storage.Shortcuts(is_wanted=False)
+_TIME_DIGITS = 20
 
 _held_here: set[str] = set()
 
@@ -105,7 +105,8 @@ class Ownership:
         self._run, self._number = run, number
         born = psutil.Process().create_time()
         self._owner = Owner(secrets.token_hex(8), execution, _this_machine(), os.getpid(), born, time.time())
-        self._done, self._writing = threading.Event(), threading.Lock()
+        self._done = threading.Event()
+        self._beating = threading.Lock()
         self.is_superseded = False
         self.is_on_fuse = False
 
@@ -123,47 +124,51 @@ class Ownership:
 
     def holds(self) -> bool:
         """Raises OSError while the folder is away: that is no sign of a newer owner, nor the time to write."""
-        return self._holds(_DIRECT)
-
-    def release(self) -> None:
-        if not self._done.is_set():
-            self._done.set()
-            _held_here.discard(self._owner.token)
-            with _debug.swallowed(OSError):
-                self._write(_DIRECT, has_let_go=True)
-
-    def _holds(self, shortcuts: _storage.Shortcuts) -> bool:
-        stored = folder.read(Owner, shortcuts.to(_path(self._run, self._number)))
+        stored = folder.read(Owner, _path(self._run, self._number))
         if stored is None:
             raise FileNotFoundError(f"{self._run.path} has vanished")
         # A store that ignores the condition of a write lets a rival replace the file. Then that one has won.
         is_replaced = stored.token != self._owner.token
-        self.is_superseded |= is_replaced or _storage.exists(shortcuts.to(_path(self._run, self._number + 1)))
+        self.is_superseded |= is_replaced or _storage.exists(_path(self._run, self._number + 1))
         return not self.is_superseded
+
+    def release(self) -> None:
+        if self._done.is_set():
+            return
+        self._done.set()
+        _held_here.discard(self._owner.token)
+        # A beat must not follow the last write. But one that hangs must not hold that write up.
+        has_no_beat_under_way = self._beating.acquire(timeout=_storage.BRIEF_SECONDS)
+        if has_no_beat_under_way:
+            self._beating.release()
+        with _debug.swallowed(OSError):
+            if self.holds():
+                self._let_go(has_no_beat_under_way)
+
+    def _let_go(self, has_no_beat_under_way: bool) -> None:
+        path = _path(self._run, self._number)
+        with _debug.swallowed(OSError):
+            folder.write(path, self._owner._replace(beat=time.time(), has_let_go=True))
+            if has_no_beat_under_way:
+                return
+        _storage.write(path + _RELEASED, b"")  # a full disk still takes an empty file, and no late beat replaces it
 
     def _keep_beating(self) -> None:
         shortcuts = _storage.Shortcuts(self.is_on_fuse)
         with _storage.watched(), contextlib.closing(shortcuts):
             while not self._done.wait(_FUSE_BEAT_SECONDS if self.is_on_fuse else BEAT_SECONDS):
-                with _debug.swallowed(OSError), shortcuts.closed_on_error():
-                    self._write(shortcuts, has_let_go=False)
+                with self._beating, _debug.swallowed(OSError), shortcuts.closed_on_error():
+                    if not self._done.is_set():
+                        self._beat(shortcuts)
 
-    def _write(self, shortcuts: _storage.Shortcuts, has_let_go: bool) -> None:
-        """A beat must not follow the last write. But one that hangs must not hold that write up."""
-        is_locked = self._writing.acquire(timeout=_storage.BRIEF_SECONDS)
-        try:
-            if has_let_go == self._done.is_set() and self._holds(shortcuts):
-                self._store(shortcuts.to(_path(self._run, self._number)), has_let_go, is_sure=is_locked)
-        finally:
-            if is_locked:
-                self._writing.release()
-
-    def _store(self, path: str, has_let_go: bool, is_sure: bool) -> None:
-        try:
-            folder.write(path, self._owner._replace(beat=time.time(), has_let_go=has_let_go))
-        except OSError:
-            if not has_let_go:
-                raise
-            is_sure = False
-        if has_let_go and not is_sure:  # a full disk still takes an empty file, and no late beat replaces it
-            _storage.write(path + _RELEASED, b"")
+    def _beat(self, shortcuts: _storage.Shortcuts) -> None:
+        path = _path(self._run, self._number)
+        owner = self._owner._replace(beat=time.time())
+        if not self.is_on_fuse:
+            if self.holds():
+                folder.write(path, owner)
+            return
+        self.is_superseded |= _storage.exists(shortcuts.to(_path(self._run, self._number + 1)))
+        if not self.is_superseded:
+            # The spaces cover the end of an earlier beat, whose time may have had more digits.
+            shortcuts.overwrite(path, codec.encode(owner, for_storage=True) + b" " * _TIME_DIGITS)

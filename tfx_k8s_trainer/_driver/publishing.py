@@ -5,11 +5,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import logging
 import os
 import posixpath
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tfx_k8s_trainer import _debug, _storage
@@ -24,6 +26,17 @@ from tfx_k8s_trainer._protocol.group_status import RunResult
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
 _OWN_EVIDENCE = "tfx-k8s-trainer"
+_timeout: contextvars.ContextVar[float] = contextvars.ContextVar("publishing timeout")
+
+
+@contextlib.contextmanager
+def retrying_for(seconds: float) -> Iterator[None]:
+    """Sets how long `retry` waits in this block, for the steps of TFX's executors too."""
+    token = _timeout.set(seconds)
+    try:
+        yield
+    finally:
+        _timeout.reset(token)
 
 
 def optionally(what: str, action: Callable[[], object]) -> None:
@@ -113,7 +126,7 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
 def retry(what: str, action: Callable[[], _Value]) -> _Value:
     """The storage layer's retry, with the error of a run that has trained and cannot be published."""
     try:
-        return _storage.retry(action, run_store.TIMEOUT_SECONDS, run_store.tell_of_wait(what))
+        return _storage.retry(action, _timeout.get(run_store.TIMEOUT_SECONDS), run_store.tell_of_wait(what))
     except OSError as error:
         raise TrainingError(
             f"Training has succeeded, but this process cannot {what}: {error}.\n"

@@ -89,6 +89,7 @@ def finished(work: Work) -> Iterator[Finished]:
         run = _RunDriver(work, shown, resources)
         with _recorded(run.plan, run.recorder, called):
             result = run.obtain_result()
+            resources.enter_context(publishing.retrying_for(run.run_store.result_timeout))
             run.recorder.note_result(result)
             done = Finished(run.plan, run.recorder, result)
             yield done
@@ -117,10 +118,11 @@ class _RunDriver:
                 claim = self._retry(self._claim)
             if self._result is None:
                 self._retry(self._settle_sharing)
-            self._run_store = FolderRunStore(self.plan, claim)
+            self.run_store = FolderRunStore(self.plan, claim)
             self.recorder.may_write = claim.holds
+            self.recorder.is_on_fuse = claim.is_on_fuse
             if not self._choice.is_new:
-                self.recorder.go_on_from_earlier(self._run_store.last_group_status())
+                self.recorder.go_on_from_earlier(self.run_store.last_group_status())
         except OSError as error:
             raise ConfigError(f"Cannot use {work.root}: {error}. Check the path, and your access to it.") from error
 
@@ -179,7 +181,7 @@ class _RunDriver:
             self._remove_leftovers()
             return self._result
         try:
-            outcome = launching.train(self._work, plan, self._backend, self._found, self._run_store, self.recorder)
+            outcome = launching.train(self._work, plan, self._backend, self._found, self.run_store, self.recorder)
         except OSError as error:
             raise TrainingError(f"Cannot use {plan.run_dir}: {error}. Run again when that works.") from error
         if outcome.result is None:

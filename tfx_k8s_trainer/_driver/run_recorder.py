@@ -35,6 +35,7 @@ from tfx_k8s_trainer._protocol.trials import Trials
 
 _log = logging.getLogger(__name__)
 _SAVE_SECONDS = 60.0
+_FUSE_SAVE_SECONDS = 300.0
 _MAX_EVENTS = 500
 _Outcome = Literal["succeeded", "crashed", "preempted", "failed", "stopped"]
 _OUTCOMES: dict[str, _Outcome] = {
@@ -49,6 +50,7 @@ _OUTCOMES: dict[str, _Outcome] = {
 class RunRecorder:
     def __init__(self, plan: Plan, display: Display, may_write: Callable[[], bool] = lambda: False) -> None:
         self._plan, self._folder, self._display, self.may_write = plan, plan.folder, display, may_write
+        self.is_on_fuse = False
         self._opened_at = time.time()
         self._saved_at = time.monotonic()
         self._timeline = TimelineRecorder(plan)
@@ -125,7 +127,8 @@ class RunRecorder:
         if not (group_status and group_status.phase == "ended"):
             self._entry(state.attempt)
         self._display.update(record, state)
-        if len(record.attempts) != count or time.monotonic() - self._saved_at > _SAVE_SECONDS:
+        is_due = time.monotonic() - self._saved_at > (_FUSE_SAVE_SECONDS if self.is_on_fuse else _SAVE_SECONDS)
+        if len(record.attempts) != count or is_due:
             self.save()
 
     def warn(self, text: str) -> None:

@@ -32,6 +32,7 @@ from tfx_k8s_trainer._protocol.group_status import GroupStatus, RunResult
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
 TIMEOUT_SECONDS = 90.0  # with storage that is away, or slow to show what a worker wrote; NFS can take a minute
+_RESULT_GRACE_SECONDS = 30.0
 _TICK_SECONDS = 0.25
 _FUSE_POLL_SECONDS = 5.0
 _REST_PER_WORKER = 0.0005  # a look at the group costs in proportion to its size, so a large one gets fewer
@@ -73,6 +74,13 @@ class FolderRunStore:
         self._retry_timeout = start_timeout(plan.args)
         self._group_reads = plan.sharing is not None and plan.sharing.group is not None
         self._overheard_at = -math.inf
+        self._timeout_at = time.monotonic() + (values.seconds(plan.args.timeout) if plan.args.timeout else math.inf)
+
+    @property
+    def result_timeout(self) -> float:
+        """How long storage may keep a committed result back. Past the run's `timeout`, only for a grace period."""
+        left = max(0, self._timeout_at - time.monotonic())
+        return min(TIMEOUT_SECONDS, left + _RESULT_GRACE_SECONDS)
 
     def retry(self, what: str, action: Callable[[], _Value]) -> _Value:
         """The storage layer's retry, for what must be done before workers start."""
@@ -126,7 +134,7 @@ class FolderRunStore:
                 raise FileNotFoundError("it is not to be seen yet")
             return result
 
-        timeout = TIMEOUT_SECONDS if state.may_have_succeeded else 1
+        timeout = self.result_timeout if state.may_have_succeeded else 1
         with _debug.swallowed(OSError):
             return _storage.retry(read, timeout, tell_of_wait(f"read {self._folder.result}"))
         return None
@@ -160,7 +168,7 @@ class FolderRunStore:
                     emit(Halted(SUPERSEDED))
                 elif not is_fuse or time.monotonic() - self._overheard_at > timeouts.REPEAT + timeouts.PING:
                     with _debug.swallowed(OSError), shortcuts.closed_on_error():
-                        if group_status := folder.read(GroupStatus, shortcuts.to(self._folder.state)):
+                        if group_status := folder.poll(GroupStatus, self._folder.state, shortcuts):
                             emit(group_status)
 
 

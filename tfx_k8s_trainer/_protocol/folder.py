@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeVar
 
 from tfx_k8s_trainer import _storage
+from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec
 from tfx_k8s_trainer._protocol.group_status import AttemptResult
 
@@ -96,6 +97,14 @@ def read(kind: type[_Record], path: str) -> _Record | None:
         return None
     except codec.ProtocolError as error:
         raise OSError(f"{path} is {error}") from None
+
+
+def poll(kind: type[_Record], path: str, shortcuts: _storage.Shortcuts) -> _Record | None:
+    """As `read`, in fewer requests of a mounted bucket."""
+    if shortcuts.is_wanted:
+        with swallowed(FileNotFoundError, codec.ProtocolError):
+            return codec.decode_as(kind, shortcuts.read_start(path))
+    return read(kind, shortcuts.to(path))
 
 
 def write(path: str, value: object, *, group_reads: bool = False) -> None:

@@ -38,6 +38,7 @@ class LogFile:
         self._unsaved = bytearray()
         self._lost_bytes = 0
         self._is_writing = False
+        self._has_begun = False  # the file is made at once, even for a rank that prints nothing
         self._closed_at: float | None = None
         self._failing_since: float | None = None
 
@@ -102,7 +103,7 @@ class LogFile:
 
     def _save_some(self) -> None:
         with self._changed:
-            if not self._failing_since:
+            if self._has_begun and not self._failing_since:
                 self._changed.wait_for(
                     lambda: len(self._unsaved) >= self._target.batch or self._closed_at, _UPLOAD_SECONDS
                 )
@@ -111,6 +112,7 @@ class LogFile:
         self._target.write(data)
         with self._changed:
             del self._unsaved[: len(data)]
+            self._has_begun = True
             self._failing_since = None
             self._changed.notify_all()
         if is_last:

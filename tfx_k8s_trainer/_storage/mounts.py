@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._storage.locations import is_uri, join
-from tfx_k8s_trainer._storage.watching import bounded
+from tfx_k8s_trainer._storage.watching import bounded, note_answer
 
 _O_PATH = getattr(os, "O_PATH", os.O_RDONLY)  # opening and closing with it ask nothing of the file system
+_SMALL_FILE_BYTES = 1 << 20
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _AT_STATX_FORCE_SYNC = 0x2000
@@ -148,11 +149,11 @@ class Shortcuts:
     """
 
     def __init__(self, is_wanted: bool) -> None:
-        self._is_wanted = is_wanted
+        self.is_wanted = is_wanted
         self._held: dict[str, int] = {}
 
     def to(self, path: str) -> str:
-        if not self._is_wanted:
+        if not self.is_wanted:
             return path
         folder, _, name = path.rpartition("/")
         if folder not in self._held:
@@ -161,6 +162,25 @@ class Shortcuts:
             except FileNotFoundError:
                 return path
         return f"/proc/self/fd/{self._held[folder]}/{name}"
+
+    @bounded
+    def overwrite(self, path: str, content: bytes) -> None:
+        """Writes over the start of a small file, in half the requests of replacing it. A reader may see a mixture."""
+        descriptor = os.open(self.to(path), os.O_WRONLY)
+        try:
+            note_answer()
+            os.write(descriptor, content)
+        finally:
+            os.close(descriptor)
+
+    @bounded
+    def read_start(self, path: str) -> bytes:
+        """A small file in one read, which halves the requests. It is cut short if the mount has cached its size."""
+        descriptor = os.open(self.to(path), os.O_RDONLY)
+        try:
+            return os.read(descriptor, _SMALL_FILE_BYTES)
+        finally:
+            os.close(descriptor)
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:

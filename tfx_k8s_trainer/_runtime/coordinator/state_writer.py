@@ -25,9 +25,9 @@ from tfx_k8s_trainer._runtime.shared.working_files import publishing
 _RETRY_SECONDS = 0.5
 _LAST_SECONDS = 1.5
 # On a mounted bucket each call costs several requests. News is stored at once all the same.
-_FUSE_CHECK_SECONDS = 5.0
+_FUSE_CHECK_SECONDS = 6.0
 _FUSE_STATUS_SECONDS = 9.0  # so in every second check
-_FUSE_DETAILS_SECONDS = 30.0
+_FUSE_DETAILS_SECONDS = 60.0
 
 
 def take_the_lead(job_spec: JobSpec, say: Callable[[str], None]) -> tuple[int, GroupStatus | None]:
@@ -131,7 +131,7 @@ class StateWriter:
 
     def _leads(self) -> bool:
         """A folder that has vanished fences nobody: it may be back soon. But nothing is written in its place."""
-        launch_token = folder.read(LaunchToken, self._shortcuts.to(self._folder.launch_token))
+        launch_token = folder.poll(LaunchToken, self._folder.launch_token, self._shortcuts)
         if launch_token is None:
             raise FileNotFoundError("it has vanished")
         is_revoked = self._launch_token.is_revoked_by(launch_token)
