@@ -175,7 +175,7 @@ def test_200_kills_during_saves_leave_nothing_that_restores_wrongly(tmp_path):
 def test_every_ranks_folder_is_stored_and_wait_means_the_same_on_all(tmp_path):
     def train():
         me = worker.context()
-        commit, copy = store.commit, _storage.copy
+        commit, copy = store.commit, _storage.copy_missing
         store.commit = lambda saved: (time.sleep(0.3), commit(saved))
         last, best = Saves(), Saves(name="best")
 
@@ -187,11 +187,11 @@ def test_every_ranks_folder_is_stored_and_wait_means_the_same_on_all(tmp_path):
         def fill_the_disk(*_):
             raise OSError("No space left on device")
 
-        _storage.copy = fill_the_disk if me.rank == 3 else copy
+        _storage.copy_missing = fill_the_disk if me.rank == 3 else copy
         last.save(1, draft())
         with pytest.raises(OSError, match="No space" if me.rank == 3 else "another rank's part"):
             last.wait()
-        _storage.copy = copy
+        _storage.copy_missing = copy
         last.save(1, draft())
         best.save(1, draft())
         best.wait()
