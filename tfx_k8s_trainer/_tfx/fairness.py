@@ -102,7 +102,7 @@ def baseline_needs_graph(baseline: ModelFacts, model: ModelFacts, examples: Exam
         raise _unknown_graph(baseline)
     if examples.are_raw is False:
         # Examples that do not lead to their graph are taken to be right for the model.
-        makers = set(examples.graph_digests) or {model.graph_digest}
+        makers: set[str | None] = {*examples.graph_digests} or {model.graph_digest}
         if baseline.takes_transformed and not baseline.graph_digest:
             raise _unknown_graph(baseline)
         if makers != {baseline.graph_digest} or not baseline.graph_digest:
