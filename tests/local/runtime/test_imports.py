@@ -93,6 +93,26 @@ def test_what_the_program_prepares_for_an_import_counts_after_a_restart_too(tmp_
     assert run(tmp_path, train, max_restarts=1).value == [backend, twin.random()]
 
 
+@pytest.mark.parametrize("seeder", ["the program", "TensorFlow's adapter"])
+def test_a_library_that_draws_from_numpy_on_import_moves_a_seeded_generator_in_every_attempt(tmp_path, install, seeder):
+    def train():
+        me = worker.context()
+        if seeder == "the program":
+            import numpy as np
+
+            np.random.seed(1)  # noqa: NPY002
+        import library
+
+        first = Path(me.checkpoint_dir, "first")
+        if me.attempt == 1:
+            first.write_text(str(library.rand()))
+            raise ValueError("once")
+        return float(first.read_text()) == library.rand(), os.getpid() != library.LOADED_BY
+
+    install(library="from numpy.random import rand\nrand()")
+    assert run(tmp_path, train, max_restarts=1, framework="tensorflow").value == [True, True]
+
+
 def test_a_late_library_that_starts_a_thread_has_it_in_every_attempt(tmp_path, install):
     def train():
         me = worker.context()

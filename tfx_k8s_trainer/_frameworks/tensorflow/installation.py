@@ -33,15 +33,20 @@ def patch_on_import() -> None:
 
 
 def _seed_numpy() -> None:
-    numpy_random = sys.modules["numpy.random"]
-    seed = program.current().seed
-    numpy_random.seed(seed)
-    numpy_random.bit_generator.randbits = random.Random(f"{seed} numpy").getrandbits  # where default_rng() looks
+    sys.modules["numpy.random"].seed(program.current().seed)
+    _seed_default_rng("numpy")
+
+
+def _seed_default_rng(stream: str) -> None:
+    bits = random.Random(f"{program.current().seed} {stream}").getrandbits
+    sys.modules["numpy.random"].bit_generator.randbits = bits  # where default_rng() looks
 
 
 def _on_import(library: str) -> None:
     """TensorFlow and Keras import each other, so either may finish first."""
     _imported.add(library)
+    if library == "tensorflow" and "numpy.random" in sys.modules:
+        _seed_default_rng("after tensorflow")  # its import may take seeds, unless the fork server has done it
     if "tensorflow" not in _imported:
         return
     for name in _PATCHES:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfx_k8s_trainer import _debug
 
 
 class Draws(NamedTuple):
-    """What an import did to the generator of Python's `random`. TensorFlow's draws from it."""
+    """What an import did to a random generator."""
 
+    generator: str  # its module
     before: int  # a hash of its state
-    after: list[int]
+    after: list[Any]
 
 
 class SeenImport(NamedTuple):
     module: str
-    draws: Draws | None = None
+    draws: tuple[Draws, ...] = ()
 
 
 class ImportLog:
@@ -54,7 +55,8 @@ class ImportLog:
                 del self.imports[entry["keep"] :]
                 self.is_closed = True
             elif not self.is_closed:
-                self.imports.append(SeenImport(entry["module"], entry["draws"] and Draws(*entry["draws"])))
+                draws = tuple(Draws(*fields) for fields in entry["draws"])
+                self.imports.append(SeenImport(entry["module"], draws))
         return bool(lines)
 
     def _append(self, entry: dict[str, object]) -> None:

@@ -5,7 +5,6 @@ It stops for good at the first import that might depend on what the program has 
 
 from __future__ import annotations
 
-import random
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -14,9 +13,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tfx_k8s_trainer import _debug, _import_hooks
-from tfx_k8s_trainer._runtime.rank import fork_safety
+from tfx_k8s_trainer._runtime.rank import fork_safety, import_draws
 from tfx_k8s_trainer._runtime.rank.import_conditions import ImportConditions
-from tfx_k8s_trainer._runtime.rank.import_log import Draws, ImportLog, SeenImport
+from tfx_k8s_trainer._runtime.rank.import_log import ImportLog, SeenImport
 
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 
@@ -24,8 +23,8 @@ _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/")
 class _Before(NamedTuple):
     """The state of the process as an import begins."""
 
-    python_generator: tuple[int, ...]
-    other_generators: dict[str, bytes]
+    generators: import_draws.States
+    torch_generator: list[int] | None
     started: list[str]
 
 
@@ -39,6 +38,7 @@ class ImportRecorder:
         self._known_modules = set(sys.modules.copy())
         self._thread = threading.local()
         self._is_recording = True
+        self._watches_numpy = False
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
@@ -63,7 +63,10 @@ class ImportRecorder:
         if change := self._conditions.change() or self._stand_in(name):
             self._give_up(name, f"the program has changed {change}")
             return work()
-        self._thread.before = before = _Before(random.getstate()[1], _other_generators(), fork_safety.started())
+        self._thread.before = before = _Before(import_draws.states(), _torch_generator(), fork_safety.started())
+        if not self._watches_numpy:  # only now, so that it follows the hook by which an adapter seeds NumPy
+            self._watches_numpy = True
+            _import_hooks.after_import(import_draws.NUMPY, self._note_numpy)
         try:
             result = work()
         finally:
@@ -73,10 +76,13 @@ class ImportRecorder:
             if self._is_recording:
                 self._conditions.accept()
         if is_last_part and self._is_recording:
-            after = random.getstate()[1]
-            draws = Draws(hash(before.python_generator), list(after)) if after != before.python_generator else None
-            self._log.add(SeenImport(name, draws))
+            self._log.add(SeenImport(name, import_draws.since(before.generators)))
         return result
+
+    def _note_numpy(self) -> None:
+        """Its generator may first appear within an import."""
+        if before := getattr(self._thread, "before", None):
+            before.generators.update({**import_draws.states(), **before.generators})
 
     def _give_up(self, name: str, reason: str) -> None:
         _debug.note(f"A restarted rank imports {name} and all later libraries itself: {reason}.")
@@ -102,8 +108,8 @@ class ImportRecorder:
             return "it imports the user's code"
         if fork_safety.started() != before.started:
             return "it starts a framework"
-        if not before.other_generators.items() <= _other_generators().items():
-            return "it uses NumPy's or PyTorch's random generator"
+        if before.torch_generator not in (None, _torch_generator()):
+            return "it uses PyTorch's random generator"
         return None
 
 
@@ -135,12 +141,8 @@ def _attribute(module: object, name: str) -> Any:
     return object.__getattribute__(module, "__dict__").get(name) if issubclass(type(module), ModuleType) else None
 
 
-def _other_generators() -> dict[str, bytes]:
-    states = {}
+def _torch_generator() -> list[int] | None:
     with _debug.swallowed(AttributeError):  # another thread is still importing it
-        if numpy_random := _import_hooks.imported("numpy.random"):
-            state = numpy_random.get_state(legacy=False)["state"]
-            states["numpy"] = repr([getattr(part, "tobytes", part.__repr__)() for part in state.values()]).encode()
         if torch := _import_hooks.imported("torch"):
-            states["torch"] = bytes(torch.default_generator.get_state().tolist())
-    return states
+            return list(torch.default_generator.get_state().tolist())
+    return None

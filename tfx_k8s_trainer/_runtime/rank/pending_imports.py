@@ -7,13 +7,13 @@ framework starts. If the program has changed a variable by then, the library has
 from __future__ import annotations
 
 import functools
-import random
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from tfx_k8s_trainer import _import_hooks
+from tfx_k8s_trainer._runtime.rank import import_draws
 from tfx_k8s_trainer._runtime.rank.import_conditions import ImportConditions, set_variables
 from tfx_k8s_trainer._runtime.rank.import_log import SeenImport
 
@@ -51,7 +51,7 @@ class PendingImports:
             for module in each.modules.values():
                 if id(module) in self._positions:  # it has two names
                     continue
-                own_class = type(module)
+                own_class: Any = type(module)
                 try:
                     object.__setattr__(module, "__class__", watching_class(own_class))
                 except TypeError:  # a compiled class; the other modules of this import are still watched
@@ -88,10 +88,11 @@ class PendingImports:
                 self._on_stale(reached[-1].seen.module, change)
             for each in reached:
                 set_variables(each.variables_after)
-                _repeat_draws(each.seen)
             self._conditions.accept()
         try:
             _import_hooks.release([name for each in reached for name in each.modules])
+            for draws in (draws for each in reached for draws in each.seen.draws):
+                import_draws.repeat(draws)
         except Exception as error:
             self._on_error(error)
 
@@ -99,10 +100,3 @@ class PendingImports:
         for module in loaded.modules.values():
             if own_class := self._classes.pop(id(module), None):
                 object.__setattr__(module, "__class__", own_class)
-
-
-def _repeat_draws(seen: SeenImport) -> None:
-    """If the generator stands where it stood then, the program has seeded it, and relies on the numbers that follow."""
-    version, state, next_gauss = random.getstate()
-    if seen.draws and seen.draws.before == hash(state):
-        random.setstate((version, tuple(seen.draws.after), next_gauss))
