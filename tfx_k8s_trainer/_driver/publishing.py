@@ -26,17 +26,17 @@ from tfx_k8s_trainer._protocol.group_status import RunResult
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
 _OWN_EVIDENCE = "tfx-k8s-trainer"
-_timeout: contextvars.ContextVar[float] = contextvars.ContextVar("publishing timeout")
+_terms: contextvars.ContextVar[tuple[float, str]] = contextvars.ContextVar("terms of the retry")
 
 
 @contextlib.contextmanager
-def retrying_for(seconds: float) -> Iterator[None]:
-    """Sets how long `retry` waits in this block, for the steps of TFX's executors too."""
-    token = _timeout.set(seconds)
+def retrying_for(seconds: float, mount_point: str) -> Iterator[None]:
+    """Sets how long `retry` waits in this block, and which mount it needs, for the steps of TFX's executors too."""
+    token = _terms.set((seconds, mount_point))
     try:
         yield
     finally:
-        _timeout.reset(token)
+        _terms.reset(token)
 
 
 def optionally(what: str, action: Callable[[], object]) -> None:
@@ -125,8 +125,11 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
 
 def retry(what: str, action: Callable[[], _Value]) -> _Value:
     """The storage layer's retry, with the error of a run that has trained and cannot be published."""
+    timeout, mount_point = _terms.get((run_store.TIMEOUT_SECONDS, ""))
     try:
-        return _storage.retry(action, _timeout.get(run_store.TIMEOUT_SECONDS), run_store.tell_of_wait(what))
+        return _storage.retry(
+            lambda: _storage.while_mounted(mount_point, action), timeout, run_store.tell_of_wait(what)
+        )
     except OSError as error:
         raise TrainingError(
             f"Training has succeeded, but this process cannot {what}: {error}.\n"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import posixpath
@@ -89,7 +90,7 @@ def finished(work: Work) -> Iterator[Finished]:
         run = _RunDriver(work, shown, resources)
         with _recorded(run.plan, run.recorder, called):
             result = run.obtain_result()
-            resources.enter_context(publishing.retrying_for(run.run_store.result_timeout))
+            resources.enter_context(publishing.retrying_for(run.run_store.result_timeout, run.mount_point))
             run.recorder.note_result(result)
             done = Finished(run.plan, run.recorder, result)
             yield done
@@ -106,9 +107,9 @@ class _RunDriver:
         self._work, self._index, self._resources = work, Index(work), resources
         claim: Ownership | None = None
         self._ownership: Ownership | None = None
-        self._mount_point = ""
+        self.mount_point = ""
         try:
-            self._mount_point = self._retry(lambda: _storage.mount_point(work.root))
+            self.mount_point = self._retry(lambda: _storage.mount_point(work.root))
             while claim is None:
                 self._retry(self._choose)
                 self.recorder = RunRecorder(self.plan, shown)
@@ -127,14 +128,9 @@ class _RunDriver:
             raise ConfigError(f"Cannot use {work.root}: {error}. Check the path, and your access to it.") from error
 
     def _retry(self, action: Callable[[], _Value]) -> _Value:
-        def while_mounted() -> _Value:
-            _storage.require_mounted(self._mount_point)
-            result = action()
-            _storage.require_mounted(self._mount_point)
-            return result
-
         timeout = min(_CLAIM_SECONDS, run_store.start_timeout(self._work.args))
-        return _storage.retry(while_mounted, timeout, run_store.tell_of_wait(f"use {self._work.root}"))
+        once = functools.partial(_storage.while_mounted, self.mount_point, action)
+        return _storage.retry(once, timeout, run_store.tell_of_wait(f"use {self._work.root}"))
 
     def _choose(self) -> None:
         self._choice = self._index.choose()

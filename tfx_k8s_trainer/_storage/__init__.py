@@ -27,7 +27,7 @@ from tfx_k8s_trainer._storage.files import (
     write,
 )
 from tfx_k8s_trainer._storage.locations import Entry, absolute, is_uri, join
-from tfx_k8s_trainer._storage.mounts import PinnedMount, Shortcuts, is_fuse, mount_point, require_mounted
+from tfx_k8s_trainer._storage.mounts import PinnedMount, Shortcuts, is_fuse, mount_point, while_mounted
 from tfx_k8s_trainer._storage.paths import walk
 from tfx_k8s_trainer._storage.retrying import may_pass, retry
 from tfx_k8s_trainer._storage.threads import for_each
@@ -37,5 +37,5 @@ __all__ = [
     "BRIEF_SECONDS", "Entry", "PinnedMount", "Shortcuts", "absolute", "bounded", "copy", "copy_missing", "create",
     "entries", "entry", "exists", "for_each", "glob", "is_fuse", "is_uri", "join", "link_or_copy", "list_files",
     "make_folder", "may_pass", "modified", "mount_point", "names", "open_file", "read", "read_range", "reconnect",
-    "refresh", "remove", "remove_file", "require_mounted", "retry", "size", "sizes", "walk", "watched", "write",
+    "refresh", "remove", "remove_file", "retry", "size", "sizes", "walk", "watched", "while_mounted", "write",
 ]  # fmt: skip

@@ -9,12 +9,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._storage.locations import is_uri, join
 from tfx_k8s_trainer._storage.watching import bounded, note_answer
 
+_Result = TypeVar("_Result")
 _O_PATH = getattr(os, "O_PATH", os.O_RDONLY)  # opening and closing with it ask nothing of the file system
 _SMALL_FILE_BYTES = 1 << 20
 _AT_FDCWD = -100
@@ -116,8 +117,15 @@ def mount_point(path: str) -> str:
     return max((each.point for each in _mount_table() if inside.startswith(join(each.point, ""))), key=len, default="")
 
 
-def require_mounted(point: str) -> None:
-    """Without its mount, writing would succeed, in the bare folder below it."""
+def while_mounted(point: str, action: Callable[[], _Result]) -> _Result:
+    """Raises unless the mount is there before and after. Without it, writing succeeds, in the bare folder below."""
+    _require_mounted(point)
+    result = action()
+    _require_mounted(point)
+    return result
+
+
+def _require_mounted(point: str) -> None:
     if point and not any(each.point == point for each in _mount_table()):
         raise OSError(errno.ENOTCONN, f"the storage at {point} has been unmounted")
 

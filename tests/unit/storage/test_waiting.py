@@ -184,6 +184,6 @@ def test_a_hung_log_holds_up_no_rank_and_says_what_it_has_lost(hung, monkeypatch
 def test_a_path_is_traced_to_its_mount_and_a_bare_folder_is_no_mount(tmp_path):
     (tmp_path / "link").symlink_to("/proc")
     assert _storage.mount_point(f"{tmp_path}/link/not/made/yet") == "/proc"
-    _storage.require_mounted("/proc")
+    assert _storage.while_mounted("/proc", lambda: "done") == "done"
     with pytest.raises(OSError, match="has been unmounted"):
-        _storage.require_mounted(str(tmp_path))
+        _storage.while_mounted(str(tmp_path), pytest.fail)
