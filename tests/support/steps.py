@@ -1,5 +1,7 @@
 """Defines one of our components, and calls its executor with hand-made artifacts."""
 
+from unittest import mock
+
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.types import Channel, standard_artifacts
 from tfx.utils import proto_utils
@@ -19,5 +21,6 @@ def do(kind, root, inputs, **arguments):
         if value is not None
     }
     executor = node.executor_spec.executor_class(BaseBeamExecutor.Context(beam_pipeline_args=list(BEAM_ARGS)))
-    executor.Do(inputs, {key: [each] for key, each in made.items()}, properties)
+    with mock.patch("sys.argv", ["pytest"]):  # TFX would take pytest's -v for a flag of its own
+        executor.Do(inputs, {key: [each] for key, each in made.items()}, properties)
     return made
