@@ -28,6 +28,10 @@ if sys.version_info < (3, 9):
     sys.stderr.write("has Python %d.%d in its image, and needs 3.9 or newer" % sys.version_info[:2])
     sys.exit({})
 if __name__ == "__main__":
+    import signal
+
+    # Process 1 ignores a signal that has no handler, but not one that is blocked. `main` lets it through.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     from tfx_k8s_trainer._runtime.main import main
 
     main()

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 
 from tfx_k8s_trainer._protocol import job_spec as job_specs
 from tfx_k8s_trainer._protocol import sharing
@@ -18,8 +19,10 @@ def main() -> None:
     archive = os.path.abspath(sys.argv[0])
     job_spec = job_specs.load(os.path.dirname(archive))
     if sys.argv[1:2] == ["fork-server"]:
+        _handle_sigterm(signal.SIG_DFL)
         fork_server.serve(job_spec, archive, socket.socket(fileno=int(sys.argv[2])), may_fork=sys.argv[3] == "fork")
     _set_at_startup(_startup_variables(job_spec))
+    _handle_sigterm(lambda *_: os._exit(128 + signal.SIGTERM))  # before joining there is nothing to save
     sharing.adopt_umask(job_spec.sharing)
     if not job_spec.local:
         _make_a_home()
@@ -34,16 +37,21 @@ def main() -> None:
     for _ in range(job_spec.ranks_per_worker if may_fork else 0):
         ours, theirs = socket.socketpair()
         if not (pid := os.fork()):
+            _handle_sigterm(signal.SIG_DFL)
             for control in (ours, *(control for _, control in fork_servers)):
                 control.close()
             fork_server.serve(job_spec, archive, theirs, may_fork)
         theirs.close()
         fork_servers.append((pid, ours))
-    # Process 1 ignores signals that have no handler, and before joining there is nothing to save.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     from tfx_k8s_trainer._runtime.agent import lifetime
 
     os._exit(lifetime.run_worker(job_spec, archive, fork_servers, may_fork))
+
+
+def _handle_sigterm(handler: signal.Handlers | Callable[..., None]) -> None:
+    """The archive's first lines have blocked it."""
+    signal.signal(signal.SIGTERM, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _startup_variables(job_spec: job_specs.JobSpec) -> dict[str, str]:
