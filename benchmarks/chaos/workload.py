@@ -18,7 +18,7 @@ from tests.support.training import Training
 
 SECONDS_PER_STEP = 0.1
 _ROWS = 1000
-_FEWEST_TWIN_STEPS = 400
+_FEWEST_TWIN_STEPS = 200
 _MODULE = """
 import training
 from {library}_model import Model
