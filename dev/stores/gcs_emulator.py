@@ -1,7 +1,8 @@
 """python -m dev.stores.gcs_emulator HOST PORT FOLDER: `gcp-storage-emulator`, with what it lacks of Cloud Storage.
 
-It honours preconditions, and logs each request to FOLDER/requests.jsonl. It serves HTTP on PORT. On the next port it
-serves HTTPS and gRPC together, as Google does, with the certificate in FOLDER: only then does gcsfs use `grpc.aio`.
+It honours preconditions, moves objects, and logs each request to FOLDER/requests.jsonl. It serves HTTP on PORT. On the
+next port it serves HTTPS and gRPC together, as Google does, with the certificate in FOLDER. Only then does gcsfs use
+`grpc.aio`.
 """
 
 import base64
@@ -31,6 +32,7 @@ from gcp_storage_emulator.handlers import buckets
 from dev.stores.buckets import BUCKET
 
 _OBJECT_PATH = re.compile(r"(?:/download)?/storage/v1/b/(?P<bucket>[^/]+)/o/(?P<name>[^/]+)(?P<action>/.+)?")
+_MOVE = "/moveTo/o/"
 _CONTROL_SERVICE = "google.storage.control.v2.StorageControl"
 
 
@@ -67,6 +69,13 @@ class Objects(storage.Storage):  # type: ignore[misc]
         described["size"] = str(len(content))  # The emulator gives a number for a composed object.
         super().create_file(bucket, name, content, described, upload)
 
+    def move(self, bucket: str, source: str, target: str) -> dict[str, Any]:
+        renamed = {"name": target, "generation": str(time.time_ns()), "metageneration": "1"}
+        described = {**self.get_file_obj(bucket, source), **renamed}
+        self.create_file(bucket, target, self.get_file(bucket, source), described)
+        self.delete_file(bucket, source)
+        return described
+
     def get_file_list(self, bucket: str, *arguments: Any, **named: Any) -> tuple[list[Any], list[str]]:
         files, prefixes = super().get_file_list(bucket, *arguments, **named)
         if self.query.get("includeTrailingDelimiter") == "true":
@@ -98,7 +107,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             try:
                 self._route()
             except RefusalError as refusal:
-                self._refuse(refusal.status)
+                status = refusal.status
+                self._send(status, {"error": {"code": status.value, "message": status.phrase}})
             self.server.log(self.command, self.path, len(response.getvalue()))
         self.rfile, self.wfile = connection
         self.wfile.write(response.getvalue())
@@ -114,10 +124,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         named = _OBJECT_PATH.fullmatch(address.path)
         if named and named["action"] != "/compose":
             self.storage.check_existing(named["bucket"], unquote(named["name"]), "Source" if named["action"] else "")
-        server.Router(self).handle(self.command)
+        if named and (named["action"] or "").startswith(_MOVE):
+            target = unquote(named["action"].removeprefix(_MOVE))
+            self._send(HTTPStatus.OK, self.storage.move(named["bucket"], unquote(named["name"]), target))
+        else:
+            server.Router(self).handle(self.command)
 
-    def _refuse(self, status: HTTPStatus) -> None:
-        body = json.dumps({"error": {"code": status.value, "message": status.phrase}}).encode()
+    def _send(self, status: HTTPStatus, document: object) -> None:
+        body = json.dumps(document).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))

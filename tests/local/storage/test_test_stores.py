@@ -45,6 +45,9 @@ def test_the_gcs_emulator_honours_preconditions(sandbox):
             "copy the old": ask("POST", f"a/rewriteTo/b/ml/o/b?ifSourceGenerationMatch={old}"),
             "copy over another": ask("POST", "a/rewriteTo/b/ml/o/raced?ifGenerationMatch=0"),
             "delete the old": ask("DELETE", f"a?ifGenerationMatch={old}"),
+            "move over another": ask("POST", "a/moveTo/o/raced?ifGenerationMatch=0"),
+            "move": ask("POST", "raced/moveTo/o/moved?ifGenerationMatch=0"),
+            "read after the move": [ask("GET", "raced"), ask("GET", "moved?alt=media")],
             "delete the new": ask("DELETE", f"a?ifGenerationMatch={new}"),
         }
 
@@ -56,6 +59,9 @@ def test_the_gcs_emulator_honours_preconditions(sandbox):
         "copy the old": 412,
         "copy over another": 412,
         "delete the old": 412,
+        "move over another": 412,
+        "move": 200,
+        "read after the move": [404, 200],
         "delete the new": 200,
     }
 
