@@ -102,7 +102,7 @@ def _make_device(path: Path, minor: int, is_amd: bool) -> Path:
 
 
 def _serve(own: Path, offer: Offer) -> None:
-    import grpc  # type: ignore[import-untyped]
+    import grpc
 
     def list_and_watch(request: bytes, context: object) -> Iterator[bytes]:
         devices = [{"id": name, "health": "Healthy"} for name in offer.devices()]
