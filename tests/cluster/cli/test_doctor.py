@@ -78,7 +78,9 @@ def test_faults_that_need_no_pod(namespace, words):
     check, message = fault(words(root=None, volumes={}, privileged=True))
     assert check == "admission"
     assert "Leave privileged out" in message
-    assert statuses(cli.data(*words(root=None, volumes={}), "--no-probe"))["admission"] == "warning"
+    assert statuses(cli.data(*words(root=None, volumes={}), "--no-probe"))["admission"] == "ok"
+    privileged_by_default = words(root=None, volumes={}, framework="tensorflow")
+    assert statuses(cli.data(*privileged_by_default, "--no-probe"))["admission"] == "warning"
     assert namespace.get("jobs") == []
 
 
