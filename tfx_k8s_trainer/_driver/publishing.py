@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tfx_k8s_trainer import _debug, _storage
+from tfx_k8s_trainer._backends.plan import is_within
 from tfx_k8s_trainer._driver import run_store
 from tfx_k8s_trainer._errors import TrainingError
 from tfx_k8s_trainer._history import report
@@ -84,22 +85,36 @@ def write_report(folder: RunFolder, record: RunRecord) -> None:
     optionally("write the report", lambda: _storage.write(folder.report, report.render(record, folder)))
 
 
-def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
-    """The task's notes, the logs, the record and the report.
+def copy_notes(folder: RunFolder, target: str) -> None:
+    """What the user's code wrote beside its result. It must arrive, as `gc` deletes a published step's run folder."""
+    retry(f"copy {folder.notes} to {target}", lambda: _copy_notes(folder, target, are_curves=False))
 
-    The notes are the user's files, so none is overwritten. Where one has a name of ours, ours goes to a subfolder.
+
+def _copy_notes(folder: RunFolder, target: str, are_curves: bool) -> None:
+    """Either the coordinator's files for TensorBoard, or all the others."""
+
+    def copy_note(name: str) -> None:
+        source = _storage.join(folder.notes, name)
+        copy = _storage.join(target, name)
+        if is_within(source, folder.tensorboard) != are_curves:
+            return
+        if _storage.is_uri(source) or stat.S_ISREG(os.lstat(source).st_mode):
+            _storage.remove_file(copy)
+            _storage.link_or_copy(source, copy)
+
+    _storage.for_each(copy_note, _storage.list_files(folder.notes))
+
+
+def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
+    """The curves, the logs, the record and the report. It never fails.
+
+    Where one of the user's notes has a name of ours, ours goes to a subfolder.
     """
 
     def place_of(own_file: str) -> str:
         name = own_file.removeprefix(folder.path).lstrip("/")
         is_taken = _storage.exists(_storage.join(folder.notes, name))
         return _storage.join(target, _OWN_EVIDENCE, name) if is_taken else _storage.join(target, name)
-
-    def copy_note(name: str) -> None:
-        source, copy = _storage.join(folder.notes, name), _storage.join(target, name)
-        if _storage.is_uri(source) or stat.S_ISREG(os.lstat(source).st_mode):
-            _storage.remove_file(copy)
-            _storage.link_or_copy(source, copy)
 
     def copy_log(path: str) -> None:
         if _storage.is_uri(path) or os.path.realpath(path).startswith(os.path.realpath(folder.path) + "/"):
@@ -112,9 +127,7 @@ def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
         _storage.for_each(copy_log, [log for each in folders for log in _storage.glob(_storage.join(each, "*.log"))])
 
     parts = {
-        "what training wrote beside its result": lambda: _storage.for_each(
-            copy_note, _storage.list_files(folder.notes)
-        ),
+        "the curves": lambda: _copy_notes(folder, target, are_curves=True),
         "the logs": copy_logs,
         "the record": lambda: _storage.write(place_of(folder.record), record.encode()),
         "the report": lambda: _storage.copy(folder.report, place_of(folder.report)),

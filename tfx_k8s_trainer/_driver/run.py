@@ -64,7 +64,8 @@ class Finished:
         publishing.copy_output(self.output_dir, self._result, target)
 
     def copy_evidence(self, target: str) -> None:
-        """The task's notes, the logs, the record and the report. It never fails."""
+        """The task's notes, the logs, the record and the report. Only the notes can fail it."""
+        publishing.copy_notes(self._plan.folder, target)
         self.conclude()
         publishing.copy_evidence(self._plan.folder, self.record, target)
 

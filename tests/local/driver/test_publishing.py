@@ -117,6 +117,28 @@ def test_a_folder_that_cannot_be_listed_or_a_failed_copy_is_our_error_and_loses_
     assert_whole_and_trained_once(tmp_path)
 
 
+def test_a_file_of_the_users_that_cannot_be_copied_to_the_model_run_fails_the_step_until_it_can(tmp_path, module):
+    with open(module, "a") as source:
+        source.write(
+            "    with open(fn_args.model_run_dir + '/samples.txt', 'w') as file:\n        file.write('kept')\n"
+        )
+    real = _storage.link_or_copy
+
+    def refuse_samples(source, target):
+        if source.endswith("samples.txt"):
+            raise PermissionError(13, "Permission denied", target)
+        real(source, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_storage, "link_or_copy", refuse_samples)
+        with pytest.raises(TrainingError, match=r"Training has succeeded, but .*Permission denied.*samples.txt"):
+            direct.do(tmp_path / "root", LOCAL, module_file=module)
+    _, model_run = direct.do(tmp_path / "root", LOCAL, module_file=module)
+    assert_whole_and_trained_once(tmp_path)
+    assert Path(model_run.uri, "samples.txt").read_text() == "kept"
+    assert list(Path(model_run.uri, "reported").iterdir())
+
+
 @pytest.mark.parametrize("forgery", ["link", "escape", "size"])
 def test_a_result_that_has_changed_since_it_was_committed_is_refused(tmp_path, module, monkeypatch, forgery):
     monkeypatch.setattr(run_store, "TIMEOUT_SECONDS", 0)
