@@ -17,7 +17,7 @@ from tfx_k8s_trainer._config.args import parse
 from tfx_k8s_trainer._config.resolve import resolve
 
 CHECKOUT = Path(__file__).parents[2]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 SAVES_A_MODEL = """
 from tfx_k8s_trainer import worker
 
