@@ -58,6 +58,12 @@ _SECRET_FILE = re.compile(
     r"|[._]netrc|\.(pgpass|pypirc|npmrc|boto|s3cfg)|kubeconfig.*|kaggle\.json|.*service[-_]?account.*\.json"
 )
 _SETTINGS_SUFFIXES = frozenset({"", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".txt", ".pickle"})
+# These parts of a file's name speak of data: token2idx.json, forward_pass.txt.
+_DATA_IN_A_NAME = re.compile(
+    r"(?i)(id|idx|index|int)[-_]?(2|to)[-_]?token|token[-_]?(2|to[-_])[a-z]|(forward|backward|first|second)[-_]?pass"
+    r"|token[-_]?(idx|index|map|vocab|dict|freq|counts|stats|scores|weights|labels|lengths|usage)|answer[-_]?key"
+)
+_LARGEST_NAMED_SECRET_BYTES = 64 << 10  # a larger file is data, though its name has a word such as "token"
 _SECRET_FOLDERS = frozenset({".ssh", ".aws", ".azure", ".kube", ".docker", ".gnupg", "secrets", ".secrets"})
 
 
@@ -92,7 +98,7 @@ def has_password(url: str) -> bool:
     return any(not _PLACEHOLDER.fullmatch(password) for password in _URL_PASSWORD.findall(url))
 
 
-def is_secret_file(path: str) -> bool:
+def is_secret_file(path: str, size: int) -> bool:
     """Whether a relative path is that of a file of credentials: prod.env, conf/credentials.json, .ssh/config."""
     *folders, name = path.split("/")
     if _SECRET_FILE.fullmatch(name):
@@ -100,8 +106,9 @@ def is_secret_file(path: str) -> bool:
     stem, suffix = posixpath.splitext(name)
     if suffix.lower() not in _SETTINGS_SUFFIXES:  # code and data, whatever they are called
         return False
-    is_named_so = is_secret_name(stem) or stem.lower().lstrip(".") in ("secrets", "passwords")
-    return is_named_so or not _SECRET_FOLDERS.isdisjoint(folders)
+    if stem.lower().lstrip(".") in ("secrets", "passwords") or not _SECRET_FOLDERS.isdisjoint(folders):
+        return True
+    return size <= _LARGEST_NAMED_SECRET_BYTES and is_secret_name(_DATA_IN_A_NAME.sub("_", stem))
 
 
 class Mask:

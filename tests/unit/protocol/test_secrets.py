@@ -97,7 +97,12 @@ def test_files_of_credentials_are_told_from_data_and_code():
     private += ["hf_token.txt", "secrets.yaml", "client_secret_1.json", "my-service-account.json", ".netrc"]
     plain = ["tokenizer.json", "tokens.txt", "special_tokens_map.json", "accounts.csv", "secrets.py", "vocab.txt"]
     plain += ["token_ids.txt", "label_key.txt", "id_rsa.pub", "environment.yml", "token_embeddings.npy"]
-    assert [path for path in private + plain if secrets.is_secret_file(path)] == private
+    private += ["token.json", "token2.json", "oauth2_token.json", "id_token.txt", "token_prod.pickle", "db_pass.txt"]
+    plain += ["token2idx.json", "id2token.json", "idx_to_token.pickle", "token_to_index.json", "token_counts.json"]
+    plain += ["token_vocab.txt", "forward_pass.json", "answer_key.txt"]
+    assert [path for path in private + plain if secrets.is_secret_file(path, 100)] == private
+    assert not secrets.is_secret_file("loss_by_token.json", 1 << 20)
+    assert secrets.is_secret_file("secrets.yaml", 1 << 20)
 
 
 @pytest.mark.parametrize("piece", ["a", "://a:", "eyJ", "token=", "https://", "a=", "sk-"])

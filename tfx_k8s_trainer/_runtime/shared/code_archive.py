@@ -40,7 +40,8 @@ def is_credential(name: str, content: bytes) -> bool:
     """The one rule for files that stay where they are, on the way to the workers and on the way back."""
     if name.endswith((".py", ".so")):
         return False
-    return secrets.is_secret_file(name) or (len(content) < MAX_KEY_FILE_BYTES and b"PRIVATE KEY-----" in content)
+    holds_a_key = len(content) < MAX_KEY_FILE_BYTES and b"PRIVATE KEY-----" in content
+    return holds_a_key or secrets.is_secret_file(name, len(content))
 
 
 def this_platform() -> str:
