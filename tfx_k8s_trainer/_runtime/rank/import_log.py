@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any, NamedTuple
 
 from tfx_k8s_trainer import _debug
@@ -35,7 +36,9 @@ class ImportLog:
 
     def close(self, keep: int) -> None:
         """From now on only the first `keep` imports count."""
-        self._append({"keep": keep})
+        if not self._append({"keep": keep}):  # the disk is full, and the same imports would fail again for ever
+            with _debug.swallowed(OSError):
+                os.remove(self._path)
 
     def refresh(self) -> bool:
         """Reads the new lines, and returns whether there were any."""
@@ -44,6 +47,9 @@ class ImportLog:
                 file.seek(self._offset)
                 lines = [line for line in file if line.endswith(b"\n")]
         except FileNotFoundError:
+            if self._offset:  # see `close`
+                self.imports.clear()
+                self.is_closed = True
             return False
         for line in lines:
             self._offset += len(line)
@@ -59,6 +65,8 @@ class ImportLog:
                 self.imports.append(SeenImport(entry["module"], draws))
         return bool(lines)
 
-    def _append(self, entry: dict[str, object]) -> None:
+    def _append(self, entry: dict[str, object]) -> bool:
         with _debug.swallowed(OSError), open(self._path, "ab", buffering=0) as file:
-            file.write(json.dumps(entry).encode() + b"\n")
+            line = json.dumps(entry).encode() + b"\n"
+            return file.write(line) == len(line)
+        return False
