@@ -30,10 +30,10 @@ def forecast(plan: Plan) -> RunSharing:
     """Before anything is created, for the backend's checks."""
     places = [path for path in (plan.run_dir, plan.checkpoint_dir) if not _storage.is_uri(path)]
     has_pods = plan.args.backend != "local"
-    return RunSharing(os.geteuid(), _umask(), _group_at(places[0]) if places and has_pods else None)
+    return RunSharing(os.geteuid(), own_umask(), _group_at(places[0]) if places and has_pods else None)
 
 
-def _umask() -> int:
+def own_umask() -> int:
     """Outside Linux it can be read only by setting it, which other threads would notice."""
     with contextlib.suppress(OSError), open("/proc/self/status", errors="replace") as status:
         if found := re.search(r"Umask:\s*(\d+)", status.read()):

@@ -22,6 +22,7 @@ from tfx_k8s_trainer._storage.files import (
     refresh,
     remove,
     remove_file,
+    sha256,
     size,
     sizes,
     write,
@@ -37,5 +38,6 @@ __all__ = [
     "BRIEF_SECONDS", "Entry", "PinnedMount", "Shortcuts", "absolute", "bounded", "copy", "copy_missing", "create",
     "entries", "entry", "exists", "for_each", "glob", "is_fuse", "is_uri", "join", "link_or_copy", "list_files",
     "make_folder", "may_pass", "modified", "mount_point", "names", "open_file", "read", "read_range", "reconnect",
-    "refresh", "remove", "remove_file", "retry", "size", "sizes", "walk", "watched", "while_mounted", "write",
+    "refresh", "remove", "remove_file", "retry", "sha256", "size", "sizes", "walk", "watched", "while_mounted",
+    "write",
 ]  # fmt: skip

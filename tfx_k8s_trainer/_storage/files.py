@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 from typing import IO
 
 from tfx_k8s_trainer._debug import swallowed
@@ -11,6 +12,7 @@ from tfx_k8s_trainer._storage.locations import Entry, is_uri
 from tfx_k8s_trainer._storage.retrying import retry
 from tfx_k8s_trainer._storage.watching import allow, bounded, bounded_file
 
+_CHUNK_BYTES = 8 << 20
 _MISSING_NAME_SECONDS = 6.0  # Cloud Storage FUSE remembers for 5 s that a file was missing
 
 
@@ -38,6 +40,15 @@ def read_range(path: str, start: int, stop: int) -> bytes:
 
 
 @bounded
+def sha256(path: str) -> str:
+    digest = hashlib.sha256()
+    with open_file(path) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+@bounded
 def write(path: str, content: bytes, mode: int = 0o666, *, group_reads: bool = False) -> None:
     """Replaces the file in one step, so that a reader never sees half of it.
 
@@ -51,13 +62,13 @@ def write(path: str, content: bytes, mode: int = 0o666, *, group_reads: bool = F
 
 
 @bounded
-def create(path: str, content: bytes) -> bool:
+def create(path: str, content: bytes, mode: int = 0o666) -> bool:
     """Writes a new file. Of several callers only one gets True. Without hard links, a reader may find it empty."""
     try:
         if is_uri(path):
             uris.create(path, content)
         else:
-            paths.create(path, content)
+            paths.create(path, content, mode)
     except OSError as error:
         if not isinstance(error, FileExistsError) and error.errno != errno.ESTALE:  # Cloud Storage FUSE's word for it
             raise

@@ -56,22 +56,22 @@ def write(path: str, content: bytes, mode: int, group_reads: bool) -> None:
         raise
 
 
-def create(path: str, content: bytes) -> None:
+def create(path: str, content: bytes, mode: int) -> None:
     """Raises FileExistsError. Where there are hard links, the file appears whole even if its writer is killed."""
-    draft = _write_draft(path, content)
+    draft = _write_draft(path, content, mode)
     try:
         note_answer()
         os.link(draft, path)
     except FileExistsError:
         raise
     except OSError:
-        with open_file(path, "xb") as file:
+        with open_file(path, "xb", mode) as file:
             file.write(content)
     finally:
         _discard(draft)
 
 
-def _write_draft(path: str, content: bytes, mode: int = 0o666, group_reads: bool = False) -> str:
+def _write_draft(path: str, content: bytes, mode: int, group_reads: bool = False) -> str:
     draft = f"{path}.{os.urandom(8).hex()}.tmp"  # pods have the same process ids
     try:
         with open_file(draft, "wb", mode) as file:

@@ -75,6 +75,19 @@ def run_fn(fn_args):
         train(tmp_path, include="absent")
 
 
+def test_a_signed_url_in_packages_is_left_in_no_file_that_others_can_read(tmp_path):
+    def train():
+        import extra
+
+        return extra.NAME
+
+    wheel(tmp_path / "index", "extra")
+    url = f"{(tmp_path / 'index/extra-1-py3-none-any.whl').as_uri()}?sig=made-up-0451"
+    assert run(tmp_path / "root", train, packages=[f"extra @ {url}"], env={"PIP_NO_INDEX": "1"}).value == "extra"
+    holders = [path for path in (tmp_path / "root").rglob("*") if path.is_file() and b"-0451" in path.read_bytes()]
+    assert {path.stat().st_mode & 0o777 for path in holders} == {0o600}
+
+
 def test_packages_are_installed_once_until_they_are_rebuilt_and_a_failure_shows_pips_words(tmp_path):
     def train():
         import extra

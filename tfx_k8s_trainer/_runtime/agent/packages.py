@@ -59,7 +59,12 @@ def provide(job_spec: JobSpec, scratch: str, say: bootstrap.Say) -> None:
     with _turn(stored) as beat:
         _install(resolution, target, beat)
         with swallowed(OSError):
-            _store(target, stored)
+            _store(target, stored, _file_mode(job_spec))
+
+
+def _file_mode(job_spec: JobSpec) -> int:
+    """A requirement may be a signed URL. The resolution repeats it, and so does pip among the installed files."""
+    return 0o600 if any(secrets.hide(each) != each for each in job_spec.packages) else 0o666
 
 
 def _image_key() -> str:
@@ -75,8 +80,8 @@ def _digest(facts: object) -> str:
 def _resolve_once(job_spec: JobSpec, path: str, target: str, say: bootstrap.Say) -> PackageResolution:
     if not _await_turn(path, say):
         with _turn(path) as beat:
-            resolution = _resolve(job_spec.packages, target, beat)
-            _storage.create(path, codec.encode(resolution, for_storage=True))  # if two have resolved, the first counts
+            content = codec.encode(_resolve(job_spec.packages, target, beat), for_storage=True)
+            _storage.create(path, content, _file_mode(job_spec))  # if two have resolved, the first counts
     stored = folder.read(PackageResolution, path)
     if stored is None:
         raise FileNotFoundError(path)
@@ -192,9 +197,9 @@ def _extract(stored: str, target: str) -> None:
         archive.extractall(target)
 
 
-def _store(target: str, stored: str) -> None:
+def _store(target: str, stored: str, mode: int) -> None:
     draft = stored if _storage.is_uri(stored) else f"{stored}.{os.urandom(4).hex()}"  # an object appears whole
-    with _storage.open_file(draft, "wb") as file, tarfile.open(fileobj=file, mode="w|") as archive:
+    with _storage.open_file(draft, "wb", mode) as file, tarfile.open(fileobj=file, mode="w|") as archive:
         archive.add(target, ".")
     if draft != stored:
         _storage.bounded(os.replace)(draft, stored)
