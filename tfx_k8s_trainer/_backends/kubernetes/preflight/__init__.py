@@ -83,7 +83,7 @@ def is_over_quota(message: str) -> bool:
 
 
 def is_mounted(path: str, mounts: list[str]) -> bool:
-    forms = (path, os.path.realpath(path))
+    forms = (path, _storage.bounded(os.path.realpath)(path))
     return _storage.is_uri(path) or any(is_within(form, mount) for form in forms for mount in mounts)
 
 
