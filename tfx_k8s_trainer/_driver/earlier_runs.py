@@ -18,6 +18,8 @@ from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._history import run_record
 from tfx_k8s_trainer._protocol.causes import Failure
 from tfx_k8s_trainer._protocol.folder import RunFolder
+from tfx_k8s_trainer._protocol.job_spec import BESIDE
+from tfx_k8s_trainer._runtime.shared.working_files import store as working_files
 
 _log = logging.getLogger(__name__)
 _TASKS_WITH_CHECKPOINTS = ("trainer", "function", "script")
@@ -27,12 +29,11 @@ _DIFFERENCES_SHOWN = 8
 
 def with_origin(work: Work, plan: Plan) -> Plan:
     """Adds to the plan whose checkpoints `resume_from` stands for, and where they are."""
-    given = work.args.resume_from
-    if not given:
+    if not work.args.resume_from:
         return plan
     if own := description.read(plan.folder):  # it has begun, and the other run may have been deleted since
         return dataclasses.replace(plan, resume_from=own.resume_from, resume_dir=own.resume_dir)
-    source = RunFolder(given if "/" in given else _storage.join(work.root, "runs", given))
+    source = _origin_of(work)
     name = posixpath.basename(source.path)
     try:
         checkpoint_dir = _checkpoints_of(source)
@@ -49,6 +50,19 @@ def with_origin(work: Work, plan: Plan) -> Plan:
         raise ConfigError(f"resume_from names {name}, which has no checkpoints. Name another run, or leave it out.")
     names = (name, *(earlier.resume_from if earlier else ()))
     return dataclasses.replace(plan, resume_from=names, resume_dir=resume_dir)
+
+
+def inherit_working_files(work: Work, plan: Plan) -> None:
+    """With `resume_from`, before the run's first launch. A file such as ./best.pt belongs with the checkpoints."""
+    if work.args.resume_from and not description.read(plan.folder):
+        sent = {name for name, _ in work.code.files} | {f"{BESIDE}/{name}" for name, _ in work.code.unreached_files}
+        working_files.inherit(_origin_of(work).path, plan.run_dir, sent)
+
+
+def _origin_of(work: Work) -> RunFolder:
+    given = work.args.resume_from
+    assert given
+    return RunFolder(given if "/" in given else _storage.join(work.root, "runs", given))
 
 
 def check_live(work: Work, plan: Plan, found: list[Found]) -> list[str]:

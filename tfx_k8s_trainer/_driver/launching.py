@@ -54,6 +54,9 @@ def supervisor(
 def train(
     work: Work, plan: Plan, backend: Backend, found: list[Found], run_store: FolderRunStore, recorder: RunRecorder
 ) -> RunOutcome:
+    def fill_run_folder() -> None:
+        run_store.retry(f"write to {plan.run_dir}", lambda: _fill_run_folder(work, plan))
+
     supervising = supervisor(plan, backend, run_store, recorder)
     arguments = {name: value for name, value in plan.args if name != "resume"}
     # The run's name vouches for its task, except for the files that live workers have yet to import.
@@ -65,6 +68,9 @@ def train(
     if earlier and earlier.shape == shape and _is_still_training(earlier, launches, last):
         at = f", at step {last.steps.last:,}" if last and last.steps else ""
         _log.info("Adopting %s, whose workers have gone on with nobody attached%s.", plan.name, at)
+        # A driver that gave up before it had these workers has closed the folder. A replacement needs it open.
+        if not run_store.retry(f"read {plan.run_dir}", lambda: _storage.exists(plan.folder.code)):
+            fill_run_folder()
         return supervising.run(earlier, adopt=True)
     for each in launches:
         _log.info("Replacing the earlier workers of %s, which have ended or were made from other arguments.", plan.name)
@@ -72,7 +78,7 @@ def train(
     if launches and (result := folder.read(RunResult, plan.folder.result)):  # they finished meanwhile
         return RunOutcome(result)
     number = recorder.begin_afresh(run_store.last_group_status() if launches or last else None)
-    run_store.retry(f"write to {plan.run_dir}", lambda: _fill_run_folder(work, plan))
+    fill_run_folder()
     recorder.save()
     where = f"in namespace {recorder.record.namespace}" if recorder.record.namespace else "on this machine"
     size = f"{plan.args.min_workers} to {plan.size}" if plan.args.min_workers else plan.size
@@ -90,6 +96,7 @@ def train(
 
 def _fill_run_folder(work: Work, plan: Plan) -> None:
     assert plan.sharing
+    earlier_runs.inherit_working_files(work, plan)
     described = work.description._replace(resume_from=plan.resume_from, resume_dir=plan.resume_dir)
     folder.write(plan.folder.description, described)
     access.open_to_workers(plan)

@@ -49,6 +49,7 @@ class RunFolder:
         self.state = _storage.join(self.group, "state.json")
         self.result = _storage.join(self.group, "result.json")
         self.trials = _storage.join(self.group, "trials")
+        self.working = _storage.join(path, "working")  # copies of what ranks write in their working folders
         self.origin_mark = _storage.join(self.group, "origin-copied")
 
     def launch_token_of(self, launch: str) -> str:

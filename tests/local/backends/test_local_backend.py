@@ -132,6 +132,8 @@ def orphaned(tmp_path, **args):
 
 def test_the_next_driver_adopts_the_workers_and_replaces_one_that_died_meanwhile(tmp_path, caplog):
     training, processes = orphaned(tmp_path, max_restarts=1)
+    (code,) = tmp_path.glob("**/runs/*/code.zip")
+    code.unlink()  # as by a driver that was interrupted before it had adopted them
     processes[1].kill()
     training.start().started(1, attempt=2)
     assert "Adopting" in caplog.text

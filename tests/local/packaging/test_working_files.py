@@ -26,7 +26,7 @@ def files_in(folder):
 
 
 def script(folder, source, **args):
-    (folder / "code").mkdir()
+    (folder / "code").mkdir(exist_ok=True)
     (folder / "code/train.py").write_text(source)
     arguments = resolve(parse({}), parse(LOCAL | args))
     return run_script(str(folder / "code/train.py"), [], str(folder / "root"), arguments)
@@ -70,6 +70,7 @@ here, me = pathlib.Path(__file__).parent, worker.context()
 assert os.environ["TFX_K8S_TRAINER_CHECKPOINT_DIR"] == me.checkpoint_dir
 for name, text in {"same": me.run_name, "differs": me.rank, f"own-{me.rank}": "", "both": "beside"}.items():
     (here / name).write_text(str(text))
+(here / "token2idx.json").write_text("{}")
 (here / "credentials.json").write_text("made up")
 pathlib.Path(os.environ["TFX_K8S_TRAINER_OUTPUT_DIR"], "both").write_text("output")
 """
@@ -78,6 +79,7 @@ pathlib.Path(os.environ["TFX_K8S_TRAINER_OUTPUT_DIR"], "both").write_text("outpu
         "same": Path(result.run_dir).name.encode(),
         "differs": b"0",
         "worker-1/differs": b"1",
+        "token2idx.json": b"{}",
         "own-0": b"",
         "own-1": b"",
         "both": b"output",
@@ -106,6 +108,28 @@ for step in range(start + 1, 5):
     result = script(tmp_path, source, max_restarts=1)
     assert len(record(tmp_path / "root")["attempts"]) == 2
     assert files_in(result.output_dir) == {"history.txt": b"1 2 3 4 "}
+
+
+def test_resume_from_brings_the_working_files_along_except_those_that_are_sent_anew(tmp_path):
+    source = """
+import pathlib
+from tfx_k8s_trainer import worker
+here = pathlib.Path(__file__).parent
+checkpoints = worker.Checkpoints()
+state, start = checkpoints.restore({"best": 1})
+if start == 0:
+    (here / "best.pt").write_text("of step 1")
+    (here / "settings.txt").write_text("rewritten")
+    checkpoints.save(1, state)
+    checkpoints.wait()
+    raise ValueError("a bug")
+(here / "seen.txt").write_text((here / "settings.txt").read_text())
+"""
+    with pytest.raises(TrainingError, match="a bug"):
+        script(tmp_path, source)
+    (tmp_path / "code/settings.txt").write_text("edited")
+    result = script(tmp_path, source, resume_from=record(tmp_path / "root")["name"])
+    assert files_in(result.output_dir) == {"best.pt": b"of step 1", "seen.txt": b"edited"}
 
 
 def test_a_run_fns_files_go_to_the_model_run_and_not_into_the_model(tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from tfx_k8s_trainer import _debug, _storage
 from tfx_k8s_trainer._protocol import messages
 from tfx_k8s_trainer._protocol.causes import Failure
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.shared import bootstrap
 from tfx_k8s_trainer._runtime.shared.working_files import store
@@ -41,13 +42,15 @@ class Keeper:
     def start(self, say: bootstrap.Say, on_error: Callable[[Exception], None]) -> None:
         """Before any rank exists."""
         job_spec = self._job_spec
-        store.begin(job_spec, self._worker, self._scratch)
+        bootstrap.retry(
+            job_spec, "use", job_spec.run_dir, lambda: store.begin(job_spec, self._worker, self._scratch), say
+        )
 
         def restore() -> None:
             if count := store.restore(job_spec, self._scratch):
                 say(f"Brought back {count:,} file(s) that this worker wrote in its working folder before.")
 
-        bootstrap.retry(job_spec, "bring back the working files in", store.root_of(job_spec), restore, say)
+        bootstrap.retry(job_spec, "bring back the working files in", RunFolder(job_spec.run_dir).working, restore, say)
         _debug.start_thread(self._keep_storing, on_error)
 
     def begin_attempt(self) -> None:

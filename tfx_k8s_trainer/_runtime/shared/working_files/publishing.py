@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import posixpath
 from collections.abc import Iterable, Iterator
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._protocol import folder
 from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.shared.working_files import store
@@ -20,7 +18,7 @@ _TASKS_WITH_A_FREE_OUTPUT = ("script", "function")  # that of the others is an a
 
 
 def publish(job_spec: JobSpec, output_dir: str) -> None:
-    manifests = _manifests(job_spec)
+    manifests = store.manifests(job_spec.run_dir)
     if not manifests:
         return
     if job_spec.task.entry in _TASKS_WITH_A_FREE_OUTPUT:
@@ -33,7 +31,7 @@ def publish(job_spec: JobSpec, output_dir: str) -> None:
 
     def copy(name: str) -> None:
         worker, file = chosen[name]
-        _storage.copy(store.blob_path(job_spec, worker, file), _storage.join(target, name))
+        _storage.copy(store.blob_path(job_spec.run_dir, worker, file), _storage.join(target, name))
         if _storage.size(_storage.join(target, name)) != file.size:
             raise OSError(f"the copy of {name} is not whole")
 
@@ -42,7 +40,7 @@ def publish(job_spec: JobSpec, output_dir: str) -> None:
 
 def discard(job_spec: JobSpec) -> None:
     """Once the result is stored."""
-    _storage.remove(store.root_of(job_spec))
+    _storage.remove(RunFolder(job_spec.run_dir).working)
 
 
 def choose_names(manifests: Iterable[WorkingManifest], taken: dict[str, str]) -> dict[str, tuple[int, WorkingFile]]:
@@ -89,24 +87,11 @@ def _with_linked_folders(files: tuple[WorkingFile, ...]) -> Iterator[WorkingFile
                 yield file._replace(name=link.name + file.name.removeprefix(target))
 
 
-def _manifests(job_spec: JobSpec) -> list[WorkingManifest]:
-    """Also those of workers that have left the group."""
-    root = store.root_of(job_spec)
-    _storage.refresh(job_spec.run_dir)
-    _storage.refresh(root)
-    try:
-        names = [name for name in _storage.names(root) if name.endswith(".json")]
-    except FileNotFoundError:
-        return []
-    manifests = (folder.read(WorkingManifest, _storage.join(root, name)) for name in names)
-    return sorted(manifest for manifest in manifests if manifest and manifest.files)
-
-
 def _digests(output_dir: str, manifests: list[WorkingManifest]) -> dict[str, str]:
     """Only a file that may equal a working file is read."""
     rivals = {(file.name.partition("/")[2], file.size) for manifest in manifests for file in manifest.files}
     return {
-        name: _digest(_storage.join(output_dir, name)) if (name, size) in rivals else ""
+        name: _storage.sha256(_storage.join(output_dir, name)) if (name, size) in rivals else ""
         for name, size in _written_by_ranks(output_dir).items()
     }
 
@@ -115,11 +100,3 @@ def _digests(output_dir: str, manifests: list[WorkingManifest]) -> dict[str, str
 def _written_by_ranks(output_dir: str) -> dict[str, int]:
     """Listed once, so that a second try does not take half a copy for the user's file."""
     return _storage.sizes(output_dir)
-
-
-def _digest(path: str) -> str:
-    digest = hashlib.sha256()
-    with _storage.open_file(path) as file:
-        while chunk := file.read(8 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec
 from tfx_k8s_trainer._protocol.job_spec import BESIDE, PROJECT, WORKING, JobSpec
@@ -28,16 +29,22 @@ class Scope(NamedTuple):
 def begin(job_spec: JobSpec, scratch: str) -> Scope:
     places = {place: os.path.join(scratch, "code", place) for place in (WORKING, BESIDE, PROJECT)}
     ours = (job_spec.run_dir, job_spec.checkpoint_dir, job_spec.cache_dir, scratch)
-    left_out = tuple(os.path.realpath(path) for path in ours if path.startswith("/"))
-    if not job_spec.local and _goes_with_the_pod(os.getcwd(), scratch, job_spec.run_dir):
-        places[_IMAGE] = os.getcwd()
-    return Scope(tuple(places.items()), left_out, _next_tick(os.path.join(scratch, "working-since")))
+    left_out = [os.path.realpath(path) for path in ours if path.startswith("/")]
+    if not job_spec.local and _goes_with_the_pod(os.getcwd(), scratch):
+        inside = f"{os.getcwd()}/"
+        volume = _storage.mount_point(job_spec.run_dir)
+        if volume.startswith(inside):  # as with a claim at /app/shared, and /app as the working folder
+            left_out.append(volume)
+        is_on_that_volume = job_spec.run_dir.startswith(inside) and not volume.startswith(inside)
+        if not is_on_that_volume:
+            places[_IMAGE] = os.getcwd()
+    return Scope(tuple(places.items()), tuple(left_out), _next_tick(os.path.join(scratch, "working-since")))
 
 
-def _goes_with_the_pod(folder: str, scratch: str, run_dir: str) -> bool:
+def _goes_with_the_pod(folder: str, scratch: str) -> bool:
     """Not so a folder on a volume. Ranks never stay in "/", which would be the whole image."""
     is_on_own_disk = os.stat(folder).st_dev in (os.stat("/").st_dev, os.stat(scratch).st_dev)
-    return is_on_own_disk and folder != "/" and not run_dir.startswith(f"{folder}/")
+    return is_on_own_disk and folder != "/"
 
 
 def _next_tick(mark: str) -> int:
@@ -79,11 +86,13 @@ def _walk(folder: str, scope: Scope) -> Iterator[tuple[os.DirEntry[str], os.stat
     for entry in entries:
         if _NOT_WRITTEN_BY_THE_USER.fullmatch(entry.name) or (is_home and entry.name.startswith(".")):
             continue
+        if entry.path in scope.left_out:
+            continue
         with swallowed(FileNotFoundError):  # a temporary file
             info = entry.stat(follow_symlinks=False)
             if not stat.S_ISDIR(info.st_mode):
                 yield entry, info
-            elif info.st_dev == device and entry.path not in scope.left_out:
+            elif info.st_dev == device:
                 yield from _walk(entry.path, scope)
 
 

@@ -5,18 +5,21 @@ The agent and the ranks both store them, in turn, so the state lies in the worke
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import fcntl
 import hashlib
 import os
 import posixpath
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._protocol import codec, folder
+from tfx_k8s_trainer._protocol.folder import RunFolder
 from tfx_k8s_trainer._protocol.job_spec import JobSpec
 from tfx_k8s_trainer._runtime.shared import code_archive
 from tfx_k8s_trainer._runtime.shared.working_files import scan
@@ -48,18 +51,38 @@ class WorkingState(NamedTuple):
     manifest: WorkingManifest
 
 
-def root_of(job_spec: JobSpec) -> str:
-    return _storage.join(job_spec.run_dir, "working")
+def manifest_path(run_dir: str, worker: int) -> str:
+    return _storage.join(RunFolder(run_dir).working, f"{worker}.json")
 
 
-def manifest_path(job_spec: JobSpec, worker: int) -> str:
-    return _storage.join(root_of(job_spec), f"{worker}.json")
+def blob_path(run_dir: str, worker: int, file: WorkingFile) -> str:
+    return _storage.join(RunFolder(run_dir).working, str(worker), file.blob)
 
 
-def blob_path(job_spec: JobSpec, worker: int, file: WorkingFile) -> str:
-    return _storage.join(root_of(job_spec), str(worker), file.blob)
+def manifests(run_dir: str) -> list[WorkingManifest]:
+    """Also those of workers that have left the group."""
+    root = RunFolder(run_dir).working
+    _storage.refresh(run_dir)
+    _storage.refresh(root)
+    try:
+        names = [name for name in _storage.names(root) if name.endswith(".json")]
+    except FileNotFoundError:
+        return []
+    found = (folder.read(WorkingManifest, _storage.join(root, name)) for name in names)
+    return sorted(manifest for manifest in found if manifest and manifest.files)
 
 
+def inherit(earlier_run_dir: str, run_dir: str, sent: Collection[str]) -> None:
+    """For `resume_from`, in the driver. A file that the new run has `sent` wins over the earlier run's."""
+    for manifest in manifests(earlier_run_dir):
+        worker = manifest.worker
+        files = tuple(file for file in manifest.files if file.name not in sent)
+        paths = [(blob_path(earlier_run_dir, worker, it), blob_path(run_dir, worker, it)) for it in files if it.blob]
+        _storage.for_each(lambda pair: _storage.copy(*pair), paths)
+        folder.write(manifest_path(run_dir, worker), WorkingManifest(worker, files))
+
+
+@_storage.bounded
 def begin(job_spec: JobSpec, worker: int, scratch: str) -> None:
     _write_state(scratch, WorkingState(scan.begin(job_spec, scratch), WorkingManifest(worker)))
 
@@ -68,7 +91,7 @@ def restore(job_spec: JobSpec, scratch: str) -> int:
     """Brings back what this worker's earlier pod has stored, as far as it is not here yet. Returns how many files."""
     state = _read_state(scratch)
     worker = state.manifest.worker
-    manifest = folder.read(WorkingManifest, manifest_path(job_spec, worker)) or WorkingManifest(worker)
+    manifest = folder.read(WorkingManifest, manifest_path(job_spec.run_dir, worker)) or WorkingManifest(worker)
     here = {file._replace(version=""): file for file in state.manifest.files}
     wanted = {file._replace(version="") for file in manifest.files if file.blob or file.link}
     for file in here.keys() - wanted:
@@ -81,7 +104,7 @@ def restore(job_spec: JobSpec, scratch: str) -> int:
         if file.link and not (file.blob and os.path.isabs(file.link)):
             os.symlink(file.link, path)
         else:
-            _storage.copy(blob_path(job_spec, worker, file), path)
+            _storage.copy(blob_path(job_spec.run_dir, worker, file), path)
             os.chmod(path, file.mode)
         return file._replace(version=_version(os.lstat(path)))
 
@@ -97,16 +120,32 @@ def update(job_spec: JobSpec, scratch: str, warn: Callable[[str], None]) -> None
         fcntl.lockf(lock, fcntl.LOCK_EX)
         state = _read_state(scratch)
         earlier = state.manifest
-        manifest = _store_changes(job_spec, state, warn)
-        if manifest != earlier:
-            folder.write(manifest_path(job_spec, earlier.worker), manifest)
-            _write_state(scratch, state._replace(manifest=manifest))
-            _remove_blobs(job_spec, earlier, kept=manifest)
+        found = scan.written(state.scope)
+        if {name: _version(info) for name, info in found.items()} == {it.name: it.version for it in earlier.files}:
+            return
+        with _on_one_mount(RunFolder(job_spec.run_dir)):
+            manifest = _store_changes(job_spec, state, found, warn)
+            folder.write(manifest_path(job_spec.run_dir, earlier.worker), manifest)
+        _write_state(scratch, state._replace(manifest=manifest))
+        _remove_blobs(job_spec, earlier, kept=manifest)
 
 
-def _store_changes(job_spec: JobSpec, state: WorkingState, warn: Callable[[str], None]) -> WorkingManifest:
+@contextlib.contextmanager
+def _on_one_mount(run: RunFolder) -> Iterator[None]:
+    """Raises if the storage is unmounted at any time in the block. Writing then succeeds, and is hidden later."""
+    if _storage.is_uri(run.path):
+        yield
+        return
+    with contextlib.closing(_storage.PinnedMount(run.launch_token)) as mount:
+        yield
+        if not mount.is_in_place():
+            raise OSError(errno.ENOTCONN, f"{run.path} has been unmounted")
+
+
+def _store_changes(
+    job_spec: JobSpec, state: WorkingState, found: dict[str, os.stat_result], warn: Callable[[str], None]
+) -> WorkingManifest:
     worker = state.manifest.worker
-    found = scan.written(state.scope)
     earlier = {file.name: file for file in state.manifest.files}
     files = {name: file for name, file in earlier.items() if name in found and file.version == _version(found[name])}
 
@@ -115,7 +154,7 @@ def _store_changes(job_spec: JobSpec, state: WorkingState, warn: Callable[[str],
         files[name] = WorkingFile(name, blob=os.urandom(8).hex(), version=_version(found[name]) if is_settled else "")
         path = scan.path_of(state.scope, name)
         try:
-            files[name] = _upload(path, files[name], blob_path(job_spec, worker, files[name]))
+            files[name] = _upload(path, files[name], blob_path(job_spec.run_dir, worker, files[name]))
         except FileNotFoundError:
             if os.path.lexists(path):
                 raise
@@ -161,7 +200,7 @@ def _remove_blobs(job_spec: JobSpec, manifest: WorkingManifest, kept: WorkingMan
     with swallowed(OSError):  # the whole folder goes when the run succeeds
         for file in manifest.files:
             if file.blob and file.blob not in needed:
-                _storage.remove_file(blob_path(job_spec, manifest.worker, file))
+                _storage.remove_file(blob_path(job_spec.run_dir, manifest.worker, file))
 
 
 def _read_state(scratch: str) -> WorkingState:
