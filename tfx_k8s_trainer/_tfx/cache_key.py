@@ -9,11 +9,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
+from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._config import site
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._debug import swallowed
+from tfx_k8s_trainer._packaging.own_files import OwnFiles
 
 PROPERTY = "environment_digest"
 _SETTINGS_THAT_COUNT = ("framework", "image", "packages", "python", "independent_ranks", "resume_from", "include")
@@ -21,7 +24,7 @@ _SETTINGS_THAT_COUNT = ("framework", "image", "packages", "python", "independent
 _SCRYPT_COST = {"n": 1 << 15, "r": 8, "p": 1, "maxmem": 64 << 20}
 
 
-def digest(own: TrainingArgs, salt: str) -> str | None:
+def digest(own: TrainingArgs, root: str, node: str) -> str | None:
     """`own` are the component's arguments, which win over the site file's. None if nothing counts."""
     of_site = site.read_site_file()
     from_site = of_site.given().keys() - own.given().keys()
@@ -32,11 +35,11 @@ def digest(own: TrainingArgs, salt: str) -> str | None:
     if containers := _images_and_variables(of_site.pod_template):
         counted["pod_template"] = containers
     for path in of_site.include if "include" in from_site else own.include:
-        counted[f"include {path}"] = _versions(os.path.expanduser(path))
+        counted[f"include {path}"] = _versions(Path(os.path.abspath(os.path.expanduser(path))), root)
     if not counted:
         return None
     text = json.dumps(counted, sort_keys=True)
-    return hashlib.scrypt(text.encode(), salt=salt.encode(), dklen=8, **_SCRYPT_COST).hex()
+    return hashlib.scrypt(text.encode(), salt=f"{root} {node}".encode(), dklen=8, **_SCRYPT_COST).hex()
 
 
 def _images_and_variables(template: dict[str, Any]) -> list[dict[str, Any]]:
@@ -45,23 +48,10 @@ def _images_and_variables(template: dict[str, Any]) -> list[dict[str, Any]]:
     return [each for each in chosen if each]
 
 
-def _versions(path: str) -> dict[str, str]:
-    """By content, as a fresh checkout has new times. A path that is missing here is the executor's to name."""
-    paths = [path] if os.path.isfile(path) else []
-    seen = set()
-    for folder, subfolders, names in os.walk(path, followlinks=True):
-        seen.add(os.path.realpath(folder))
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith((".", "__pycache__")) and os.path.realpath(os.path.join(folder, name)) not in seen
-        ]
-        paths += [os.path.join(folder, name) for name in names if not name.startswith(".")]
+def _versions(location: Path, root: str) -> dict[str, str]:
+    """Of the files that would be sent. By content, as a fresh checkout has new times."""
     versions = {}
-    for each in filter(os.path.isfile, paths):
-        with swallowed(OSError), open(each, "rb") as file:
-            hashed = hashlib.sha256()
-            while chunk := file.read(1 << 20):
-                hashed.update(chunk)
-            versions[os.path.relpath(each, path)] = hashed.hexdigest()
+    with swallowed(OSError):  # the executor names what is missing or cannot be read
+        for path in OwnFiles(root, search_first=None).walk(location):
+            versions[path.relative_to(location).as_posix()] = _storage.sha256(str(path))
     return versions

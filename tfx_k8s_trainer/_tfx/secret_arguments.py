@@ -20,6 +20,12 @@ def refuse(args: TrainingArgs) -> None:
                 f"ML Metadata and in its log. Take it from a Kubernetes Secret, with env={reference}, or move it to "
                 f"env in the site file that {SITE_VARIABLE} names."
             )
+    for package in args.packages:
+        if (hidden := secrets.hide(package)) != package:
+            raise ConfigError(
+                f"packages has a secret in {hidden}. TFX keeps a step's arguments in clear, in ML Metadata and in its "
+                f"log. Move packages to the site file that {SITE_VARIABLE} names."
+            )
 
 
 def _variables_in(part: object) -> Iterator[tuple[str, object]]:

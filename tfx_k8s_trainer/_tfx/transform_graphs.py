@@ -47,16 +47,8 @@ def digest_of(folder: str) -> str:
         if name == _PROGRAM:
             digests[name] = _digest_of_program(_storage.read(_storage.join(folder, name)))
         elif name.startswith(("transform_fn/assets/", "transform_fn/variables/")):
-            digests[name] = _digest_of_file(_storage.join(folder, name))
+            digests[name] = _storage.sha256(_storage.join(folder, name))
     return digest(digests)
-
-
-def _digest_of_file(path: str) -> str:
-    hashed = hashlib.sha256()
-    with _storage.open_file(path) as file:
-        while chunk := file.read(1 << 20):
-            hashed.update(chunk)
-    return hashed.hexdigest()
 
 
 def _digest_of_program(content: bytes) -> str:

@@ -62,7 +62,7 @@ def test_a_change_to_the_site_files_variables_trains_again_and_one_of_placement_
 def test_all_that_changes_the_result_is_in_the_key_unless_the_component_sets_it_itself(tmp_path, set_site):
     def key(own=(), **settings):
         set_site(**settings)
-        return cache_key.digest(parse(dict(own)), "salt")
+        return cache_key.digest(parse(dict(own)), str(tmp_path / "project/root"), "Trainer")
 
     assert key(namespace="ml", num_workers=4) is None
     assert key({"image": "mine", "env": {"A": "1"}}, image="theirs", env={"A": "2"}) is None
@@ -73,12 +73,21 @@ def test_all_that_changes_the_result_is_in_the_key_unless_the_component_sets_it_
     keys += [key({"include": [str(tmp_path / "words")]})]
     assert len(set(keys) - {None}) == len(keys)
 
+    project = {"include": [str(tmp_path / "project")]}
+    (tmp_path / "project/root").mkdir(parents=True)
+    before = key(project)
+    (tmp_path / "project/root/model").write_text("what the pipeline writes is not sent")
+    assert key(project) == before
+    (tmp_path / "project/.zarray").write_text("a hidden file is")
+    assert key(project) != before
+
 
 @pytest.mark.parametrize(
     "args",
     [
         {"env": {"HF_TOKEN": SECRET}},
         {"env": {"PIP_INDEX_URL": f"https://me:{SECRET}@example.com/simple"}},
+        {"packages": [f"acme @ https://example.com/acme-1.0-py3-none-any.whl?sig={SECRET}"]},
         {"pod_template": {"spec": {"initContainers": [{"name": "a", "env": [{"name": "API_KEY", "value": SECRET}]}]}}},
     ],
 )
@@ -99,7 +108,8 @@ def test_a_secret_in_a_steps_arguments_is_refused_and_not_repeated(tmp_path, mod
 
 def test_a_reference_to_a_secret_and_a_variable_that_only_sounds_like_one_are_taken(module):
     env = {"HF_TOKEN": {"secretKeyRef": {"name": "keys", "key": "hf"}}, "PAD_TOKEN_ID": "50256", "LABEL_KEY": "tips"}
-    node = Trainer(examples=Channel(type=standard_artifacts.Examples), module_file=module, training_args={"env": env})
+    args = {"env": env, "packages": ["tokenizers==0.21.0", "acme @ git+ssh://git@example.com/acme.git@v1"]}
+    node = Trainer(examples=Channel(type=standard_artifacts.Examples), module_file=module, training_args=args)
     assert "50256" in node.exec_properties["custom_config"]
 
 
