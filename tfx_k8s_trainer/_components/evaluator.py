@@ -23,7 +23,7 @@ from tfx.utils import json_utils, proto_utils
 
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._errors import ConfigError, TrainingError
-from tfx_k8s_trainer._tfx import artifacts, definition, evaluating, models, predicting, scoring
+from tfx_k8s_trainer._tfx import artifacts, definition, doubles, evaluating, models, predicting, scoring
 from tfx_k8s_trainer.worker._data.options import Features, Fill
 
 
@@ -52,6 +52,8 @@ class EvaluatorExecutor(stock.Executor):  # type: ignore[misc]
                 keys.EVAL_CONFIG_KEY: proto_utils.proto_to_json(plan.config),
                 keys.EXAMPLE_SPLITS_KEY: json_utils.dumps(list(step.splits)),
             }
+            if doubles.may_be_in(step.splits):
+                properties[keys.MODULE_PATH_KEY] = doubles.__name__
             try:
                 super().Do(inputs, output_dict, properties)
             except Exception as error:
@@ -150,6 +152,6 @@ class Evaluator(definition.WithCacheKey, TfxEvaluator):  # type: ignore[misc]
 def _gist(error: Exception) -> str:
     """Beam wraps an error in its traceback."""
     lines = str(error).strip().splitlines() or [""]
-    return (lines[-1] if lines[0].startswith(("Traceback", "Pipeline")) else f"{type(error).__name__}: {lines[0]}")[
-        :1000
-    ]
+    is_wrapped = lines[0].startswith(("Traceback", "Pipeline"))
+    gist = lines[-1] if is_wrapped else f"{type(error).__name__}: {lines[0]}"
+    return gist[:1000]

@@ -32,6 +32,7 @@ def origin_of(baseline: Any, model: ModelFacts, module: str) -> ModelOrigin | No
         has_predict_fn=True,
         examples=(),
         takes_transformed=model.takes_transformed,
+        may_take_raw=False,
         graph_digest=None,
         code=code,
     )

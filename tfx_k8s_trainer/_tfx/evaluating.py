@@ -23,7 +23,7 @@ from tfx_k8s_trainer.worker._data import table
 
 
 class _Scored(NamedTuple):
-    """One of the two models."""
+    """What one ModelSpec scores."""
 
     setup: ModelSetup
     outputs: dict[str, str]
@@ -35,17 +35,19 @@ class _Scored(NamedTuple):
 @contextlib.contextmanager
 def predicted(step: PredictionStep, plan: scoring.Scoring) -> Iterator[Finished]:
     """The model's run. `plan.config` is changed to name the columns of its output."""
-    scored = {}
+    of_model = []  # two specs may score two of its predictions
+    baseline = None
     for spec, outputs in zip(plan.config.model_specs, plan.outputs, strict=True):
-        setup = step.baseline if spec.is_baseline and step.baseline else step.model
-        scored[spec.is_baseline] = _prepared(step, setup, spec, outputs)
-    model = scored[False]
-    baseline = scored.get(True)
-    raw_labels = sorted({name for each in scored.values() for name in each.raw_labels})
+        if spec.is_baseline and step.baseline:
+            baseline = _prepared(step, step.baseline, spec, outputs)
+        else:
+            of_model.append(_prepared(step, step.model, spec, outputs))
+    scored = [*of_model, baseline] if baseline else of_model
+    raw_labels = sorted({name for each in scored for name in each.raw_labels})
     _check_present(step.splits, raw_labels)
-    if baseline:
-        _check_comparable(model, baseline, plan)
-    joined = [each.transformed_labels for each in scored.values() if each.transformed_labels]
+    if baseline and plan.compares:
+        _check_comparable(of_model[0], baseline, plan)
+    joined = [each.transformed_labels for each in scored if each.transformed_labels]
     required = (*raw_labels, *(name for each in joined for name in each.columns))
 
     columns: list[str] | None = sorted({*plan.columns, *raw_labels, *(step.columns or ())})
@@ -61,8 +63,10 @@ def predicted(step: PredictionStep, plan: scoring.Scoring) -> Iterator[Finished]
             done = runs.enter_context(step.predicted(baseline.setup, asked))
             splits = {split: [_storage.join(done.output_dir, f"Split-{split}", "*")] for split in step.splits}
             joined.append(Joined(splits, {name: name for name in baseline.outputs}))
-        asked = step.request(model.setup, model.outputs, columns, joined)._replace(required=required)
-        yield runs.enter_context(step.predicted(model.setup, asked))
+        outputs = {column: key for each in of_model for column, key in each.outputs.items()}
+        asked = step.request(step.model, outputs, columns, joined)
+        asked = asked._replace(required=required, keeps_doubles=True, slices=tuple(plan.slices))
+        yield runs.enter_context(step.predicted(step.model, asked))
 
 
 def _prepared(step: PredictionStep, setup: ModelSetup, spec: Any, outputs: dict[str, str]) -> _Scored:
@@ -90,7 +94,7 @@ def _prepared(step: PredictionStep, setup: ModelSetup, spec: Any, outputs: dict[
 
 def _check_comparable(model: _Scored, baseline: _Scored, plan: scoring.Scoring) -> None:
     """Labels that eval_config itself names differently for the two are the user's choice."""
-    for role, source in model.labels.items() if plan.compares else ():
+    for role, source in model.labels.items():
         other = baseline.labels.get(role)
         if other and other.column == source.column:
             labels.check_comparable(source, other, plan.ignores_numbering and role.startswith("label"))
@@ -98,7 +102,9 @@ def _check_comparable(model: _Scored, baseline: _Scored, plan: scoring.Scoring) 
 
 def _check_present(splits: Splits, names: list[str]) -> None:
     """Before any worker exists. The workers check every row, and name whatever else is wrong with the files."""
-    for split, patterns in splits.items() if names else ():
+    if not names:
+        return
+    for split, patterns in splits.items():
         found: Collection[str] = names
         with swallowed(OSError, ValueError):
             found = table.first_features(patterns)

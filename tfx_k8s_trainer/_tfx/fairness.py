@@ -29,6 +29,7 @@ class ModelFacts(NamedTuple):
     code_digest: str = ""
     has_predict_fn: bool = False  # in that module
     keeps_given_module: bool = False  # its code has a version of the step's module_file
+    may_take_raw: bool = False  # its examples fitted both sides of its graph, so `takes_transformed` is not certain
 
 
 class CodeChoice(NamedTuple):
@@ -54,16 +55,16 @@ def code_of_baseline(baseline: ModelFacts, model: ModelFacts, given_module: str,
         return choice  # what can read one of the two can read the other
     if has_own_file:
         return CodeChoice("baseline_module_file")
-    if baseline.has_predict_fn:
+    if baseline.has_predict_fn and not model.has_predict_fn:  # the function has moved to the given module
         return CodeChoice("kept", baseline.module)
-    why = (
-        "was trained with other code than the model, and that code had no predict_fn"
-        if baseline.is_recorded
-        else "has no record of the code that it was trained with"
-    )
-    also = ", and its transform graph as baseline_transform_graph" * (
-        model.takes_transformed and not baseline.graph_digest
-    )
+    if not baseline.is_recorded:
+        why = "has no record of the code that it was trained with"
+    elif baseline.has_predict_fn:  # which may answer in other terms, such as logits
+        why = f"was trained with other code than the model, and that code had no module {given_module}"
+    else:
+        why = "was trained with other code than the model, and that code had no predict_fn"
+    lacks_graph = model.takes_transformed and not baseline.graph_digest
+    also = ", and its transform graph as baseline_transform_graph" if lacks_graph else ""
     raise ConfigError(
         f"The baseline {baseline.uri} {why}. Today's predict_fn could give it a wrong score. "
         f"Name a module with the baseline's own predict_fn as baseline_module_file{also}. {_WITHOUT_BASELINE}"
@@ -85,8 +86,14 @@ def model_needs_graph(model: ModelFacts, examples: ExamplesFacts, name: str = "m
             f"The {name} {model.uri} was trained on transformed examples, and the step's examples have features that "
             "both raw and transformed ones could have. Say which they are with examples_are_raw."
         )
+    argument = "transform_graph" if name == "model" else "baseline_transform_graph"
+    if model.may_take_raw:
+        raise ConfigError(
+            f"The {name} {model.uri} was trained on examples with features that both raw and transformed ones could "
+            f"have. If they were transformed, name the graph as {argument}. If they were raw, train on files whose "
+            "names start with data_tfrecord or data_parquet, as ExampleGen's do."
+        )
     if not model.graph_digest:
-        argument = "transform_graph" if name == "model" else "baseline_transform_graph"
         raise ConfigError(
             f"The step's examples are raw, and the {name} {model.uri} was trained on the output of a transform graph "
             f"that its Trainer was not given. Name that graph as {argument}."

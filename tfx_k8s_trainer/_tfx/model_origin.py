@@ -7,12 +7,13 @@ copies, so it outlasts `gc` and goes wherever the artifact goes. Pusher takes on
 from __future__ import annotations
 
 import json
+import stat
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfx_k8s_trainer import _storage
-from tfx_k8s_trainer._driver import description, publishing
+from tfx_k8s_trainer._driver import access, description, publishing
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._tfx import model_code, stages, transform_graphs
 from tfx_k8s_trainer._tfx.planning import Module
@@ -30,10 +31,14 @@ class ModelOrigin(NamedTuple):
     has_predict_fn: bool
     examples: Sequence[str]  # for each artifact that it was trained on, `digest_of_examples`
     takes_transformed: bool  # those were the output of a transform graph
+    may_take_raw: bool  # they fitted both sides of the graph, so that is not certain
     graph_digest: str | None
     # These two are not stored, so that the artifact can be moved.
     code: str = ""
     graph: str | None = None
+
+
+_STORED_FIELDS = [name for name in ModelOrigin._fields if name not in ("code", "graph")]
 
 
 def digest_of_examples(artifact: Any) -> str:
@@ -46,22 +51,23 @@ def write(model_uri: str, module: Module, has_predict_fn: bool, examples: list[A
 
     def record() -> None:
         graph = _graph_of(examples, given_graph)
-        # Examples that come with a graph are its output, unless they show otherwise.
-        takes_transformed = any(stages.are_raw(each, [graph] if graph else []) is not True for each in examples)
+        are_raw = {stages.are_raw(each, [graph] if graph else []) for each in examples}
         origin = ModelOrigin(
             module=module.name,
             code_digest=module.code.digest,
             has_predict_fn=has_predict_fn,
             examples=[digest_of_examples(each) for each in examples],
-            takes_transformed=takes_transformed,
+            takes_transformed=bool(are_raw - {True}),
+            may_take_raw=None in are_raw and False not in are_raw,
             graph_digest=transform_graphs.digest_of(graph) if graph else None,
         )
         _storage.remove(folder)
         if graph:
             _copy_graph(graph, _storage.join(folder, _GRAPH))
         code = model_code.zipped(model_code.kept_files(module.code.archive))
-        _storage.write(_storage.join(folder, _CODE), code, mode=0o600)
-        fields = {name: value for name, value in origin._asdict().items() if name not in ("code", "graph")}
+        is_group_trusted = not access.own_umask() & stat.S_IWGRP  # it may write to the root
+        _storage.write(_storage.join(folder, _CODE), code, mode=0o600, group_reads=is_group_trusted)
+        fields = {name: getattr(origin, name) for name in _STORED_FIELDS}
         _storage.write(_storage.join(folder, _RECORD), json.dumps({"version": _VERSION, **fields}, indent=1).encode())
 
     publishing.retry(f"write {folder}", record)
@@ -75,7 +81,7 @@ def read(model_uri: str) -> ModelOrigin | None:
         fields = json.loads(_storage.read(path))
         if fields["version"] != _VERSION:
             raise ConfigError(f"{path} was written by a newer tfx-k8s-trainer. Upgrade the package.")
-        origin = ModelOrigin(**{name: fields[name] for name in ModelOrigin._fields if name not in ("code", "graph")})
+        origin = ModelOrigin(**{name: fields[name] for name in _STORED_FIELDS})
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (PermissionError, ValueError, KeyError, TypeError) as error:
@@ -87,7 +93,12 @@ def read(model_uri: str) -> ModelOrigin | None:
 def read_code(origin: ModelOrigin) -> Mapping[str, bytes]:
     try:
         return model_code.kept_files(_storage.read(origin.code))
-    except (FileNotFoundError, PermissionError, zipfile.BadZipFile) as error:
+    except PermissionError:
+        raise ConfigError(
+            f"Cannot read {origin.code}, the code with which its model predicts. Have its owner open it with chmod. "
+            "A Trainer that runs with umask 002 leaves it open to its group."
+        ) from None
+    except (FileNotFoundError, zipfile.BadZipFile) as error:
         raise _damaged(origin.code, error) from None
 
 

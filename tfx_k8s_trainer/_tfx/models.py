@@ -56,6 +56,7 @@ class _KnownModel:
                 code_digest=origin.code_digest,
                 has_predict_fn=origin.has_predict_fn,
                 keeps_given_module=model_code.has_module(self._code, given.name),
+                may_take_raw=origin.may_take_raw and not graphs,
             )
         if graphs and not self.graph and (not origin or origin.takes_transformed):
             self.graph = _storage.absolute(graphs[0].uri)

@@ -34,6 +34,7 @@ class Scoring(NamedTuple):
     config: Any
     outputs: list[dict[str, str]]  # for each of the config's model specs, as in the task's `Request`
     columns: list[str]  # those that slices and queries name
+    slices: list[str]  # those that slices name
     may_need_others: bool
     compares: bool  # a threshold is on the change from the baseline
     ignores_numbering: bool  # all such thresholds are on metrics that do
@@ -50,8 +51,8 @@ def plan(given: Any, has_baseline: bool) -> Scoring:
 
     crossed = [it for each in config.cross_slicing_specs for it in (each.baseline_spec, *each.slicing_specs)]
     slices = [*config.slicing_specs, *crossed]
-    named = {name for each in slices for name in (*each.feature_keys, *each.feature_values)}
-    named |= {metrics.query_key for metrics in config.metrics_specs}
+    sliced = {name for each in slices for name in (*each.feature_keys, *each.feature_values) if name}
+    queried = {metrics.query_key for metrics in config.metrics_specs if metrics.query_key}
     # SQL, a metric of the user's, and one like NDCG with its gain_key, can read any column.
     may_need_others = any(each.slice_keys_sql for each in slices) or any(
         "_key" in metric.config or not (metric.module or "keras").startswith(("tensorflow", "keras", "tf_keras"))
@@ -60,7 +61,13 @@ def plan(given: Any, has_baseline: bool) -> Scoring:
     )
     compared = _compared_metrics(config)
     return Scoring(
-        config, outputs, sorted(named - {""}), may_need_others, bool(compared), compared <= _IGNORE_NUMBERING
+        config=config,
+        outputs=outputs,
+        columns=sorted(sliced | queried),
+        slices=sorted(sliced),
+        may_need_others=may_need_others,
+        compares=bool(compared),
+        ignores_numbering=compared <= _IGNORE_NUMBERING,
     )
 
 

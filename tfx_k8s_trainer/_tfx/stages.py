@@ -36,7 +36,10 @@ def are_raw(artifact: Any, graphs: Sequence[str]) -> bool | None:
             return False
         if not graphs:
             return True
-        found = transforming.first_kinds(patterns, examples_utils.get_payload_format_string(artifact))
+        payload = examples_utils.get_payload_format_string(artifact)
+        if payload == transforming.SEQUENCES:  # Transform writes none
+            return True
+        found = transforming.first_kinds(patterns, payload)
         verdicts = {judge(found, *transforming.kinds_of(graph)) for graph in graphs}
     except transforming.READING_ERRORS as error:
         if isinstance(error, OSError) and _storage.may_pass(error):

@@ -38,7 +38,7 @@ READING_ERRORS = (OSError, ValueError, TypeError, RuntimeError, AssertionError, 
 _BATCH_ROWS = 1000
 _ROWS_BETWEEN_NOTES = 1_000_000
 _MOST_THREADS = 8
-_SEQUENCES = "FORMAT_TF_SEQUENCE_EXAMPLE"
+SEQUENCES = "FORMAT_TF_SEQUENCE_EXAMPLE"
 _SEQUENCE_COLUMN = "##SEQUENCE##"  # tfx_bsl's name
 _RECORD = "done.json"
 _KINDS = {schema_pb2.INT: "int", schema_pb2.FLOAT: "float", schema_pb2.BYTES: "bytes"}
@@ -104,7 +104,7 @@ class _GraphApplier:
         self.is_cancelled = False
         output = TFTransformOutput(graph)
         self._schema = output.raw_metadata.schema
-        if payload == _SEQUENCES:
+        if payload == SEQUENCES:
             reader = tf_sequence_example_record.TFSequenceExampleBeamRecord("inmem", [], self._schema)
         else:
             reader = tf_example_record.TFExampleBeamRecord("inmem", [], self._schema)
@@ -112,7 +112,7 @@ class _GraphApplier:
         tensors = reader.TensorRepresentations()
         absent = {name for name, tensor in tensors.items() if _is_required(tensor) and not _sources(tensor) <= present}
         fed = {name: tensor for name, tensor in tensors.items() if name not in absent}
-        if not any(_sources(tensor) & present for tensor in fed.values()) and payload != _SEQUENCES:
+        if not any(_sources(tensor) & present for tensor in fed.values()) and payload != SEQUENCES:
             raise ValueError(f"its first rows have none of the features {', '.join(sorted(tensors)[:20])}")
         self._adapter = tensor_adapter.TensorAdapter(tensor_adapter.TensorAdapterConfig(self._arrow_schema, fed))
         self._loader = saved_transform_io_v2.SavedModelLoader(output.transform_savedmodel_dir)
@@ -195,7 +195,7 @@ def _record_batches(file: files.File, payload: str, schema: Any) -> Iterator[Any
             yield from parquet.ParquetFile(opened).iter_batches(_BATCH_ROWS)
         return
     arguments = [] if schema is None else [schema.SerializeToString()]
-    if payload == _SEQUENCES:
+    if payload == SEQUENCES:
         decoder = sequence_example_coder.SequenceExamplesToRecordBatchDecoder(_SEQUENCE_COLUMN, *arguments)
     else:
         decoder = example_coder.ExamplesToRecordBatchDecoder(*arguments)

@@ -26,7 +26,7 @@ TRANSFORMED = ExamplesFacts(["today"], False, ["graph"])
         ("train", {"module": "package.older"}, CodeChoice("kept", "package.older")),
         ("predict", {"keeps_given_module": True}, CodeChoice("kept", "predict")),
         ("predict", {"code_digest": "code"}, CodeChoice("module_file")),
-        ("predict", {}, CodeChoice("kept", "train")),
+        ("predict", {}, None),
         ("predict", {"has_predict_fn": False}, None),
         ("train", {"has_predict_fn": False, "keeps_given_module": True}, None),
     ],
@@ -37,8 +37,13 @@ def test_a_baseline_predicts_with_todays_code_only_if_it_was_trained_with_todays
     if choice:
         assert fairness.code_of_baseline(baseline, MODEL, given, False) == choice
     else:
-        with pytest.raises(ConfigError, match=r"had no predict_fn.*baseline_module_file\."):
+        with pytest.raises(ConfigError, match=r"had no (predict_fn|module predict).*baseline_module_file\."):
             fairness.code_of_baseline(baseline, MODEL, given, False)
+
+
+def test_a_baseline_keeps_the_predict_fn_of_its_training_module_once_that_function_has_moved():
+    model = MODEL._replace(has_predict_fn=False)
+    assert fairness.code_of_baseline(BASELINE, model, "predict", False) == CodeChoice("kept", "train")
 
 
 def test_a_module_of_its_own_for_predicting_is_used_although_the_training_module_has_a_predict_fn():
@@ -53,6 +58,7 @@ def test_a_module_of_its_own_for_predicting_is_used_although_the_training_module
         (RAW, WITHOUT_TRANSFORM, False),
         (RAW, {"takes_transformed": False}, False),  # its run_fn applied the graph itself
         (RAW, {"graph_digest": None}, "baseline_transform_graph"),
+        (RAW, {"may_take_raw": True}, "If they were transformed, name the graph as baseline_transform_graph"),
         (RAW._replace(are_raw=None), {}, "examples_are_raw"),
         (TRANSFORMED, {}, False),
         (TRANSFORMED._replace(graph_digests=()), {}, False),

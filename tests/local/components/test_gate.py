@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from tfx import v1 as tfx
 from tests.support import records, steps, taxi
 from tests.support.direct import artifact
 from tfx_k8s_trainer import BulkInferrer, ConfigError, Evaluator, Trainer, TrainingError
-from tfx_k8s_trainer._tfx import transform_graphs, transforming
+from tfx_k8s_trainer._packaging.user_code import Code
+from tfx_k8s_trainer._tfx import model_code, model_origin, transform_graphs, transforming
+from tfx_k8s_trainer._tfx.planning import Module
 
 ARGS = {"backend": "local", "framework": "jax", "num_workers": 1}
 SPLITS = '["train", "eval"]'
@@ -364,6 +367,28 @@ def test_what_cannot_be_fair_is_refused_before_any_worker_exists(week, tmp_path)
     refused(BulkInferrer, "cannot be applied to row 1 or", split_of([{**row, "y": [b"yes"]} for row in rows]))
     refused(BulkInferrer, "examples_are_raw", split_of([{"x": row["x"]} for row in rows]))
     assert not list(tmp_path.glob("*/runs/*"))
+
+
+def test_a_model_whose_examples_fitted_both_sides_of_its_graph_does_not_get_that_graph_on_a_guess(week, tmp_path):
+    (tmp_path / "rows/Split-train").mkdir(parents=True)
+    records.write(tmp_path / "rows/Split-train/rows", [{"x": [0.5]}])
+    examples = [artifact("Examples", tmp_path / "rows", split_names='["train"]')]
+    module = Module(Code(model_code.zipped({}), "code"), "cities", "run_fn")
+    model_origin.write(str(tmp_path / "model"), module, True, examples, str(week.outputs[1]["TransformGraph"]))
+    inputs = {"examples": week.examples(1), "model": [artifact("Model", tmp_path / "model")]}
+    with pytest.raises(ConfigError, match="If they were transformed, name the graph as transform_graph"):
+        week.do(BulkInferrer, tmp_path, inputs)
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o600), (0o002, 0o640)])
+def test_the_kept_code_is_open_only_to_a_group_that_shares_the_root(tmp_path, umask, mode):
+    module = Module(Code(model_code.zipped({}), "code"), "cities", "run_fn")
+    earlier = os.umask(umask)
+    try:
+        model_origin.write(str(tmp_path), module, True, [], None)
+    finally:
+        os.umask(earlier)
+    assert (tmp_path / "Origin/code.zip").stat().st_mode & 0o777 == mode
 
 
 def test_a_model_that_predicts_nan_is_not_blessed_and_the_raw_row_is_named(week, tmp_path):

@@ -13,6 +13,7 @@ from tfx_k8s_trainer._runtime.tasks import Place, user_module
 from tfx_k8s_trainer.worker._data.options import require, require_arrow
 
 STEPS = 100  # progress is reported in percent
+BITS_SUFFIX = " (bits of float64)"  # after the name of a column of doubles that is written as int64
 
 
 Splits = dict[str, list[str]]  # for each split, the patterns of its files
@@ -37,6 +38,8 @@ class Request(NamedTuple):
     required: tuple[str, ...] = ()  # columns of the output in which every row must have a value
     transformed: Splits | None = None  # the same rows as the model takes them, if that is not as in `splits`
     joined: tuple[Joined, ...] = ()
+    keeps_doubles: bool = False  # copies them as their bits. Otherwise one that is no float32 is refused.
+    slices: tuple[str, ...] = ()  # columns whose values become the names of slices
 
 
 def load(data: dict[str, Any], place: Place) -> Callable[[], object]:

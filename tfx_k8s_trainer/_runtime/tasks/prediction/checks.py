@@ -31,11 +31,25 @@ def first_missing(column: Column | None) -> BadValue | None:
 
 
 def first_beyond_float32(column: Column) -> BadValue | None:
+    if column.values.dtype != np.float64:
+        return None
+    return _first(column, _is_beyond_float32(column.values))
+
+
+def first_misnamed_by_float32(column: Column) -> BadValue | None:
+    """0.1 still reads 0.1 as a float32, but 20260003 reads 20260004."""
     values = column.values
     if values.dtype != np.float64:
         return None
     with np.errstate(over="ignore"):
-        return _first(column, (values.astype(np.float32) != values) & ~np.isnan(values))
+        as_read = values.astype(np.float32).astype(str).astype(np.float64)
+    return _first(column, _is_beyond_float32(values) & (as_read != values))
+
+
+def _is_beyond_float32(doubles: NDArray[Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        is_changed: NDArray[Any] = (doubles.astype(np.float32) != doubles) & ~np.isnan(doubles)
+    return is_changed
 
 
 def _first(column: Column, is_bad: NDArray[Any]) -> BadValue | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from tfx_k8s_trainer._protocol.causes import TaskError
-from tfx_k8s_trainer._runtime.tasks.prediction import Request, checks
+from tfx_k8s_trainer._runtime.tasks.prediction import BITS_SUFFIX, Request, checks
 from tfx_k8s_trainer.worker._data import files
 from tfx_k8s_trainer.worker._data.blocks import Part
 from tfx_k8s_trainer.worker._data.formats import example_encoding
@@ -80,17 +82,33 @@ class Split:
             if renaming is not None:
                 columns = {name: columns[stored] for name, stored in renaming.items() if stored in columns}
             start = first_row + len(copied)
-            self._check(columns, required, start)
-            copied += self.encoded(columns, range(start, start + part.stop - part.start))
+            self._check_required(columns, required, start)
             names.update(columns)
+            if self._request.keeps_doubles:
+                self._check_slices(columns, start)
+                columns = _with_doubles_as_bits(columns)
+            self._check_float32(columns, start)
+            copied += self.encoded(columns, range(start, start + part.stop - part.start))
         return copied
 
-    def _check(self, columns: Mapping[str, Column], required: list[str], first_row: int) -> None:
+    def _check_required(self, columns: Mapping[str, Column], required: list[str], first_row: int) -> None:
         for name in required:
             if found := checks.first_missing(columns.get(name)):
                 what = f"no {name!r}" if found.value is None else f"{found.value} as {name!r}"
                 cure = "Every row needs its label and its weight. Fill them in, or leave such rows out of the split."
                 raise TaskError("invalid", f"found {what} in {self.place(first_row + found.row)}", cure)
+
+    def _check_slices(self, columns: Mapping[str, Column], first_row: int) -> None:
+        for name in self._request.slices:
+            if name in columns and (found := checks.first_misnamed_by_float32(columns[name])):
+                summary = f"cannot slice by {found.value!r}, the {name!r} of {self.place(first_row + found.row)}"
+                cure = (
+                    "TensorFlow Model Analysis names a slice by a 32-bit float, which would be another number. "
+                    "Store that column as integers or text, or round it to six digits."
+                )
+                raise TaskError("invalid", summary, cure)
+
+    def _check_float32(self, columns: Mapping[str, Column], first_row: int) -> None:
         for name, column in columns.items():
             if found := checks.first_beyond_float32(column):
                 summary = f"cannot copy {found.value!r}, the {name!r} of {self.place(first_row + found.row)}"
@@ -99,3 +117,14 @@ class Split:
                     "integers, text or float32, or name only the other columns in columns."
                 )
                 raise TaskError("invalid", summary, cure)
+
+
+def _with_doubles_as_bits(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """`_tfx/doubles.py` turns them back."""
+    changed = {}
+    for name, column in columns.items():
+        if column.values.dtype == np.float64:
+            changed[name + BITS_SUFFIX] = Column(column.values.view(np.int64), column.levels)
+        else:
+            changed[name] = column
+    return changed
