@@ -8,10 +8,11 @@ from __future__ import annotations
 import importlib
 import operator
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from tfx_k8s_trainer import _durations
 from tfx_k8s_trainer._debug import swallowed
@@ -21,6 +22,9 @@ from tfx_k8s_trainer.worker._checkpoints.background_save import BackgroundSave
 from tfx_k8s_trainer.worker._checkpoints.series import Series
 from tfx_k8s_trainer.worker._context import context
 from tfx_k8s_trainer.worker._data import positions
+
+if TYPE_CHECKING:
+    from tfx_k8s_trainer.worker._checkpoints.for_torch_loaders import Loaders
 
 _State = TypeVar("_State")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=-]{0,99}")
@@ -83,10 +87,19 @@ class Checkpoints:
         self._next_look = self._last_step = 0
         self._is_stopping = False
         self._is_stepped = False
+        self._name = name
+        self._loaders: Loaders | None = None
+        self._has_restored = False
 
     def restore(self, state: _State) -> tuple[_State, int]:
         """The latest whole checkpoint and its step; without one, the same state and 0."""
+        if "torch" in sys.modules and self._loaders is None:
+            from tfx_k8s_trainer.worker._checkpoints import for_torch_loaders
+
+            self._loaders = for_torch_loaders.watch()
+            self._loaders.note_series(self._name)
         state, step = self._restore(state)
+        self._has_restored = True
         positions.note_restore(step)
         return state, step
 
@@ -104,8 +117,11 @@ class Checkpoints:
 
     def step(self, step: int, state: Any) -> None:
         """Call it after each step. On a preemption, a resize or a stop it saves, and leaves the training function."""
+        step = operator.index(step)
         positions.note_step()
-        if self._poll(step := operator.index(step)):
+        if self._loaders:
+            self._loaders.note_step(step)
+        if self._poll(step):
             self.save(step, state)
         else:
             self._format_of(state).check(state)
@@ -114,6 +130,8 @@ class Checkpoints:
     def save(self, step: int, state: Any) -> None:
         """Starts a save now, after any that is still being written. It replaces an earlier one of the same step."""
         step = operator.index(step)
+        if self._loaders:
+            self._loaders.note_step(step)
         self.wait()
         _finish_latest_save()
         folder = self._series.begin(step)
@@ -199,6 +217,9 @@ class Checkpoints:
         """The first call refuses a state that could not be restored."""
         if self._format is None:
             self._format = _make_format(tree.framework_of(state), state)
+        if isinstance(self._format, base.FrameworkFormat):
+            self._format.loaders = self._loaders
+            self._format.is_first_restore = not self._has_restored
         return self._format
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer.worker._checkpoints import generators, ranks, store
 from tfx_k8s_trainer.worker._checkpoints.layout import Parts, StateLayout
 from tfx_k8s_trainer.worker._checkpoints.tree import Place
 from tfx_k8s_trainer.worker._context import context
+
+if TYPE_CHECKING:
+    from tfx_k8s_trainer.worker._checkpoints.for_torch_loaders import Loaders
 
 Record = dict[str, Any]  # "objects" and "values" by place, "generators", and what a framework adds
 _NAME_FILE = "format"
@@ -26,6 +29,8 @@ class FrameworkFormat(abc.ABC):
         """Takes the state of the first call. Raises TypeError if it could not come back exactly."""
         self.layout = self.layout_class(state)
         self._outline: object = None  # of the last state that was checked
+        self.loaders: Loaders | None = None  # in a loop of the program's own, with PyTorch
+        self.is_first_restore = True  # a later one goes back within the attempt, and the loaders go on
         self._begin(self.layout.split(state))
 
     def check(self, state: Any) -> None:
@@ -41,11 +46,14 @@ class FrameworkFormat(abc.ABC):
 
     def save(self, folder: str, state: Any) -> Callable[[], object]:
         parts = self.layout.split(state)
+        is_stepped = _series_of(folder) in generators.stepped_series()
         common = {
             "ranks": context().world_size,
             "generators": generators.capture(parts.generators),
-            "is_stepped": _series_of(folder) in generators.stepped_series(),
+            "is_stepped": is_stepped,
         }
+        if self.loaders and (is_stepped or not generators.stepped_series()):
+            common["loaders"] = self.loaders.to_record()
         write_arrays = self._snapshot(folder, parts)
 
         def write() -> None:
@@ -72,6 +80,9 @@ class FrameworkFormat(abc.ABC):
         generators.restore_from(
             lambda rank: record_of(rank)["generators"], saved_ranks, parts.generators, with_globals=with_globals
         )
+        goes_on = self.is_first_restore and with_globals and saved_ranks == context().world_size
+        if self.loaders and goes_on and "loaders" in record:
+            self.loaders.resume(record["loaders"])
         return state
 
     @abc.abstractmethod

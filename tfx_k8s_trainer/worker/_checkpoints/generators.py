@@ -54,6 +54,13 @@ def capture(in_state: Mapping[str, Access] | None = None) -> dict[str, bytes]:
     return {name: pickle.dumps(access.get(), ranks.PICKLE_PROTOCOL) for name, access in found.items()}
 
 
+def put_back(captured: Mapping[str, bytes], in_state: Mapping[str, Access]) -> None:
+    """What this rank captured, without a word to the others."""
+    for name, access in {**_global_generators(), **in_state}.items():
+        if name in captured:
+            access.set(pickle.loads(captured[name]))
+
+
 def restore(by_rank: Sequence[Mapping[str, bytes]]) -> None:
     """From what each rank captured. All ranks must call it."""
     restore_from(by_rank.__getitem__, len(by_rank), {}, with_globals=True)

@@ -1,0 +1,230 @@
+"""A loop of one's own over a PyTorch DataLoader, restarted at a save, against the same loop without `Checkpoints`."""
+
+import pytest
+
+from tests.local.worker.test_data import printed_by
+
+SCRIPT = """
+    import itertools, json, os, random, sys
+    import torch
+    from torch.utils.data import DataLoader, DistributedSampler, Subset
+    from tfx_k8s_trainer import worker
+
+    BATCH, STEPS_IN_EPOCH, EPOCHS = 4, 5, 4
+    ROWS = BATCH * STEPS_IN_EPOCH
+    attempts = itertools.count(1)
+
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self, is_noisy=False, offset=0):
+            self.is_noisy = is_noisy
+            self.offset = offset
+
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, index):
+            noise = torch.rand(()).item() + random.random() if self.is_noisy else 0
+            return torch.tensor([index + self.offset + noise], dtype=torch.float32)
+
+    class OwnOrder(torch.utils.data.Sampler):
+        def __init__(self):
+            self.random = random.Random(0)
+
+        def __len__(self):
+            return ROWS
+
+        def __iter__(self):
+            return iter(self.random.sample(range(ROWS), ROWS))
+
+    class Stateful(DataLoader):
+        done = 0
+
+        def __iter__(self):
+            for batch in itertools.islice(super().__iter__(), self.done, None):
+                self.done += 1
+                yield batch
+            self.done = 0
+
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.done = state["done"]
+
+    def shuffled(rows=None, **options):
+        return DataLoader(rows or Rows(), BATCH, shuffle=True, **options)
+
+    def distributed():
+        return DataLoader(Rows(), BATCH, sampler=DistributedSampler(Rows(), 1, 0))
+
+    def seeded():
+        return shuffled(generator=torch.Generator().manual_seed(1))
+
+    def passes(loader, first):
+        for epoch in range(first, EPOCHS):
+            if hasattr(loader.sampler, "set_epoch"):
+                loader.sampler.set_epoch(epoch)
+            yield epoch
+
+    def skips(loader, done):
+        first, left_out = divmod(done, STEPS_IN_EPOCH)
+        for epoch in passes(loader, first):
+            yield from itertools.islice(loader, left_out if epoch == first else 0, None)
+
+    def looks_first(loader, done):
+        if done:
+            next(iter(loader))
+        return skips(loader, done)
+
+    def reads_all_again(loader, done):
+        return itertools.islice(skips(loader, 0), done, None)
+
+    def seeds_each_epoch(loader, done):
+        first, left_out = divmod(done, STEPS_IN_EPOCH)
+        for epoch in passes(loader, first):
+            torch.manual_seed(epoch)
+            if loader.generator:
+                loader.generator.manual_seed(epoch + 1)
+            yield from itertools.islice(loader, left_out if epoch == first else 0, None)
+
+    def validates(loader, done):
+        held_out = DataLoader(Rows(), ROWS, num_workers=1, persistent_workers=True)
+        for step, batch in enumerate(skips(loader, done), done + 1):
+            if step % 4 == 0:
+                list(held_out)
+            yield batch
+
+    def begins_epoch_again(loader, done):
+        return skips(loader, done - done % STEPS_IN_EPOCH)
+
+    def begins_again(loader, done):
+        return skips(loader, 0)
+
+    def leaves_early(loader, done):
+        for _ in passes(loader, done // 3):
+            yield from itertools.islice(loader, 3)
+
+    def zips(loader, done):
+        return (one + 100 * other for one, other in zip(skips(loader, done), skips(shuffled(), done)))
+
+    def moves_subset(_, done):
+        return DataLoader(Subset(Rows(), range(done * BATCH, ROWS)), BATCH, generator=torch.Generator())
+
+    def moves_dataset(_, done):
+        return itertools.islice(DataLoader(Rows(offset=done * BATCH), BATCH), STEPS_IN_EPOCH - done)
+
+    def attempt(name, make, loop, crash_at=None, *, in_state=None, only_saves=False, run="first", rolls_back=False):
+        place = {"rank": 0, "world_size": 1, "local_rank": 0, "attempt": next(attempts), "checkpoint_dir": sys.argv[1]}
+        origin = {"run_name": run}
+        if run != "first":
+            origin.update(resume_from=["first"], resume_dir=sys.argv[1])
+        os.environ["TFX_K8S_TRAINER_CONTEXT"] = json.dumps({**place, **origin})
+        torch.manual_seed(0)
+        random.seed(0)
+        loader = make()
+        model = torch.nn.Linear(1, 1)
+        state = {"model": model, "seen": [], "part": in_state and in_state(loader)}
+        done = 0
+        if name:
+            checkpoints = worker.Checkpoints(every_steps=1000, name=name)
+            state, done = checkpoints.restore(state)
+        for step, batch in enumerate(loop(loader, done), done + 1):
+            model(batch).sum().backward()
+            state["seen"].append([batch.tolist(), torch.rand(()).item(), random.random()])
+            if name and not only_saves:
+                checkpoints.step(step, state)
+            if step == crash_at:
+                checkpoints.save(step, state)
+                checkpoints.wait()
+                if not rolls_back:
+                    return None
+                checkpoints.restore(state)
+                next(iter(loader))
+        return state["seen"]
+
+    def outcome(name, make, loop, crashes, **options):
+        run = options.pop("run", "first")
+        plain = attempt(None, make, loop, **options)
+        try:
+            for step in crashes:
+                attempt(name, make, loop, step, **options)
+            return attempt(name, make, loop, run=run, **options) == plain
+        except ValueError as error:
+            return str(error)
+
+    def next_fold():
+        attempt("fold-1", shuffled, skips, 7)
+        attempt("fold-1", shuffled, lambda *_: [])
+        state, _ = worker.Checkpoints(name="fold-2").restore({"model": torch.nn.Linear(1, 1)})
+        before = torch.get_rng_state()
+        for batch in shuffled():
+            state["model"](batch).sum().backward()
+        return not torch.equal(torch.get_rng_state(), before)
+
+    def kept_workers():
+        return shuffled(num_workers=1, persistent_workers=True)
+
+    found = {
+        "undisturbed": outcome("a", shuffled, skips, []),
+        "skips": outcome("b", lambda: shuffled(Rows(is_noisy=True)), skips, [1, 3, 7, 10, 14]),
+        "looks first": outcome("c", shuffled, looks_first, [7]),
+        "reads all again": outcome("d", shuffled, reads_all_again, [7, 10, 13]),
+        "workers": outcome("e", lambda: shuffled(Rows(is_noisy=True), num_workers=2), skips, [7, 10]),
+        "kept workers": outcome("f", kept_workers, skips, [7, 10]),
+        "kept workers of validation": outcome("g", shuffled, validates, [7]),
+        "set_epoch": outcome("h", distributed, skips, [7, 10]),
+        "set_epoch, reads all again": outcome("i", distributed, reads_all_again, [12]),
+        "own generator": outcome("j", seeded, skips, [5, 7, 10]),
+        "own generator, reads all again": outcome("k", seeded, reads_all_again, [7, 10]),
+        "own generator in the state": outcome("l", seeded, skips, [7, 10], in_state=lambda it: it.generator),
+        "seeds each epoch": outcome("m", shuffled, seeds_each_epoch, [7, 10]),
+        "seeds its generator each epoch": outcome("n", seeded, seeds_each_epoch, [5, 7, 10]),
+        "only saves": outcome("o", shuffled, skips, [3, 9, 15], only_saves=True),
+        "leaves early": outcome("p", shuffled, leaves_early, [6]),
+        "two loaders": outcome("q", shuffled, zips, [7]),
+        "moved subset": outcome("r", shuffled, moves_subset, [2]),
+        "moved dataset": outcome("s", shuffled, moves_dataset, [2]),
+        "loader in the state": outcome(
+            "t", lambda: Stateful(Rows(), BATCH, shuffle=True), begins_epoch_again, [7], in_state=lambda it: it
+        ),
+        "resume_from": outcome("u", shuffled, skips, [7], run="second"),
+        "goes back within an attempt": bool(attempt("v", shuffled, skips, 7, rolls_back=True)),
+        "next fold": next_fold(),
+    }
+    refused = {
+        "begins the epoch again": outcome("A", shuffled, begins_epoch_again, [7]),
+        "after its first batch": outcome("B", shuffled, begins_epoch_again, [6]),
+        "with noise": outcome("C", lambda: shuffled(Rows(is_noisy=True)), begins_epoch_again, [7]),
+        "only saves": outcome("D", shuffled, begins_epoch_again, [8], only_saves=True),
+        "begins at epoch 0": outcome("E", distributed, begins_again, [7]),
+        "another order": outcome("F", lambda: DataLoader(Rows(), BATCH, sampler=OwnOrder()), skips, [7]),
+        "another run": outcome("G", shuffled, begins_epoch_again, [7], run="second"),
+    }
+    print(json.dumps({"exact": found, "refused": refused}))
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return printed_by(tmp_path_factory.mktemp("script"), SCRIPT, tmp_path_factory.mktemp("saved"))
+
+
+def test_a_loop_that_goes_on_at_its_batch_has_the_batches_and_draws_of_plain_python(outcomes):
+    assert {name: outcome for name, outcome in outcomes["exact"].items() if outcome is not True} == {}
+
+
+@pytest.mark.parametrize(
+    "name", ["begins the epoch again", "after its first batch", "with noise", "only saves", "begins at epoch 0"]
+)
+def test_a_loop_that_trains_on_the_same_batches_again_fails(outcomes, name):
+    assert "training has begun again at the first. Skip the batches" in str(outcomes["refused"][name])
+
+
+def test_a_loop_that_skips_the_batches_of_another_order_fails(outcomes):
+    assert "had given 2 batches of a pass, and now gives them in another order" in str(
+        outcomes["refused"]["another order"]
+    )
+
+
+def test_a_run_that_starts_from_another_may_read_other_batches(outcomes):
+    assert outcomes["refused"]["another run"] is False
