@@ -19,6 +19,10 @@ from tfx_k8s_trainer.worker._data.layout import Arrays, Column, Layout, found_la
 
 _MOST_PADDING = 2  # a column that grows by more is padded only a chunk at a time
 
+# pyarrow imports pandas at its first conversion. Done here, that comes at the same point in every attempt, whether or
+# not the cache is built, and so a fork server can do it ahead.
+pa.array([0]).to_numpy()
+
 
 class ArrowRows:
     def __init__(self, parts: Sequence[Part], picks: NDArray[Any], layout: Layout) -> None:
