@@ -27,6 +27,31 @@ def run_fn(fn_args):
 """
 
 
+@pytest.mark.parametrize(
+    "rate",
+    [
+        "eval(pathlib.Path(__file__).with_name('network.py').read_text().partition('=')[2])",
+        "int(subprocess.check_output([sys.executable, os.path.dirname(__file__) + '/show.py']))",
+        "int(subprocess.check_output(f'{sys.executable} -m show', shell=True, cwd=os.path.dirname(__file__)))",
+    ],
+    ids=["read", "script", "module"],
+)
+def test_code_that_is_read_or_runs_in_a_subprocess_counts_towards_the_work(tmp_path, rate):
+    root = tmp_path / "root"
+    code = tmp_path / "code"
+    (root / "examples/Split-train").mkdir(parents=True)
+    (root / "examples/Split-train/rows").write_text("a")
+    code.mkdir()
+    module = MODULE.replace('importlib.import_module("net" + "work").RATE', rate)
+    (code / "module.py").write_text(f"import subprocess, sys\n{module}")
+    (code / "show.py").write_text("import network; print(network.RATE)")
+
+    for value, seen in [(1, ["1 a"]), (1, ["1 a", "1 a"]), (2, ["2 a"])]:
+        (code / "network.py").write_text(f"RATE = {value}")
+        with pytest.raises(TrainingError, match=re.escape(f"AssertionError: {seen}")):
+            direct.do(root, LOCAL, module_file=str(code / "module.py"), custom_config={"may_end": "/nowhere"})
+
+
 def test_a_step_resumes_only_the_same_data_and_imported_code(tmp_path, caplog):
     root, code = tmp_path / "root", tmp_path / "code"
     rows = root / "examples/Split-train/rows"
