@@ -129,6 +129,7 @@ def train(cluster, namespace, pods, tmp_path):
             },
         )
         server = OpenSource(tmp_path / "waits.yaml", workers=2)
+        (namespace.root / "examples").mkdir()  # run_fn reads none, but the workers must see the artifact
         examples = {"tfx_uri": str(namespace.root / "examples"), "split_names": '["train", "eval"]'}
         server.record(server.prepare(source.id), {"artifacts": {"examples": {"artifacts": [{"metadata": examples}]}}})
         step = server.prepare("Trainer")
