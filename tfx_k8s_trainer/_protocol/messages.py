@@ -100,6 +100,7 @@ class ReadsData(NamedTuple):
 
     rank: int
     arguments: tuple[tuple[str, str], ...]
+    event: str = "called"  # then "begun" at its first batch, and "ended" once it has read only its share to the end
 
 
 @record

@@ -42,17 +42,25 @@ def test_files_that_are_divided_by_hand_are_refused_even_in_a_loaders_process(tm
         run(tmp_path / "root", train, folder, **TWO_RANKS)
 
 
-def test_a_chief_may_read_more_and_each_rank_may_have_its_own_copy(tmp_path, folder):
+def test_a_chief_may_look_at_a_batch_and_each_rank_may_have_its_own_copy(tmp_path, folder):
     def train(files):
         me = worker.context()
         if me.is_chief:
             next(worker.batches(files, 2))
         with tempfile.TemporaryDirectory() as own:
             shutil.copytree(files, own, dirs_exist_ok=True)
-            steps = [len(list(worker.batches(own, 4, shuffle=True, seed=n, prefetch=me.is_chief))) for n in range(3)]
-        return [*steps, len(list(worker.batches(f"{files}/part-001", 10)))] if me.is_chief else None
+            return [len(list(worker.batches(own, 4, shuffle=True, seed=n, prefetch=me.is_chief))) for n in range(3)]
 
-    assert run(tmp_path / "root", train, folder, **TWO_RANKS).value == [10, 10, 10, 2]
+    assert run(tmp_path / "root", train, folder, **TWO_RANKS).value == [10, 10, 10]
+
+
+def test_a_chief_that_evaluates_alone_would_miss_rows_and_is_refused(tmp_path, folder):
+    def train(files):
+        held_out = worker.batches(files, 4)
+        return len(list(held_out)) if worker.context().is_chief else None
+
+    with pytest.raises(TrainingError, match=r"read its share of <2 of .* to the end, and rank 1 read none"):
+        run(tmp_path / "root", train, folder, **TWO_RANKS)
 
 
 def test_independent_ranks_read_as_they_like(tmp_path, folder):

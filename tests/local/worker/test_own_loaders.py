@@ -128,6 +128,8 @@ SCRIPT = """
         if name:
             checkpoints = worker.Checkpoints(every_steps=1000, name=name)
             state, done = checkpoints.restore(state)
+            if name == "saves-at-once":
+                checkpoints.save(done, state)
         for step, batch in enumerate(loop(loader, done), done + 1):
             model(batch).sum().backward()
             state["seen"].append([batch.tolist(), torch.rand(()).item(), random.random()])
@@ -167,6 +169,7 @@ SCRIPT = """
     found = {
         "undisturbed": outcome("a", shuffled, skips, []),
         "skips": outcome("b", lambda: shuffled(Rows(is_noisy=True)), skips, [1, 3, 7, 10, 14]),
+        "saves before it trains": outcome("saves-at-once", shuffled, skips, [7]),
         "looks first": outcome("c", shuffled, looks_first, [7]),
         "reads all again": outcome("d", shuffled, reads_all_again, [7, 10, 13]),
         "workers": outcome("e", lambda: shuffled(Rows(is_noisy=True), num_workers=2), skips, [7, 10]),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.functions import run
-from tfx_k8s_trainer import worker
+from tfx_k8s_trainer import TrainingError, worker
 
 STATES = str(Path(__file__).with_name("states"))
 DRAWS = {"pytorch": 20, "jax": 3, "tensorflow": 6}
@@ -179,6 +179,28 @@ def test_stages_of_a_pipeline_get_their_own_sharded_tensors_of_one_name_back(tmp
         assert checkpoints.restore(make(0))[0]["weight"].to_local().tolist() == [own, own]
 
     run(tmp_path, train, num_workers=2)
+
+
+def test_stages_with_weights_of_one_name_are_not_restored_in_a_group_of_another_size(tmp_path):
+    def train():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        me = worker.context()
+        torch.manual_seed(me.rank)
+        checkpoints = worker.Checkpoints()
+        state, done = checkpoints.restore({"stage": torch.nn.Linear(2, 2)})
+        if not done:
+            transfer = torch.distributed.send if me.is_chief else torch.distributed.recv
+            transfer(torch.ones(1), 1 - me.rank)
+            checkpoints.save(1, state)
+            checkpoints.wait()
+        return me.run_name
+
+    folder = str(tmp_path / "saved")
+    first = run(tmp_path / "root", train, num_workers=2, checkpoint_dir=folder).value
+    with pytest.raises(TrainingError, match=r"stages of a pipeline, each with its own stage\.bias"):
+        run(tmp_path / "root", train, num_workers=1, checkpoint_dir=folder, resume_from=first)
 
 
 def test_unseeded_draws_of_a_tensorflow_group_go_on_after_a_restart(tmp_path):

@@ -178,6 +178,8 @@ class Attempt:
         steps = {rank: pace.step for rank, pace in self.progress.ranks.items()}
         if disagreement := self._readers.disagreement(steps, self._all_have_returned):
             self._fail(disagreement, now)
+        elif self._all_have_returned and not self.failure and (lone_reader := self._readers.lone_reader()):
+            self._fail(lone_reader, now)
 
     def _all_reduce(self, request: messages.AllReduceRequest) -> None:
         given = self._all_reduces.setdefault(request.question, [])

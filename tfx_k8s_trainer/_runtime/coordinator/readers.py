@@ -1,8 +1,8 @@
 """Finds ranks that divide the data in different ways, for `attempt`. No I/O.
 
 Each rank's share is one part of the same batches only if all read with the same arguments. A rank may make further
-calls, as a chief does that alone evaluates. So two ranks disagree only if each has made a call that the other has not,
-and has had the time to.
+calls, as a chief does that looks at a batch. So two ranks disagree only if each has made a call that the other has not,
+and has had the time to. A rank that reads a share to its end while another never begins has missed the other rows.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ class Readers:
     def __init__(self, members: Membership) -> None:
         self._members = members
         self._callers: dict[Arguments, set[int]] = {}  # of the calls that some rank has yet to make
+        self._begun: dict[Arguments, set[int]] = {}  # of the calls that some rank has yet to read from
+        self._ended: dict[Arguments, int] = {}  # of those, with the first rank to reach the end
         self._suspects: tuple[_Reading, _Reading] | None = None
         self._steps_at_suspicion: list[int | None] | None = None
         self._step_to_pass: int | None = None
@@ -34,6 +36,9 @@ class Readers:
 
     def add(self, message: messages.ReadsData) -> None:
         """A rank tells of each call once."""
+        if message.event != "called":
+            self._note_reading(message)
+            return
         callers = self._callers.setdefault(message.arguments, set())
         callers.add(message.rank)
         if len(callers) == len(self._members.ranks):
@@ -52,6 +57,30 @@ class Readers:
         if all_have_returned or self._have_gone_on([steps.get(call.rank) for call in self._suspects]):
             return self._failure(*self._suspects)
         return None
+
+    def lone_reader(self) -> Failure | None:
+        """Once all ranks have come to their end."""
+        for arguments, rank in self._ended.items():
+            idle = min(set(self._members.ranks) - self._begun[arguments])
+            summary = (
+                f"read its share of {dict(arguments)['files']} to the end, and rank {idle} read none of its own, so "
+                "only some of the rows were seen"
+            )
+            cure = "Read on every rank, and combine the results: each gets only its share from worker.batches."
+            return Failure("invalid", summary, self._members.worker_of(rank), rank, cure=cure)
+        return None
+
+    def _note_reading(self, message: messages.ReadsData) -> None:
+        arguments = message.arguments
+        if message.event == "ended":
+            if arguments in self._begun:
+                self._ended.setdefault(arguments, message.rank)
+            return
+        readers = self._begun.setdefault(arguments, set())
+        readers.add(message.rank)
+        if len(readers) == len(self._members.ranks):
+            del self._begun[arguments]
+            self._ended.pop(arguments, None)
 
     def _still_differ(self) -> bool:
         if self._suspects is None:

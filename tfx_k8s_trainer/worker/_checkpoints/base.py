@@ -70,6 +70,8 @@ class FrameworkFormat(abc.ABC):
         record_of = functools.cache(functools.partial(ranks.read, folder))
         rank = context().rank
         record = record_of(rank if rank < saved_ranks else 0)
+        if saved_ranks != context().world_size:
+            self._check_resizing(record_of, saved_ranks)
         self.layout.compare(state, record)
         parts = self.layout.split(state)
         state = self.layout.merge(state, self._load(folder, parts, record))
@@ -84,6 +86,9 @@ class FrameworkFormat(abc.ABC):
         if self.loaders and goes_on and "loaders" in record:
             self.loaders.resume(record["loaders"])
         return state
+
+    def _check_resizing(self, record_of: Callable[[int], Record], saved_ranks: int) -> None:  # noqa: B027
+        """Raises TaskError if nothing says which part of the state a rank of another group should get."""
 
     @abc.abstractmethod
     def _begin(self, parts: Parts) -> None:

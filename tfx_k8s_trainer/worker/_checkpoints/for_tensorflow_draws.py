@@ -1,4 +1,4 @@
-"""Finds TensorFlow's seeded random operations in the functions that have run.
+"""Finds TensorFlow's seeded random operations in the functions that have run, and among the eager ones.
 
 Such an operation counts its draws inside its kernel, where nothing can save the count. After a restart it would draw
 the numbers of the first steps again. One without a seed draws new numbers, as it would have anyway.
@@ -7,16 +7,29 @@ the numbers of the first steps again. One without a seed draws new numbers, as i
 from __future__ import annotations
 
 import functools
+import inspect
+import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager import context as eager
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import random_ops
 
 from tfx_k8s_trainer._frameworks.tensorflow import program
+from tfx_k8s_trainer._frameworks.tensorflow.patching import patch
 
 _DATASET_FUNCTION = "__inference_Dataset_"
+
+
+class _EagerDraw(NamedTuple):
+    """Draws with equal fields share a kernel."""
+
+    operation: str
+    seeds: str
+    seeding: object  # tf.random.set_seed makes another, and drops the kernels
 
 
 class StepWatch:
@@ -25,10 +38,29 @@ class StepWatch:
     def __init__(self) -> None:
         self.called: set[bytes] = set()
         self._called_in_last_step: set[bytes] = set()
+        self.drawn: set[_EagerDraw] = set()
+        self._drawn_in_last_step: set[_EagerDraw] = set()
+        self.thread = threading.get_ident()  # input that draws in another thread is read again after a restart
         _note_calls()
+        _note_eager_draws()
         _watches.add(self)
 
     def end_step(self) -> None:
+        self._check_functions()
+        self._check_eager_draws()
+
+    def _check_eager_draws(self) -> None:
+        repeated = self.drawn & self._drawn_in_last_step
+        self._drawn_in_last_step = self.drawn
+        self.drawn = set()
+        if repeated:
+            raise ValueError(
+                f"The operation {min(draw.operation for draw in repeated)} has a seed argument, and so draws from a "
+                "generator that TensorFlow cannot save. A resumed run would draw other numbers. Leave that argument "
+                "out and call tf.random.set_seed, or draw from a tf.random.Generator that is part of the state."
+            )
+
+    def _check_functions(self) -> None:
         called = self.called
         self.called = set()
         repeated = called & self._called_in_last_step
@@ -61,6 +93,27 @@ def _note_calls() -> None:
         return stock(context, name, *args, **kwargs)
 
     eager.Context.call_function = call_function
+
+
+@functools.cache
+def _note_eager_draws() -> None:
+    @patch(random_seed, "get_seed")
+    def get_seed(stock: Any, op_seed: Any) -> Any:
+        seeds = stock(op_seed)
+        if op_seed is not None and tf.executing_eagerly() and (operation := _calling_operation()):
+            draw = _EagerDraw(operation, repr(seeds), getattr(eager.context(), "_rng", None))
+            for watch in list(_watches):
+                if watch.thread == threading.get_ident():
+                    watch.drawn.add(draw)
+        return seeds
+
+
+def _calling_operation() -> str | None:
+    """None for a dataset's shuffle, which has a counter of its own and begins anew with the dataset."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("tfx_k8s_trainer."):
+        frame = frame.f_back
+    return frame.f_code.co_name if frame and frame.f_globals is vars(random_ops) else None
 
 
 @functools.lru_cache(maxsize=4096)

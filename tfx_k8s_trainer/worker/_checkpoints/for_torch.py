@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from tfx_k8s_trainer._frameworks.pytorch.activity import ACTIVITY, CHECKPOINT_GROUP
+from tfx_k8s_trainer._protocol.causes import TaskError
+from tfx_k8s_trainer.worker import _session
 from tfx_k8s_trainer.worker._checkpoints import for_torch_format_1, for_torch_tensors, layout, replicas, store, tree
 from tfx_k8s_trainer.worker._checkpoints.base import FrameworkFormat, Record
 from tfx_k8s_trainer.worker._checkpoints.for_torch_objects import Objects
@@ -40,6 +42,20 @@ class Format(FrameworkFormat):
         objects = Objects(self.layout.split(state).objects)
         return _sample(objects.parameters(), objects.optimizers())
 
+    def _check_resizing(self, record_of: Callable[[int], Record], saved_ranks: int) -> None:
+        """Stages whose weights have other names need no check, as a rank that gets the wrong one fails to load it."""
+        last = record_of(saved_ranks - 1)
+        if not last.get("parameters_of_stage"):
+            return
+        of_chief = {entry["key"] for entry in record_of(0)["tensors"]}
+        own = {entry["key"].partition("@")[0] for entry in last["tensors"] if entry["key"] not in of_chief}
+        if ambiguous := own & of_chief & last["parameters_of_stage"]:
+            summary = (
+                f"cannot restore a checkpoint of {saved_ranks} ranks in a group of another size, as they held the "
+                f"stages of a pipeline, each with its own {min(ambiguous)}"
+            )
+            raise TaskError("invalid", summary, f"Run it with {saved_ranks} ranks, and with no elastic range.")
+
     def _begin(self, parts: layout.Parts) -> None:
         objects = Objects(parts.objects)
         self._trained_at_first = {name: it.requires_grad for name, it in objects.parameters(unwrapped=True).items()}
@@ -52,7 +68,7 @@ class Format(FrameworkFormat):
             self._group = dist.new_group(backend="gloo", group_desc=CHECKPOINT_GROUP)
         objects = Objects(parts.objects)
         writer = for_torch_tensors.TensorWriter(self.layout)
-        record = {
+        record: Record = {
             "objects": {place: writer.pack(objects.state_of(place), place, is_object=True) for place in parts.objects},
             "values": {place: writer.pack(value, place, is_object=False) for place, value in parts.values.items()},
             "optimized": objects.describe_optimized(),
@@ -63,6 +79,8 @@ class Format(FrameworkFormat):
                 if parameter.requires_grad != self._trained_at_first.get(name)
             },
         }
+        if ACTIVITY.has_sent_to_a_peer and _session.holds_a_replica():
+            record["parameters_of_stage"] = set(objects.parameters(unwrapped=True))
         return lambda: {**record, "tensors": writer.write(folder, self._group)}
 
     def _load(self, folder: str, parts: layout.Parts, record: Record) -> dict[Place, Any]:

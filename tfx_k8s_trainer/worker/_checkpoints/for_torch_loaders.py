@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import dataloader
 
 from tfx_k8s_trainer._debug import swallowed
-from tfx_k8s_trainer.worker._checkpoints.for_torch_passes import Pass, SavedPass, States
+from tfx_k8s_trainer.worker._checkpoints.for_torch_passes import LoaderPass, SavedPass, States
 from tfx_k8s_trainer.worker._context import context, origin
 
 _VERSION = 1
@@ -31,7 +31,7 @@ class _History:
     _KEPT = ("last_length", "steps_fed", "is_stepped_within", "feeds_each_step", "first_indexes", "first_own_states")
 
     def __init__(self) -> None:
-        self.latest: Pass | None = None
+        self.latest: LoaderPass | None = None
         self.saved: SavedPass | None = None  # until the resumed run has gone on from it
         self.last_length: int | None = None  # of the pass that training read before
         self.steps_fed = 0
@@ -39,7 +39,7 @@ class _History:
         self.feeds_each_step = True
         self.first_indexes: int | None = None  # of the first pass that training read
         self.first_own_states: States | None = None
-        self._at_last_step: Pass | None = None
+        self._at_last_step: LoaderPass | None = None
         self._sets_own_generators = False
 
     @classmethod
@@ -54,8 +54,8 @@ class _History:
         saved = self.latest.to_save(self.last_length) if self.latest else self.saved
         return saved and {"pass": saved._asdict(), **{field: getattr(self, field) for field in self._KEPT}}
 
-    def new_pass(self, loader: Any) -> Pass:
-        new = Pass(loader)
+    def new_pass(self, loader: Any) -> LoaderPass:
+        new = LoaderPass(loader)
         if self.saved and self.saved.is_open:
             new.seeds_at_start = self.saved.at_start
             new.seeds_at_first_index = self.saved.at_first_index
@@ -85,7 +85,7 @@ class _History:
         latest.batches_at_last_step = latest.batches
         self._at_last_step = latest
 
-    def note_batch_before_training(self, read: Pass) -> None:
+    def note_batch_before_training(self, read: LoaderPass) -> None:
         """Skipping has drawn numbers, and the loop goes on with those of the save."""
         saved = self.saved
         if not saved or read.batches != saved.batches:
@@ -120,7 +120,7 @@ class _History:
             "itertools.islice(loader, done % len(loader), None) in the resumed epoch, or use worker.torch_dataset"
         )
 
-    def _follow_saved_pass(self, new: Pass, saved: SavedPass, loader: Any) -> None:
+    def _follow_saved_pass(self, new: LoaderPass, saved: SavedPass, loader: Any) -> None:
         if new.own_generators and self.latest is None:  # unless the program has seeded them for this epoch
             self._sets_own_generators = new.own_states() in (self.first_own_states, new.own_part_of(saved.at_save))
         if self._sets_own_generators:
@@ -136,8 +136,8 @@ class Loaders:
         self._thread = threading.get_ident()
         self._histories: dict[_Name, _History] = {}
         self._names: weakref.WeakKeyDictionary[Any, _Name] = weakref.WeakKeyDictionary()
-        self._passes: weakref.WeakKeyDictionary[Any, tuple[_History, Pass]] = weakref.WeakKeyDictionary()
-        self._beginning: Pass | None = None  # a loader with workers asks its sampler before we have the iterator
+        self._passes: weakref.WeakKeyDictionary[Any, tuple[_History, LoaderPass]] = weakref.WeakKeyDictionary()
+        self._beginning: LoaderPass | None = None  # a loader with workers asks its sampler before we have the iterator
         self._series: set[str | None] = set()  # the names of those that were restored
         self._series_at_save: set[str | None] = set()
         self._last_step: int | None = None
@@ -154,7 +154,13 @@ class Loaders:
 
     def to_record(self) -> dict[str, Any]:
         records = {name: record for name, history in self._histories.items() if (record := history.to_record())}
-        return {"version": _VERSION, "run": origin().run_name, "series": set(self._series), "loaders": records}
+        return {
+            "version": _VERSION,
+            "run": origin().run_name,
+            "step": self._last_step,
+            "series": set(self._series),
+            "loaders": records,
+        }
 
     def resume(self, record: Mapping[str, Any]) -> None:
         self.stop_resuming()
@@ -162,17 +168,19 @@ class Loaders:
             return
         self._histories = {name: _History.from_record(each) for name, each in record["loaders"].items()}
         self._series_at_save = record["series"]
+        self._last_step = record["step"]
         self._refuses = record["run"] == origin().run_name  # another run may rightly read other batches
         self._is_resuming = True
         self._watch_backward()
 
     def note_step(self, step: int) -> None:
+        if step == self._last_step:  # a save of the step that was just taken, or restored
+            return
+        self._last_step = step
         if self._is_resuming:
             self._begin_training()
-        if step != self._last_step:
-            self._last_step = step
-            for history in self._histories.values():
-                history.note_step()
+        for history in self._histories.values():
+            history.note_step()
 
     def begin(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         if not self._is_in_the_loop() or isinstance(loader.dataset, torch.utils.data.IterableDataset):

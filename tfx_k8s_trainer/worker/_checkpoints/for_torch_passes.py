@@ -31,7 +31,7 @@ class SavedPass(NamedTuple):
     first_values: frozenset[int]
 
 
-class Pass:
+class LoaderPass:
     def __init__(self, loader: Any) -> None:
         self.own_generators = _generators_of(loader)
         self.batches = 0

@@ -15,11 +15,11 @@ from tfx_k8s_trainer._protocol.messages import ReadsData
 _FILE_VARIABLE = "TFX_K8S_TRAINER_DATA_CALLS"
 
 
-def note(arguments: Mapping[str, str]) -> None:
+def note(arguments: Mapping[str, str], event: str) -> None:
     """Does nothing unless this process is, or descends from, one of several ranks that train together."""
     if path := os.environ.get(_FILE_VARIABLE):
         with open(path, "ab", buffering=0) as file:  # in one write, so that the lines of two processes do not mix
-            file.write(json.dumps(arguments).encode() + b"\n")
+            file.write(json.dumps([arguments, event]).encode() + b"\n")
 
 
 class Calls:
@@ -40,4 +40,4 @@ class Calls:
         self._position += sum(map(len, whole_lines))
         new = [line for line in dict.fromkeys(whole_lines) if line not in self._told]
         self._told.update(new)
-        return [ReadsData(self._rank, tuple(json.loads(line).items())) for line in new]
+        return [ReadsData(self._rank, tuple(arguments.items()), event) for arguments, event in map(json.loads, new)]

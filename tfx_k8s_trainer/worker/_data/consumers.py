@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+LOOK_IN_A_WORKER = 3  # the batch that was asked for, and the two that a loader has its worker read ahead
 _SHARDING_MODULES = {"accelerate.data_loader", "transformers.trainer_pt_utils"}
 
 
@@ -24,9 +25,13 @@ class Sharder(enum.Enum):
 
 def loader_worker() -> tuple[int, int]:
     """This process's number among a PyTorch DataLoader's workers, and their count."""
-    torch_data = sys.modules.get("torch.utils.data")
-    info = torch_data.get_worker_info() if torch_data else None
+    info = _worker_info()
     return (info.id, info.num_workers) if info else (0, 1)
+
+
+def may_have_read_ahead(batches: int) -> bool:
+    """Whether this process would have read that many for a mere look at the first."""
+    return _worker_info() is not None and batches <= LOOK_IN_A_WORKER
 
 
 def is_evaluated() -> bool:
@@ -55,6 +60,11 @@ def sharder() -> Sharder | None:
             if found := next((each for each in Sharder if each.value in classes), None):
                 return found
     return None
+
+
+def _worker_info() -> Any:
+    torch_data = sys.modules.get("torch.utils.data")
+    return torch_data.get_worker_info() if torch_data else None
 
 
 def _evaluation_loop() -> FrameType | None:

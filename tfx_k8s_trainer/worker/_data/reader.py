@@ -39,7 +39,8 @@ class Reader:
         self._options = options
         least_rows = options.batch_size if options.drop_remainder else 1
         found = files.find(options.patterns)
-        calls.note(_deciding_arguments(options, found))
+        self._arguments = _deciding_arguments(options, found)
+        calls.note(self._arguments, "called")
         source, survey = sources.surveyed(found, options, least_rows)
         self._layout = survey.layout(options.lengths, options.fill)
         if survey.rows < least_rows:
@@ -86,6 +87,7 @@ class Reader:
         """
         # A generator, so this runs in the process that iterates: a DataLoader may have forked since the call.
         # A DataLoader asks its workers in turn, so if they take turns too, the order of steps is kept.
+        calls.note(self._arguments, "begun")
         loader, loaders = consumers.loader_worker()
         sharder = sharder or consumers.sharder()
         if consumers.is_evaluated() and (sharder or world_size == 1):
@@ -112,6 +114,8 @@ class Reader:
             if not self._options.drop_remainder:
                 share[MASK] = share.pop(_IS_REAL)
             yield share
+        if len(ranks) < world_size and not consumers.may_have_read_ahead(cursor.batches):
+            calls.note(self._arguments, "ended")
 
     def every_row(self, world_size: int) -> Iterator[Arrays]:
         """All ranks' shares of the first epoch, with no row left out or repeated. So the last may be short.

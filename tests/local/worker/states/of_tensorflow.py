@@ -123,6 +123,27 @@ def seeded_draws_in_a_function_are_refused_and_others_are_not():
     assert error_of(three_steps, lambda: tf.random.normal([]), None) == "no error"
 
 
+def an_eager_draw_with_one_seed_argument_at_each_step_is_refused():
+    def three_steps(draw):
+        tf.random.set_seed(1)
+        state = [tf.Variable(0.0)]
+        checkpoints = first_call(state)
+        for step in (1, 2, 3):
+            draw(step)
+            checkpoints.step(step, state)
+
+    def seeded_anew(_):
+        tf.random.set_seed(1)
+        tf.random.normal([], seed=7)
+
+    assert "random_normal has a seed argument" in error_of(three_steps, lambda _: tf.random.normal([], seed=7))
+    assert "has a seed argument" in error_of(three_steps, lambda _: tf.nn.dropout(tf.ones(2), 0.5, seed=7))
+    assert error_of(three_steps, lambda step: tf.random.normal([], seed=step)) == "no error"
+    assert error_of(three_steps, lambda _: tf.random.normal([])) == "no error"
+    assert error_of(three_steps, lambda _: tf.data.Dataset.range(3).shuffle(3, seed=7)) == "no error"
+    assert error_of(three_steps, seeded_anew) == "no error"
+
+
 def an_object_that_joins_the_state_is_refused_at_the_next_step():
     state = {"weight": tf.Variable(0.0)}
     checkpoints = first_call(state)

@@ -17,7 +17,6 @@ from tfx_k8s_trainer.worker._data.layout import Arrays
 
 _MOST_LOADER_WORKERS = 1024
 _REMEMBERED_PASSES = 8
-_LOOK_IN_A_WORKER = 3  # the batch that was asked for, and the two that a loader has its worker read ahead
 _NONE = -1
 
 
@@ -142,7 +141,7 @@ class Passes:
     def _is_look(self, facts: Any) -> bool:
         """Of a pass in which no step was taken."""
         restored_step = positions.training.resumed_own_loop_at
-        is_short = facts["batches"] <= (_LOOK_IN_A_WORKER if facts["loaders"] else 1)
+        is_short = facts["batches"] <= (consumers.LOOK_IN_A_WORKER if facts["loaders"] else 1)
         if not facts["is_exhausted"]:
             return bool(is_short or (restored_step is not None and not facts["is_read"]))
         # A worker reads ahead, even to the end. But where a step is a batch, training would have taken one.
