@@ -66,6 +66,8 @@ def _digest_of_program(content: bytes) -> str:
     for meta_graph in program.meta_graphs:
         functions = meta_graph.graph_def.library.function
         functions.sort(key=lambda function: function.signature.name)
+        for function in functions:
+            _sort_nodes(function)
         for node in itertools.chain(meta_graph.graph_def.node, *(function.node_def for function in functions)):
             if "shared_name" in node.attr and (table := node.attr["shared_name"].s):
                 node.attr["shared_name"].s = b"%d" % tables.setdefault(table, len(tables))
@@ -73,6 +75,15 @@ def _digest_of_program(content: bytes) -> str:
         for function in functions:
             _number_arguments(function)
     return hashlib.sha256(_text(program).encode()).hexdigest()
+
+
+def _sort_nodes(function: Any) -> None:
+    """Their order means nothing, and TensorFlow takes it from a set. So it is with a node's control inputs."""
+    function.node_def.sort(key=lambda node: node.name)
+    for node in function.node_def:
+        controls = sorted(reference for reference in node.input if reference.startswith("^"))
+        node.input[:] = [reference for reference in node.input if reference not in controls] + controls
+    function.signature.control_output.sort()
 
 
 def _number_arguments(function: Any) -> None:

@@ -1,6 +1,7 @@
 """Ranks that train alone fail the step, and their twins that train together do not."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -65,7 +66,7 @@ def pytorch_program():
 
 def last_step(root):
     logs = [path.read_text() for path in root.glob("runs/*/attempt-1/logs/rank-*.log")]
-    return max((int(line.split()[-1]) for log in logs for line in log.splitlines() if "finished" in line), default=0)
+    return max((int(step) for log in logs for step in re.findall(r"finished step (\d+)", log)), default=0)
 
 
 def test_with_ddp_two_ranks_give_the_weights_of_one_and_independent_ranks_give_others(tmp_path):
