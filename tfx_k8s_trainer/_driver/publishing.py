@@ -101,8 +101,21 @@ def _copy_notes(folder: RunFolder, target: str, are_curves: bool) -> None:
         if _storage.is_uri(source) or stat.S_ISREG(os.lstat(source).st_mode):
             _storage.remove_file(copy)
             _storage.link_or_copy(source, copy)
+        elif os.path.islink(source) and not _storage.is_uri(copy):
+            _copy_link(source, copy, folder.notes)
 
     _storage.for_each(copy_note, _storage.list_files(folder.notes))
+
+
+@_storage.bounded
+def _copy_link(source: str, copy: str, notes: str) -> None:
+    """It stays a link, and is never followed. One into `notes` leads into their copy, which outlasts them."""
+    leads_to = os.readlink(source)
+    if is_within(leads_to, notes):
+        leads_to = os.path.relpath(leads_to, os.path.dirname(source))
+    _storage.make_folder(os.path.dirname(copy))
+    _storage.remove_file(copy)
+    os.symlink(leads_to, copy)
 
 
 def copy_evidence(folder: RunFolder, record: RunRecord, target: str) -> None:
