@@ -50,6 +50,7 @@ class RunFolder:
         self.result = _storage.join(self.group, "result.json")
         self.trials = _storage.join(self.group, "trials")
         self.working = _storage.join(path, "working")  # copies of what ranks write in their working folders
+        self.private = _storage.join(path, "private")  # those of them that look like credentials, after a success
         self.origin_mark = _storage.join(self.group, "origin-copied")
 
     def launch_token_of(self, launch: str) -> str:

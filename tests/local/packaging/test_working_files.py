@@ -87,6 +87,19 @@ pathlib.Path(os.environ["TFX_K8S_TRAINER_OUTPUT_DIR"], "both").write_text("outpu
         "worker-1/both": b"beside",
     }
     assert "credentials.json looks like credentials" in str(record(tmp_path / "root")["warnings"])
+    private = Path(result.run_dir, "private")
+    assert str(private) in str(record(tmp_path / "root")["warnings"])
+    assert files_in(private) == {"credentials.json": b"made up", "worker-1/credentials.json": b"made up"}
+    assert {(private / name).stat().st_mode & 0o777 for name in files_in(private)} == {0o600}
+
+
+def test_a_file_that_is_not_sent_for_its_name_is_named_by_the_error_with_its_cure(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/vocab.key").write_text("words")
+    source = "import pathlib; pathlib.Path(__file__).with_name('vocab.key').read_text()"
+    with pytest.raises(TrainingError, match=r"(?s)vocab\.key.*Name that very file"):
+        script(tmp_path, source)
+    script(tmp_path, source, include=[str(tmp_path / "code/vocab.key")])
 
 
 def test_a_file_from_before_the_last_checkpoint_outlasts_its_worker(tmp_path):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from tfx_k8s_trainer._debug import swallowed
 from tfx_k8s_trainer._frameworks import Framework
+from tfx_k8s_trainer._protocol import secrets
 from tfx_k8s_trainer._protocol.causes import Failure, TaskError, shorten
 from tfx_k8s_trainer._protocol.job_spec import SCRATCH_VARIABLE
 
@@ -47,6 +48,8 @@ def of_exception(error: BaseException, framework: Framework, local: bool) -> Fai
         isinstance(error, FileNotFoundError) and _is_near_code(error)
     ):
         cure = "If that is a file of your project, name it in include."
+        if secrets.is_secret_file(os.path.basename(str(getattr(error, "filename", ""))), size=0):
+            cure += " Name that very file, as one that looks like credentials is not sent otherwise."
     lines = headline.splitlines()
     summary = f"raised {lines[-1] if isinstance(error, SyntaxError) else lines[0]}"[:100_000]
     return Failure("exception", summary, detail=detail, cure=cure, secondary=bool(re.search(_PEER_TROUBLE, headline)))

@@ -1,5 +1,6 @@
 """Which folders of a worker are watched, and what is stored while the root's volume comes and goes."""
 
+import hashlib
 import shutil
 import types
 from pathlib import Path
@@ -41,6 +42,32 @@ def test_the_working_folder_is_kept_unless_it_is_itself_on_the_roots_volume(begi
     Path("shared/of-another-run").write_text("")
     update()
     assert stored() == expected
+
+
+def test_a_file_that_looks_like_credentials_is_stored_for_its_owner_alone(begin):
+    update = begin("app/shared")
+    Path("vocab.key").write_text("words")
+    update()
+    assert stored() == {"image/vocab.key": "words"}
+    (blob,) = Path("shared/runs/one/working/0").iterdir()
+    assert blob.stat().st_mode & 0o777 == 0o600
+    assert hashlib.sha256(b"words").hexdigest() not in Path(store.manifest_path("shared/runs/one", 0)).read_text()
+
+
+def test_storage_that_ignores_modes_gets_no_credentials(begin, monkeypatch, capsys):
+    update = begin("app/shared")
+    open_file = _storage.open_file
+
+    def open_to_all(path, *arguments):
+        file = open_file(path, *arguments)
+        Path(path).chmod(0o644)
+        return file
+
+    monkeypatch.setattr(_storage, "open_file", open_to_all)
+    Path("vocab.key").write_text("words")
+    update()
+    assert not list(Path("shared/runs/one/working/0").iterdir())
+    assert "cannot keep it from other users" in capsys.readouterr().out
 
 
 def test_a_file_that_is_written_while_the_root_is_unmounted_is_stored_once_it_is_back(begin, tmp_path):

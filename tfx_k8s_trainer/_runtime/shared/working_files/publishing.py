@@ -27,7 +27,19 @@ def publish(job_spec: JobSpec, output_dir: str) -> None:
     else:
         target = _storage.join(RunFolder(job_spec.run_dir).notes, NOTES_FOLDER)
         taken = {}
-    chosen = choose_names(manifests, taken)
+    _copy(job_spec, choose_names(_part_of(manifests, is_private=False), taken), target)
+    _copy(job_spec, choose_names(_part_of(manifests, is_private=True), {}), RunFolder(job_spec.run_dir).private)
+
+
+def _part_of(manifests: list[WorkingManifest], is_private: bool) -> Iterator[WorkingManifest]:
+    """A link to a folder belongs to both parts."""
+    for manifest in manifests:
+        files = (file for file in manifest.files if file.is_private == is_private or not file.blob)
+        yield manifest._replace(files=tuple(files))
+
+
+def _copy(job_spec: JobSpec, chosen: dict[str, tuple[int, WorkingFile]], target: str) -> None:
+    """A copy is no more open than its source."""
 
     def copy(name: str) -> None:
         worker, file = chosen[name]
@@ -35,7 +47,8 @@ def publish(job_spec: JobSpec, output_dir: str) -> None:
         if _storage.size(_storage.join(target, name)) != file.size:
             raise OSError(f"the copy of {name} is not whole")
 
-    _storage.for_each(copy, list(chosen))
+    if chosen:
+        _storage.for_each(copy, list(chosen))
 
 
 def discard(job_spec: JobSpec) -> None:

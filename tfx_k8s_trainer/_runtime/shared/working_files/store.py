@@ -11,10 +11,11 @@ import fcntl
 import hashlib
 import os
 import posixpath
+import shutil
 import stat
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._debug import swallowed
@@ -28,15 +29,16 @@ _STATE_FILE = "working-state"
 _CLOCK_STEP_NANOSECONDS = 20_000_000
 
 
-@codec.stored("WorkingFile", "name", "blob", "size", "digest", "link", "mode", "version")
+@codec.stored("WorkingFile", "name", "blob", "size", "digest", "link", "mode", "version", "is_private")
 class WorkingFile(NamedTuple):
     name: str  # as in `scan`
-    blob: str = ""  # empty for a link to a folder, and for credentials
+    blob: str = ""  # empty for a link to a folder, and for credentials that the storage cannot keep private
     size: int = 0
     digest: str = ""
     link: str = ""
     mode: int = 0
     version: str = ""  # empty if the file may have changed since without a sign
+    is_private: bool = False  # it looks like credentials, so it goes to no output
 
 
 @codec.stored("WorkingManifest", "worker", "files")
@@ -160,8 +162,8 @@ def _store_changes(
                 raise
             del files[name]  # a temporary file
             return
-        if not files[name].blob and not files[name].link and name not in earlier:
-            warn(f"The working file {name.partition('/')[2]} looks like credentials, so it is not put in the output.")
+        if files[name].is_private and not (name in earlier and earlier[name].is_private):
+            warn(_where_it_is_kept(files[name], RunFolder(job_spec.run_dir)))
 
     try:
         if changed := sorted(found.keys() - files.keys()):
@@ -172,6 +174,13 @@ def _store_changes(
     return WorkingManifest(worker, tuple(sorted(files.values())))
 
 
+def _where_it_is_kept(file: WorkingFile, run: RunFolder) -> str:
+    found = f"The working file {file.name.partition('/')[2]} looks like credentials"
+    if file.blob:
+        return f"{found}, so it is kept out of the output. When the run has succeeded, it is in {run.private}."
+    return f"{found}, and this storage cannot keep it from other users, so it is not kept. Write it to output_dir."
+
+
 def _upload(path: str, file: WorkingFile, target: str) -> WorkingFile:
     if os.path.islink(path):
         file = file._replace(link=os.readlink(path))
@@ -179,16 +188,33 @@ def _upload(path: str, file: WorkingFile, target: str) -> WorkingFile:
             return file._replace(blob="")
     with open(path, "rb") as source:
         chunk = source.read(code_archive.MAX_KEY_FILE_BYTES)
-        if code_archive.is_credential(posixpath.basename(file.name), chunk):
-            return file._replace(blob="")
-        digest = hashlib.sha256()
         mode = stat.S_IMODE(os.fstat(source.fileno()).st_mode)
+        if code_archive.is_credential(posixpath.basename(file.name), chunk):
+            if file.link:  # its target is stored by itself, or is not the program's
+                return file._replace(blob="")
+            return _upload_privately(source, file._replace(mode=mode, is_private=True), target)
+        digest = hashlib.sha256()
         with _storage.open_file(target, "wb", mode & 0o666 | stat.S_IRUSR) as copy:
             while chunk:
                 copy.write(chunk)
                 digest.update(chunk)
                 chunk = source.read(8 << 20)
         return file._replace(size=source.tell(), digest=digest.hexdigest(), mode=mode)
+
+
+def _upload_privately(source: IO[bytes], file: WorkingFile, target: str) -> WorkingFile:
+    if _storage.is_uri(target):
+        return file._replace(blob="")
+    with _storage.open_file(target, "wb", stat.S_IRUSR | stat.S_IWUSR) as copy:
+        keeps_modes = not _storage.bounded(os.stat)(target).st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        if keeps_modes:
+            source.seek(0)
+            shutil.copyfileobj(source, copy)
+    if not keeps_modes:  # as on a mounted bucket
+        _storage.remove_file(target)
+        return file._replace(blob="")
+    # Others may read the manifest, and could guess a password from its true digest.
+    return file._replace(size=source.tell(), digest=file.blob)
 
 
 def _version(info: os.stat_result) -> str:
