@@ -79,7 +79,8 @@ class WithCacheKey:
         """The one call that each of TFX's runners makes on a component just before it compiles it."""
         super()._resolve_pip_dependencies(pipeline_root)  # type: ignore[misc]
         self.exec_properties.pop(cache_key.PROPERTY, None)
-        if digest := cache_key.digest(fixed_arguments(self.exec_properties), pipeline_root, self.id):
+        own = fixed_arguments(self.exec_properties)
+        if digest := cache_key.digest(own, pipeline_root, self.id, self.exec_properties):
             self.exec_properties[cache_key.PROPERTY] = digest
 
 

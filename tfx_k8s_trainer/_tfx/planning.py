@@ -34,6 +34,28 @@ class Module(NamedTuple):
         return {"module": self.name, "function": self.function}
 
 
+def pack_module(packer: Packer, properties: Mapping[str, Any], function: str) -> Module:
+    """The properties `module_path`, `module_file` and the one named like `function` rank as they do for TFX."""
+    named = properties.get(function)
+    try:
+        if module_path := properties.get("module_path"):
+            module, _, wheel = module_path.partition("@")
+            if wheel:
+                packer.add_wheel(wheel)
+        elif module_file := properties.get("module_file"):
+            module = packer.add_main_file(str(module_file))
+            function = named or function
+        elif named and "." in named:
+            module, _, function = named.rpartition(".")
+        else:
+            raise ConfigError(f"The step needs module_file, or {function} as 'package.module.function'.")
+        if module == "__main__":
+            raise ConfigError(f"{function} is in __main__, which a worker cannot import. Name its file as module_file.")
+        return Module(packer.pack(module, function), module, function)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the training module: {error}. Check module_file.") from error
+
+
 class Step:
     """One execution of a component."""
 
@@ -47,28 +69,7 @@ class Step:
         self.root = posixpath.dirname(self.folder)
 
     def pack(self, properties: Mapping[str, Any], function: str) -> Module:
-        """The properties `module_path`, `module_file` and the one named like `function` rank as they do for TFX."""
-        named = properties.get(function)
-        packer = Packer(self.root, self.args.include)
-        try:
-            if module_path := properties.get("module_path"):
-                module, _, wheel = module_path.partition("@")
-                if wheel:
-                    packer.add_wheel(wheel)
-            elif module_file := properties.get("module_file"):
-                module = packer.add_main_file(str(module_file))
-                function = named or function
-            elif named and "." in named:
-                module, _, function = named.rpartition(".")
-            else:
-                raise ConfigError(f"The step needs module_file, or {function} as 'package.module.function'.")
-            if module == "__main__":
-                raise ConfigError(
-                    f"{function} is in __main__, which a worker cannot import. Name its file as module_file."
-                )
-            return Module(packer.pack(module, function), module, function)
-        except OSError as error:
-            raise ConfigError(f"Cannot read the training module: {error}. Check module_file.") from error
+        return pack_module(Packer(self.root, self.args.include), properties, function)
 
     def work(self, task: Task, code: Code, purpose: object, inputs: Sequence[str], movable: Sequence[str] = ()) -> Work:
         """`inputs` are the paths and patterns that the task reads. `movable` are further ones, which may be sent."""

@@ -59,10 +59,48 @@ def test_a_change_to_the_site_files_variables_trains_again_and_one_of_placement_
     assert SECRET.encode() not in stored
 
 
+def test_an_edit_of_a_package_that_the_module_imports_trains_again(tmp_path, module, monkeypatch):
+    package = tmp_path / "src/own_rates/__init__.py"
+    package.parent.mkdir(parents=True)
+    package.touch()
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    Path(module).write_text(MODULE.replace('os.environ.get("RATE", "unset")', "own_rates.RATE") + "import own_rates")
+    (tmp_path / "rows").mkdir()
+    splits = {"split_names": '["train", "eval"]'}
+    rows = tfx.dsl.Importer(str(tmp_path / "rows"), standard_artifacts.Examples, properties=splits)
+    trainer = Trainer(examples=rows.outputs["result"], module_file=module, training_args=LOCAL)
+
+    def run(rate):
+        package.write_text(f"RATE = {rate!r}")
+        taxi.run(tmp_path, [rows, trainer])
+        return Path(taxi.latest(tmp_path, "Model").uri, "Format-Serving")
+
+    first = run("0.1")
+    assert run("0.1") == first
+    second = run("0.2")
+    assert (first.read_text(), second.read_text()) == ("0.1", "0.2")
+
+
+@pytest.mark.parametrize("name", ["run_fn", "tuner_fn", "module_path", "baseline_module_file"])
+def test_a_package_is_in_the_key_however_the_module_is_named(tmp_path, monkeypatch, name):
+    (tmp_path / "own_entry.py").write_text("import own_sizes")
+    (tmp_path / "own_sizes").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    value = {"module_path": "own_entry", "baseline_module_file": str(tmp_path / "own_entry.py")}.get(
+        name, "own_entry.f"
+    )
+
+    def key(size):
+        (tmp_path / "own_sizes/__init__.py").write_text(f"SIZE = {size}")
+        return cache_key.digest(parse({}), str(tmp_path / "root"), "Step", {name: value})
+
+    assert key(1) == key(1) != key(2)
+
+
 def test_all_that_changes_the_result_is_in_the_key_unless_the_component_sets_it_itself(tmp_path, set_site):
     def key(own=(), **settings):
         set_site(**settings)
-        return cache_key.digest(parse(dict(own)), str(tmp_path / "project/root"), "Trainer")
+        return cache_key.digest(parse(dict(own)), str(tmp_path / "project/root"), "Trainer", {})
 
     assert key(namespace="ml", num_workers=4) is None
     assert key({"image": "mine", "env": {"A": "1"}}, image="theirs", env={"A": "2"}) is None
