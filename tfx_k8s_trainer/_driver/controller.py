@@ -109,9 +109,7 @@ class Controller:
             group_status = state.group_status
             has_left = group_status and (group_status.phase, group_status.pod) == ("left", status.pod)
             is_overdue = now - pod.since > self._limits.grace + _AFTER_GRACE_SECONDS
-            # A container that is just starting misses its SIGTERM, and would train until the grace period is over.
-            has_nothing_to_save = pod.was_deleted_while_pending or has_left or pod.absent_since is not None
-            return status.failure if has_nothing_to_save or is_overdue else None
+            return status.failure if has_left or is_overdue or pod.absent_since is not None else None
         if status.phase == "pending":
             timeout = 0 if status.trouble == "permanent" else self._limits.trouble
             if status.trouble and now - pod.troubled_since[status.cure] >= timeout:

@@ -34,7 +34,6 @@ class PodState:
     troubled_since: dict[str, float] = dataclasses.field(default_factory=dict)  # by cure: one for each kind
     absent_since: float | None = None  # it had joined, and the coordinator has dropped it
     has_joined: bool = False
-    was_deleted_while_pending: bool = False
 
 
 @dataclasses.dataclass
@@ -229,8 +228,6 @@ class LaunchState:
             self.refused_at = now  # while new pods still appear, an earlier refusal has not stopped the group
         elif had_ended:
             status = dataclasses.replace(status, phase="ended")
-        if (pod.status.phase, status.phase) == ("pending", "terminating"):
-            pod.was_deleted_while_pending = not self.coordinator_has(status.worker, now)
         pod.since = pod.since if status.phase == pod.status.phase else now
         pod.status = status
         rival = self.current.get(status.worker)

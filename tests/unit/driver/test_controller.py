@@ -142,13 +142,6 @@ def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
     assert play(events, then_wait=36, limits=AMPLE) == [Replace(1, "pod-1")]
 
 
-def test_a_pod_that_is_evicted_as_it_starts_is_replaced_at_once_unless_it_has_joined():
-    starting = [pod(0, "running"), pod(1, "pending"), pod(2, "running")]
-    evicted = pod(1, "terminating", failure=EVICTED)
-    assert play([*starting, evicted], limits=AMPLE) == [Replace(1, "pod-1")]
-    assert play([*starting, group_status(), evicted], limits=AMPLE) is None
-
-
 @pytest.mark.parametrize(("is_evicted", "cause"), [(False, "suspended"), (True, "preempted")])
 def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_evicted, cause):
     state = LaunchState(LaunchToken("ab12"), SIZE)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from tfx_k8s_trainer._backends.kubernetes import gcs_fuse, labels
 from tfx_k8s_trainer._backends.kubernetes.client.api import Object
-from tfx_k8s_trainer._backends.kubernetes.manifests import accelerators
+from tfx_k8s_trainer._backends.kubernetes.manifests import accelerators, stop_hook
 from tfx_k8s_trainer._backends.kubernetes.manifests.container import in_worker, resources
 from tfx_k8s_trainer._backends.plan import Plan, Pool
 from tfx_k8s_trainer._config.pods import CONTAINER, merge
@@ -66,6 +66,7 @@ def template(plan: Plan, placement: Placement, pool: Pool, launch: str) -> Objec
         _fit_host_network(plan, result["spec"])
     _join_callers_group(plan, result["spec"])
     _give_way_to_others(plan, result)
+    stop_hook.add(worker_container(result["spec"]), plan.args.python)
     accelerators.add_gpu_probe(result["spec"], worker_container(result["spec"]))
     return result
 
