@@ -14,7 +14,7 @@ from tfx_k8s_trainer import ConfigError
 from tfx_k8s_trainer._backends.kubernetes import preflight
 from tfx_k8s_trainer._backends.kubernetes.manifests import Manifests
 from tfx_k8s_trainer._protocol import job_spec
-from tfx_k8s_trainer._protocol.sharing import Sharing
+from tfx_k8s_trainer._protocol.sharing import RunSharing
 
 
 def made(plan, inherited=None):
@@ -89,5 +89,5 @@ def test_only_tensorflow_is_privileged_unasked_and_all_keep_the_images_user(args
 @pytest.mark.parametrize(("group", "groups"), [(2000, [44, 2000]), (44, [44]), (None, [44])])
 def test_workers_join_the_callers_group_and_keep_their_own(group, groups):
     plan = plans.plan(pod_template={"spec": {"securityContext": {"supplementalGroups": [44]}}})
-    plan = dataclasses.replace(plan, sharing=Sharing(1000, 0o022, group))
+    plan = dataclasses.replace(plan, sharing=RunSharing(1000, 0o022, group))
     assert made(plan).templates[0]["spec"]["securityContext"] == {"supplementalGroups": groups}
