@@ -7,6 +7,7 @@ framework starts. If the program has changed a variable by then, the library has
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -35,6 +36,8 @@ class PendingImports:
         self._lock = threading.RLock()
         self._positions: dict[int, int] = {}  # in `_loaded`, by the id of a module
         self._classes: dict[int, type] = {}  # likewise, of the modules that are still watched
+        # The globals of the modules that are not yet reached, by their ids.
+        self._namespaces = {id(_namespace_of(module)) for each in loaded for module in each.modules.values()}
         for each in reversed(loaded):
             set_variables(each.variables_before)
             _import_hooks.hold(each.modules)
@@ -69,7 +72,10 @@ class PendingImports:
     def _watching_class(self, own_class: Any) -> type:
         def get_attribute(module: ModuleType, name: str) -> Any:
             # An import reads `__spec__`. Code that only searches sys.modules reads other such names.
-            if name == "__spec__" or not name.startswith("__"):
+            is_a_use = name == "__spec__" or not name.startswith("__")
+            # A library that is not yet reached may run by itself, as JAX does in each garbage collection.
+            caller = sys._getframe().f_back
+            if is_a_use and not (caller and id(caller.f_globals) in self._namespaces):
                 self._reach(self._positions[id(module)])
             return own_class.__getattribute__(module, name)
 
@@ -100,3 +106,9 @@ class PendingImports:
         for module in loaded.modules.values():
             if own_class := self._classes.pop(id(module), None):
                 object.__setattr__(module, "__class__", own_class)
+            self._namespaces.discard(id(_namespace_of(module)))
+
+
+def _namespace_of(module: ModuleType) -> object:
+    """Without running code of the module's own, as a lazy one acts when it is touched."""
+    return object.__getattribute__(module, "__dict__")

@@ -33,5 +33,5 @@ def _import(name: str, beside: str) -> ModuleType:
         return importlib.import_module(name)
     # The name is taken, or is none that an import could spell. A copy can be imported by child processes too.
     _storage.write(os.path.join(beside, f"_{os.getpid()}_user.py"), _storage.read(source))
-    sys.path_importer_cache.pop(beside, None)  # invalidate_caches fails if another thread is importing
+    sys.path_importer_cache.pop(beside, None)  # its listing of the folder is out of date
     return importlib.import_module(f"_{os.getpid()}_user")
