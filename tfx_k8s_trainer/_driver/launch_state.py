@@ -216,8 +216,9 @@ class LaunchState:
         absent = set(group_status.absent)
         for worker, pod in self.current.items():
             if worker not in absent and pod.status.phase == "running":
-                pod.has_joined, pod.absent_since = True, None
-            elif pod.has_joined and pod.absent_since is None:
+                pod.has_joined = True
+                pod.absent_since = None
+            elif worker in absent and pod.has_joined and pod.absent_since is None:
                 pod.absent_since = now
 
     def _observe_pod(self, status: PodStatus, now: float) -> None:

@@ -142,6 +142,17 @@ def test_an_evicted_pod_keeps_its_grace_period_and_then_alone_is_replaced():
     assert play(events, then_wait=36, limits=AMPLE) == [Replace(1, "pod-1")]
 
 
+@pytest.mark.parametrize("worker", [0, 1])
+def test_an_evicted_pod_that_is_still_in_the_group_is_left_to_save(worker):
+    evicted = pod(worker, "terminating", failure=EVICTED._replace(worker=worker))
+    assert play([*TRAINING, evicted, group_status(2)], then_wait=15, limits=AMPLE) is None
+
+
+def test_an_evicted_pod_is_replaced_as_soon_as_it_has_left_the_group():
+    events = [*TRAINING, pod(1, "terminating", failure=EVICTED), group_status(2, absent=(1,))]
+    assert play(events, limits=AMPLE) == [Replace(1, "pod-1")]
+
+
 @pytest.mark.parametrize(("is_evicted", "cause"), [(False, "suspended"), (True, "preempted")])
 def test_a_suspension_explains_a_deletion_just_before_it_and_not_an_eviction(is_evicted, cause):
     state = LaunchState(LaunchToken("ab12"), SIZE)

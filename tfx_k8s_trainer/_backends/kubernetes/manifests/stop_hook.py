@@ -7,14 +7,16 @@ in mid-training when its grace period is over.
 from __future__ import annotations
 
 from tfx_k8s_trainer._backends.kubernetes.client.api import Object
+from tfx_k8s_trainer._protocol.job_spec import ARCHIVE_FILE
 
-_WAIT_FOR_A_HANDLER = """\
+_WAIT_FOR_A_HANDLER = f"""\
 import time
-for _ in range(500):
-    masks = [line.split()[1] for line in open("/proc/1/status") if line.startswith(("SigBlk", "SigCgt"))]
-    if any(int(mask, 16) & 0x4000 for mask in masks):  # SIGTERM's bit
-        break
-    time.sleep(0.01)
+if b"{ARCHIVE_FILE}" in open("/proc/1/cmdline", "rb").read():  # not so if the pod shares its processes
+    for _ in range(500):
+        masks = [line.split()[1] for line in open("/proc/1/status") if line.startswith(("SigBlk", "SigCgt"))]
+        if any(int(mask, 16) & 0x4000 for mask in masks):  # SIGTERM's bit
+            break
+        time.sleep(0.01)
 """
 
 
