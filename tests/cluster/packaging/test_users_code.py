@@ -141,7 +141,9 @@ def test_tfxs_penguin_module_still_trains_as_the_first_release_had_it_changed(st
     first, second = (re.search("OUTCOME (.*)", log.read_text())[1] for log in model_run.glob("attempt-1/logs/*"))
     assert first == second
     assert first.startswith("2 [")
-    assert json.loads((model_run / "run.json").read_text())["warnings"] == []
+    warnings = json.loads((model_run / "run.json").read_text())["warnings"]
+    # The pods share their cores with other tests, so either may really be the slower one.
+    assert [text for text in warnings if "of their time waiting for rank" not in text] == []
     assert Path(taxi.latest(namespace.root, "Model").uri, "Format-Serving/saved_model.pb").is_file()
     namespace.assert_empty()
 
