@@ -51,7 +51,7 @@ def _copy_and_cut(output: str, result: object, target: str) -> None:
 
 
 _COPY_OUTPUT = "tfx_k8s_trainer._driver.publishing.copy_output"
-_REMOVE_WORKERS = "tfx_k8s_trainer._backends.kubernetes.launch.KubernetesLaunch.remove"
+_LAUNCH = "tfx_k8s_trainer._backends.kubernetes.launch.KubernetesLaunch"
 
 _NEVER_DUE = """
 from tfx_k8s_trainer import worker
@@ -103,6 +103,6 @@ DEFECTS = (
     Defect("Random generators are not restored", "wrong weights", _in_training("raise"), _NO_GENERATORS),
     Defect("The data starts over", "wrong weights", _in_training("raise"), _DATA_STARTS_OVER),
     Defect("Publishing cuts a byte off", "wrong models", in_driver=(_COPY_OUTPUT, _copy_and_cut)),
-    Defect("Workers are not removed", "leaked objects", in_driver=(_REMOVE_WORKERS, _do_nothing)),
-    Defect("Removing workers never ends", "hangs", in_driver=(_REMOVE_WORKERS, _wait_for_ever)),
+    Defect("Workers are not removed", "leaked objects", in_driver=(f"{_LAUNCH}._delete", _do_nothing)),
+    Defect("Removing workers never ends", "hangs", in_driver=(f"{_LAUNCH}.remove", _wait_for_ever)),
 )

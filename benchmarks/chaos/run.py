@@ -109,8 +109,9 @@ class _Run:
                 (self._control / "finish").touch()
             if self._began_without_storage():
                 self._start_step()
-            self._judge(*self._await_step())
-            self._look_for_leaks()
+            error, ended = self._await_step()
+            self._look_for_leaks()  # first, as Kubernetes would tidy up while the twin trains
+            self._judge(error, ended)
         except _HangError as hang:
             result.findings.append((HANG, str(hang)))
         finally:
