@@ -17,9 +17,10 @@ from tfx_k8s_trainer._backends.plan import Plan
 from tfx_k8s_trainer._cli.options import CliSession, note
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._history import run_record
+from tfx_k8s_trainer._protocol.secrets import HIDDEN
 
 RENDER_NOTE = f"""\
-The Secret's content, literal variables and commands of your own are shown as {run_record.HIDDEN}.
+The Secret's content, literal variables and commands of your own are shown as {HIDDEN}.
 What only a run on a cluster can add:
 - the names of the run and of its launch, here x's, the owner references, and the end of the lease;
 - the context's namespace, and the calling pod's image, account, volumes and variables, where you set none;
@@ -39,7 +40,7 @@ def of_run(plan: Plan) -> list[Object]:
     manifests = Manifests(plan, placement, preflight.EXAMPLE_LAUNCH)
     secrets = manifests.secrets(token="")
     for secret in secrets:
-        secret["stringData"] = dict.fromkeys(secret.pop("data"), run_record.HIDDEN)
+        secret["stringData"] = dict.fromkeys(secret.pop("data"), HIDDEN)
     return [*manifests.jobs(), *manifests.services(), *secrets]
 
 

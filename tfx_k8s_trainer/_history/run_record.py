@@ -14,9 +14,9 @@ from tfx_k8s_trainer import _storage
 from tfx_k8s_trainer._config.args import TrainingArgs
 from tfx_k8s_trainer._errors import ConfigError
 from tfx_k8s_trainer._protocol import secrets, trials
+from tfx_k8s_trainer._protocol.secrets import HIDDEN
 
 VERSION = 1
-HIDDEN = secrets.HIDDEN
 _MAX_BYTES = 256 << 20
 
 WorkerState = Literal["queued", "starting", "training", "lost"]
